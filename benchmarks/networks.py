@@ -1,0 +1,160 @@
+"""Whole networks, with the maps built anew in every iteration."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+import torchsparse3d as ts3
+
+from . import spconv_peer
+from .scans import Voxels, kitti_batches
+from .timing import Step, gpu_ms, peak_mib, relative_error, require_agreement, wall_ms
+
+CLASSES = 19
+
+
+class Engine(NamedTuple):
+    model: nn.Module
+    make_tensor: Callable[[Voxels], Any]
+
+    def __call__(self, voxels: Voxels) -> torch.Tensor:
+        out = self.model(self.make_tensor(voxels))
+        if isinstance(out, tuple):
+            return out[-1].feats
+        return getattr(out, "features", out)
+
+    def comparable(self, voxels: Voxels) -> torch.Tensor:
+        out = self.model(self.make_tensor(voxels))
+        return spconv_peer.sorted_feats(out) if hasattr(out, "features") else self(voxels)
+
+
+def make_network(name: str, sample: Voxels) -> nn.Module:
+    """Random weights, with the running statistics of one real batch so that activations keep scale."""
+    torch.manual_seed(0)
+    model = ts3.models.MinkUNet(4, CLASSES) if name == "MinkUNet" else ts3.models.SecondBackbone(4)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm1d):
+            layer.momentum = 1.0
+    with torch.no_grad():
+        model.to(sample.feats.device)(sample.ours())
+    return model
+
+
+def inference_step(engine: Engine, batches: list[Voxels]) -> Step:
+    @torch.no_grad()
+    def step(iteration: int) -> None:
+        engine(batches[iteration % len(batches)])
+
+    return step
+
+
+def loss_of(name: str, batches: list[Voxels]) -> Callable[[torch.Tensor, int], torch.Tensor]:
+    if name != "MinkUNet":
+        return lambda out, _: out.float().square().mean()
+    labels = [torch.randint(CLASSES, (len(b.feats),), device=b.feats.device) for b in batches]
+    return lambda out, i: nn.functional.cross_entropy(out, labels[i % len(labels)])
+
+
+def training_step(engine: Engine, name: str, batches: list[Voxels]) -> Step:
+    optimizer = torch.optim.SGD(engine.model.parameters(), lr=1e-3, momentum=0.9, fused=True)
+    scaler = torch.amp.GradScaler("cuda")
+    loss_for = loss_of(name, batches)
+
+    def step(iteration: int) -> None:
+        with torch.autocast("cuda", torch.float16):
+            loss = loss_for(engine(batches[iteration % len(batches)]), iteration)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    return step
+
+
+def gpu_cases(data: Path, peer: bool) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each row so far, and the step and model of each of its engines."""
+    for name, size, mode in itertools.product(
+        ("MinkUNet", "SECOND"), (1, 4), ("inference", "training")
+    ):
+        batches = kitti_batches(data, name, size, "cuda")
+        model = make_network(name, batches[0])
+        training = mode == "training"
+        if not training:
+            model, batches = model.half().eval(), [b.to(torch.float16) for b in batches]
+        engines = {"eager": Engine(model, Voxels.ours)}
+        if hasattr(ts3, "capture"):
+            with (
+                torch.autocast("cuda", torch.float16, enabled=training),
+                torch.set_grad_enabled(training),
+            ):
+                captured = ts3.capture(copy.deepcopy(model), [b.ours() for b in batches])
+            engines["captured"] = Engine(captured, Voxels.ours)
+        if peer:
+            engines["spconv"] = Engine(
+                spconv_peer.network(model).train(training), spconv_peer.tensor
+            )
+
+        row: dict[str, Any] = {"network": name, "batch": size, "mode": mode}
+        with (
+            torch.autocast("cuda", torch.float16, enabled=training),
+            torch.set_grad_enabled(training),
+        ):
+            outputs = [engine.comparable(batches[0]).detach() for engine in engines.values()]
+        row["error"] = max(relative_error(out, outputs[0]) for out in outputs)
+        require_agreement(f"{name} {mode}", row["error"], 0.05)
+        yield (
+            row,
+            {
+                key: (
+                    training_step(e, name, batches) if training else inference_step(e, batches),
+                    e.model,
+                )
+                for key, e in engines.items()
+            },
+        )
+
+
+def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
+    cases = []
+    for row, engines in gpu_cases(data, peer):
+        for key, (step, model) in engines.items():
+            row[f"{key} ms"] = wall_ms(step, "cuda", iterations, warmup=6)
+            if key != "captured":
+                copies = 2 if model.training else 1  # the optimiser's momentum is the second
+                row[f"{key} MiB"] = peak_mib(step, [*model.parameters()] * copies)
+        for key in engines.keys() - {"spconv"} if peer else ():
+            row[f"{key} speed-up"] = row["spconv ms"] / row[f"{key} ms"]
+        cases.append((row, engines["eager"][0]))
+    for row, step in cases:
+        row["eager GPU ms"] = gpu_ms(step)
+    return [row for row, _ in cases]
+
+
+def run_cpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
+    return [_cpu_row(data, name, peer, iterations) for name in ("MinkUNet", "SECOND")]
+
+
+def _cpu_row(data: Path, name: str, peer: bool, iterations: int) -> dict[str, Any]:
+    batches = kitti_batches(data, name, 1, "cpu")[:1]
+    ours = Engine(make_network(name, batches[0]).eval(), Voxels.ours)
+    row: dict[str, Any] = {"network": name, "threads": torch.get_num_threads()}
+    row["forward ms"] = wall_ms(inference_step(ours, batches), "cpu", iterations, warmup=1)
+    if peer:
+        theirs = Engine(spconv_peer.network(ours.model).eval(), spconv_peer.tensor)
+        row["spconv ms"] = wall_ms(inference_step(theirs, batches), "cpu", iterations, warmup=1)
+        row["speed-up"] = row["spconv ms"] / row["forward ms"]
+        torch.set_num_threads(1)  # with more, spconv's CPU kernels race
+        with torch.no_grad():
+            row["error"] = relative_error(*(e.comparable(batches[0]) for e in (theirs, ours)))
+        torch.set_num_threads(row["threads"])
+        require_agreement(name, row["error"], 1e-3)
+    ours.model.train()
+    loss_for = loss_of(name, batches)
+    forward = wall_ms(lambda _: ours(batches[0]), "cpu", iterations, warmup=1)
+    both = wall_ms(lambda _: loss_for(ours(batches[0]), 0).backward(), "cpu", iterations, warmup=1)
+    return row | {"training forward ms": forward, "backward ms": both - forward}

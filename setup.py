@@ -1,0 +1,34 @@
+"""Builds the two native modules. Neither links against torch, so torch is not needed here."""
+
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from build_tools.compile import build_module
+from build_tools.toolkit import find_toolkit
+
+
+class BuildWithNinja(build_ext):
+    def run(self) -> None:
+        self.toolkit = find_toolkit()
+        if self.toolkit is None:
+            self.extensions = [e for e in self.extensions if not e.name.endswith("_cuda")]
+        super().run()
+
+    def build_extension(self, ext: Extension) -> None:
+        toolkit = self.toolkit if ext.name.endswith("_cuda") else None
+        build_module(Path(self.get_ext_fullpath(ext.name)), toolkit)
+
+
+setup(
+    ext_modules=[
+        Extension(f"torchsparse3d.backend.{name}", sources=[], py_limited_api=True)
+        for name in ("_cpu", "_cuda")
+    ],
+    cmdclass={"build_ext": BuildWithNinja},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

@@ -1,0 +1,54 @@
+"""Inputs and comparisons that the tests share."""
+
+import math
+
+import torch
+
+import torchsparse3d as ts3
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+# The largest error allowed, as a share of the largest reference value.
+TOLERANCE = {
+    torch.float16: 1e-3,
+    torch.bfloat16: 8e-3,
+    torch.float32: 2e-5,
+    torch.float64: 1e-12,
+    "tf32": 2e-3,
+}
+
+
+def short_name(value):
+    return str(value).removeprefix("torch.")
+
+
+def assert_near(actual, expected, tolerance, what="values"):
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    assert actual.shape == expected.shape, what
+    if expected.numel():
+        error, scale = (actual - expected).abs().max().item(), expected.abs().max().item()
+        assert error <= tolerance * scale, f"{what}: error {error:.3g} at scale {scale:.3g}"
+
+
+def random_coords(rows, shape=(8, 8, 8), samples=2, low=0):
+    """Distinct voxels in random order."""
+    cells = torch.randperm(samples * math.prod(shape))[:rows]
+    coords = torch.stack(torch.unravel_index(cells, (samples, *shape)), 1)
+    coords[:, 1:] += low
+    return coords.int()
+
+
+def random_tensor(rows, channels, device="cpu", dtype=torch.float32, shape=(8, 8, 8), **options):
+    feats = torch.randn(rows, channels, dtype=torch.float64).to(device, dtype)
+    return ts3.SparseTensor(feats, random_coords(rows, shape).to(device), **options)
+
+
+def on_x_axis(positions, values=None, device="cpu", **options):
+    """One channel (ones by default) at the given x, with y = z = 0, in sample 0."""
+    coords = torch.tensor([[0, x, 0, 0] for x in positions], dtype=torch.int32).reshape(-1, 4)
+    feats = torch.ones(len(coords)) if values is None else torch.tensor(values, dtype=torch.float32)
+    return ts3.SparseTensor(feats[:, None].to(device), coords.to(device), **options)
+
+
+def by_x(x):
+    """{x coordinate: first channel}."""
+    return dict(zip(x.coords.cpu()[:, 1].tolist(), x.feats.cpu()[:, 0].tolist()))

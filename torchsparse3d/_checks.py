@@ -1,0 +1,102 @@
+"""Argument checks. Each error names the argument, what was expected and what came."""
+
+import math
+import numbers
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+
+Triple = tuple[int, int, int]
+Size3 = int | Sequence[int]
+Length3 = float | Sequence[float]
+
+
+def check_tensor(
+    name: str, value: Any, shape: Sequence[int | str], dtypes: Sequence[torch.dtype] = FLOATS
+) -> None:
+    """`shape` has a number for each size that is fixed and a letter for each that is free."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    if value.dim() != len(shape) or any(
+        not isinstance(wanted, str) and wanted != size for wanted, size in zip(shape, value.shape)
+    ):
+        layout = ", ".join(map(str, shape))
+        raise ValueError(f"{name} must have shape [{layout}], got {list(value.shape)}")
+    if value.dtype not in dtypes:
+        kind = {FLOATS: "a floating-point", INTEGERS: "an integer"}.get(tuple(dtypes))
+        wanted = f"{kind} dtype" if kind else "dtype " + " or ".join(map(str, dtypes))
+        raise TypeError(f"{name} must have {wanted}, got {value.dtype}")
+
+
+def check_same_device(**tensors: Tensor | None) -> None:
+    given = [(name, tensor.device) for name, tensor in tensors.items() if tensor is not None]
+    for name, device in given[1:]:
+        if device != given[0][1]:
+            raise ValueError(f"{name} is on device {device}, but {given[0][0]} is on {given[0][1]}")
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def as_int(name: str, value: Any, lowest: int = 1, highest: int = 2**31 - 1) -> int:
+    if isinstance(value, Tensor) and value.dim() == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not lowest <= int(value) <= highest:
+        raise ValueError(f"{name} must be from {lowest} to {highest}, got {value}")
+    return int(value)
+
+
+def per_axis(name: str, value: Any) -> tuple[Any, ...]:
+    """One value for each of the three axes, from one value or three."""
+    if isinstance(value, Tensor | np.ndarray):
+        value = value.tolist()
+    if not isinstance(value, tuple | list):
+        return (value,) * 3
+    if len(value) != 3:
+        raise ValueError(f"{name} must be one number or three, got {value!r}")
+    return tuple(value)
+
+
+def as_triple(name: str, value: Any, lowest: int = 1, highest: int = 2**31 - 1) -> Triple:
+    x, y, z = (
+        v if type(v) is int and lowest <= v <= highest else as_int(name, v, lowest, highest)
+        for v in per_axis(name, value)
+    )
+    return x, y, z
+
+
+def as_lengths(name: str, value: Any) -> tuple[float, float, float]:
+    """Three positive, finite numbers."""
+    values = per_axis(name, value)
+    if not all(isinstance(v, numbers.Real) for v in values):
+        raise TypeError(f"{name} must be one number or three, got {value!r}")
+    x, y, z = map(float, values)
+    if not all(0 < v < math.inf for v in (x, y, z)):
+        raise ValueError(f"{name} must be positive and finite, got {value!r}")
+    return x, y, z
+
+
+def check_fits_in_memory(what: str, size_in_bytes: int, device: torch.device) -> None:
+    """Refuses at once what the device could not hold even if it were empty."""
+    if size_in_bytes < 2**31:
+        return
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if size_in_bytes > memory:
+        raise ValueError(
+            f"{what} would need {size_in_bytes / 2**30:,.0f} GiB of memory, "
+            f"and {device} has {memory / 2**30:,.0f} GiB"
+        )

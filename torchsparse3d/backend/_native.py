@@ -1,0 +1,92 @@
+"""Loads the compiled modules and hands out the one that serves a tensor."""
+
+import ctypes
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ._fingerprint import SOURCES, source_fingerprint
+
+# In the order of DType in csrc/common/array.h.
+_DTYPES = (
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+    torch.int32,
+    torch.int64,
+    torch.uint8,
+    torch.bool,
+)
+_REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir <the torchsparse3d source>"
+
+
+def _load(name: str) -> Any:
+    module = importlib.import_module(f"{__package__}._{name}")
+    if SOURCES.is_dir() and module.fingerprint != source_fingerprint(name):
+        raise ImportError(
+            f"torchsparse3d's {name} module is older than its sources: run `make build`"
+        )
+    return module
+
+
+def _load_cpu() -> Any:
+    try:
+        module = _load("cpu")
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            "torchsparse3d is not compiled. In a source checkout run `make build`; to use an "
+            "installed copy, start Python outside the checkout."
+        ) from error
+    suffix = "dylib" if sys.platform == "darwin" else "so"
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{suffix}"))
+    hooks = (library.torch_parallel_for, library.torch_get_num_threads)
+    module.initialize(_DTYPES, tuple(ctypes.cast(hook, ctypes.c_void_p).value for hook in hooks))
+    return module
+
+
+class _MissingCuda:
+    """Stands in for a CUDA module that did not load, and says why at its first use."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise RuntimeError(f"got a CUDA tensor, but {self.reason}")
+
+
+def _load_cuda() -> Any:
+    try:
+        module = _load("cuda")
+    except ModuleNotFoundError:
+        return _MissingCuda(
+            "torchsparse3d was built without CUDA. Make nvcc 12 or 13 available and rebuild: "
+            f"TS3D_CUDA=1 {_REINSTALL}"
+        )
+    except ImportError as error:
+        return _MissingCuda(f"the CUDA module did not load: {error}")
+    module.initialize(_DTYPES, getattr(torch._C, "_cuda_getCurrentRawStream", None))
+    return module
+
+
+cpu = _load_cpu()
+cuda = _load_cuda()
+
+
+def has_cuda() -> bool:
+    """Whether the CUDA module was built and loaded."""
+    return not isinstance(cuda, _MissingCuda)
+
+
+def kernels(tensor: torch.Tensor) -> Any:
+    """The compiled module for a CPU or CUDA tensor.
+
+    Its functions take contiguous tensors of one device (or None), numbers and tuples of integers.
+    They check all of that, run on the device's current stream, and raise if a launch fails.
+    """
+    return cuda if tensor.is_cuda else cpu

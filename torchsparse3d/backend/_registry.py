@@ -1,0 +1,59 @@
+"""Registers backend functions as torch operators, for every device and for the compiler."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_LIBRARY = torch.library.Library("torchsparse3d", "FRAGMENT")
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_is_compiling = torch.compiler.is_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def _through_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(*args: Any) -> Any:
+        device = args[0].device
+        results = function(*tree_map_only(torch.Tensor, torch.Tensor.cpu, args))
+        return tree_map_only(torch.Tensor, lambda result: result.to(device), results)
+
+    return kernel
+
+
+def operator(fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    """Makes a function of CPU or CUDA tensors the operator `torch.ops.torchsparse3d.<its name>`.
+
+    The function takes positional arguments, a tensor first, changes none of them and returns new
+    tensors. Its annotations give the schema. `fake` takes the same arguments and returns empty
+    results of the right shapes. Tensors of any other device go through a copy on the CPU.
+    """
+
+    def register(function: _Function) -> _Function:
+        name = function.__name__
+        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()))
+        _LIBRARY.impl(name, function, "CPU")
+        _LIBRARY.impl(name, function, "CUDA")
+        _LIBRARY.impl(name, _through_cpu(function), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"torchsparse3d::{name}", fake, lib=_LIBRARY)
+        overload = getattr(torch.ops.torchsparse3d, name).default
+
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            # The dispatcher costs more host time than most of these kernels take.
+            first = args[0]
+            if (
+                not _is_compiling()
+                and type(first) in _PLAIN_TENSORS
+                and (first.is_cuda or first.is_cpu)
+                and not _dispatch_modes()
+            ):
+                return function(*args)
+            return overload(*args)
+
+        return cast(_Function, call)
+
+    return register

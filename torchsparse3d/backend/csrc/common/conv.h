@@ -1,0 +1,68 @@
+// The arguments of a convolution, as the CPU and CUDA kernels both see them.
+#pragma once
+
+#include "common/any_floats.h"
+
+namespace ts3d {
+
+// A weight in torch's layout: [out, in / groups, taps], or [in, out / groups, taps] if transposed.
+struct Weight {
+  AnyFloats values;
+  int groups, inputs, outputs, taps;  // inputs and outputs are per group
+  bool transposed;
+  bool mirrored;  // taps are read in reverse, which turns a submanifold table into its inverse
+
+  Weight(const Array& weight, int64_t group_count, bool transposed, bool mirrored)
+      : values(weight, weight.numel()), transposed(transposed), mirrored(mirrored) {
+    TS3D_REQUIRE(weight.numel() > 0 && weight.numel() <= INT32_MAX / 8);
+    TS3D_REQUIRE(group_count > 0 && weight.size(0) % group_count == 0);
+    groups = int(group_count);
+    const int leading = int(weight.size(0) / groups), trailing = int(weight.size(1));
+    inputs = transposed ? leading : trailing;
+    outputs = transposed ? trailing : leading;
+    taps = int(weight.numel() / weight.size(0) / trailing);
+  }
+
+  TS3D_HD int in_channels() const { return groups * inputs; }
+  TS3D_HD int out_channels() const { return groups * outputs; }
+
+  // Where the taps of one pair of channels start.
+  TS3D_HD int offset(int group, int input, int output) const {
+    const int pair = transposed ? input * outputs + output : output * inputs + input;
+    return (group * inputs * outputs + pair) * taps;
+  }
+
+  // Zero beyond the last channel, for kernels that pad.
+  template <typename T>
+  TS3D_HD T at(int group, int tap, int input, int output) const {
+    if (input >= inputs || output >= outputs) return T(0);
+    return values.get<T>(offset(group, input, output) + (mirrored ? taps - 1 - tap : tap));
+  }
+};
+
+// A bias and then a batch norm with fixed statistics, folded into out = scale * sum + shift.
+struct OutputAffine {
+  AnyFloats bias, gamma, beta, mean, variance;
+  double epsilon;
+
+  OutputAffine(int channels, const Array& bias, const Array& gamma, const Array& beta,
+               const Array& mean, const Array& variance, double epsilon)
+      : bias(bias, channels),
+        gamma(gamma, channels),
+        beta(beta, channels),
+        mean(mean, channels),
+        variance(variance, channels),
+        epsilon(epsilon) {}
+
+  TS3D_HD bool is_identity() const { return !bias && !gamma && !beta && !mean && !variance; }
+
+  template <typename T>
+  TS3D_HD void fold(int channel, T& scale, T& shift) const {
+    scale = gamma.get_or(channel, T(1));
+    if (variance) scale /= std::sqrt(variance.get<T>(channel) + T(epsilon));
+    shift = (bias.get_or(channel, T(0)) - mean.get_or(channel, T(0))) * scale +
+            beta.get_or(channel, T(0));
+  }
+};
+
+}  // namespace ts3d

@@ -1,0 +1,119 @@
+// The voxel index: an exact map from coordinates to their rank in (batch, x, y, z) order.
+//
+// A voxel's key is its cell number in the set's bounding box. The index is a tree of bitmaps over
+// those keys. The top level is dense; a node has 64 bits, and each set bit owns one node of the
+// next level, found by counting the bits below it. At the last level that count is the rank.
+// Building it therefore sorts and deduplicates with no sort and no hash table, and a look-up is
+// `depth` loads (two or three for a LiDAR scan) that nearby voxels share.
+#pragma once
+
+#include "common/window.h"
+
+namespace ts3d {
+
+// Mirrored in backend/index.py.
+enum IndexStatus : int32_t { kIndexOk, kNeedsMoreNodes, kNeedsMoreRows, kTooManyCells, kPastInt32 };
+
+struct IndexHeader {
+  int32_t status;
+  int32_t count;        // distinct voxels; 0 after a failure
+  int32_t depth;        // 0 when empty or failed, so that look-ups find nothing
+  int32_t rank_is_row;  // the indexed rows were in order already
+  int32_t low[4], high[4];
+  int32_t rows_needed;  // with kNeedsMoreRows
+  int32_t unused[3];
+};
+
+struct alignas(16) IndexNode {
+  uint64_t bits;
+  int32_t first;  // the first child's position, or at the last level the first voxel's rank
+  int32_t unused;
+};
+
+constexpr int kHeaderWords = sizeof(IndexHeader) / 4;
+
+// An int32 tensor that holds the header, the nodes, and optionally the row of each rank.
+struct IndexStorage {
+  IndexHeader* header;
+  IndexNode* nodes;
+  int64_t node_capacity;
+  int32_t* row_of_rank;
+
+  IndexStorage(const Array& words, int64_t permuted_rows) {
+    int32_t* base = words.as<int32_t>();
+    TS3D_REQUIRE(reinterpret_cast<uintptr_t>(base) % alignof(IndexNode) == 0);
+    node_capacity = (words.numel() - kHeaderWords - permuted_rows) / 4;
+    TS3D_REQUIRE(permuted_rows >= 0 && node_capacity >= 256 && node_capacity <= INT32_MAX);
+    header = reinterpret_cast<IndexHeader*>(base);
+    nodes = reinterpret_cast<IndexNode*>(base + kHeaderWords);
+    row_of_rank = permuted_rows ? base + words.numel() - permuted_rows : nullptr;
+  }
+
+  // The most nodes that the dense top level may take.
+  TS3D_HD int64_t top_capacity() const { return node_capacity / 4; }
+};
+
+// A reader of the index. It remembers its last leaf, which the next query along z usually shares.
+class IndexReader {
+ public:
+  TS3D_HD IndexReader(const IndexHeader& header, const IndexStorage& storage)
+      : nodes_(storage.nodes),
+        row_of_rank_(header.rank_is_row ? nullptr : storage.row_of_rank),
+        depth_(header.depth) {
+    for (int i = 0; i < 4; ++i) {
+      low_[i] = header.low[i];
+      span_[i] = uint32_t(header.high[i]) - uint32_t(header.low[i]);
+    }
+  }
+
+  TS3D_HD uint64_t key(int64_t batch, int64_t x, int64_t y, int64_t z) const {
+    const int64_t at[4] = {batch, x, y, z};
+    uint64_t key = 0;
+    for (int i = 0; i < 4; ++i) key = key * span_[i] + key + uint32_t(at[i] - low_[i]);
+    return key;
+  }
+
+  TS3D_HD int bit(uint64_t key, int level) const { return (key >> 6 * (depth_ - 1 - level)) & 63; }
+
+  // The position of a present key's node at `level`; at level `depth`, its rank.
+  TS3D_HD int32_t descend(uint64_t key, int level) const {
+    int32_t position = int32_t(key >> 6 * depth_);
+    for (int above = 0; above < level; ++above) position = child(nodes_[position], bit(key, above));
+    return position;
+  }
+
+  // The row that holds a coordinate, or -1.
+  TS3D_HD int32_t find(int64_t batch, int64_t x, int64_t y, int64_t z) {
+    const int64_t at[4] = {batch, x, y, z};
+    bool inside = depth_ > 0;
+    for (int i = 0; i < 4; ++i) inside &= uint64_t(at[i] - low_[i]) <= span_[i];
+    if (!inside) return -1;
+    const uint64_t cell = key(batch, x, y, z);
+    if (cell >> 6 != leaf_key_) {
+      leaf_key_ = cell >> 6;
+      leaf_ = nodes_[cell >> 6 * depth_];
+      for (int level = 0; level + 1 < depth_ && leaf_.bits; ++level) {
+        const int position = bit(cell, level);
+        leaf_ = leaf_.bits >> position & 1 ? nodes_[child(leaf_, position)] : IndexNode{};
+      }
+    }
+    if (!(leaf_.bits >> (cell & 63) & 1)) return -1;
+    const int32_t rank = child(leaf_, cell & 63);
+    return row_of_rank_ ? row_of_rank_[rank] : rank;
+  }
+
+ private:
+  static TS3D_HD int32_t child(const IndexNode node, int bit) {
+    return node.first + count_bits(node.bits & ((uint64_t(1) << bit) - 1));
+  }
+
+  const IndexNode* nodes_;
+  const int32_t* row_of_rank_;
+  int depth_;
+  int32_t low_[4];
+  uint32_t span_[4];
+  uint64_t leaf_key_ = ~uint64_t(0);
+  IndexNode leaf_ = {};
+};
+
+}  // namespace ts3d

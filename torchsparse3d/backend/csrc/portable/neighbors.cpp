@@ -1,0 +1,29 @@
+// The plain neighbour table: for each tap and query voxel, the row of the indexed set that the
+// window links it to, or -1. With a window of one tap this is a look-up.
+#include "common/for_each.h"
+#include "common/voxel_index.h"
+
+namespace ts3d {
+
+void neighbors(const Context& context, Array queries, Array count, Ints window_values,
+               bool toward_fine, Array index, int64_t permuted_rows, Array table) {
+  const Voxel* voxels = voxels_of(queries);
+  const Rows rows(queries.size(0), count);
+  const Window window(window_values, toward_fine);
+  const IndexStorage storage(index, permuted_rows);
+  int32_t* entries = table.as<int32_t>({window.taps(), rows.capacity});
+  const auto fill_row = TS3D_LAMBDA(int64_t row) {
+    int32_t* own = entries + row;
+    for (int tap = 0; tap < window.taps(); ++tap) own[tap * rows.capacity] = -1;
+    if (row >= rows.count()) return;
+    IndexReader reader(*storage.header, storage);
+    const Voxel voxel = voxels[row];
+    window.for_each_site(voxel, [&](int tap, int64_t x, int64_t y, int64_t z) {
+      own[tap * rows.capacity] = reader.find(voxel.at[0], x, y, z);
+    });
+  };
+  for_each(context, rows.capacity, fill_row, 1024);
+}
+TS3D_EXPORT(neighbors);
+
+}  // namespace ts3d

@@ -1,0 +1,102 @@
+"""The voxel index (csrc/common/voxel_index.h) and the neighbour tables read from it.
+
+These take CPU or CUDA tensors only: the geometry of any other device is kept on the CPU.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._native import cuda, kernels
+
+_HEADER_WORDS = 16
+_SPARE_NODES = 4096  # the CUDA builder's blocks talk through some of them
+
+
+class Status(IntEnum):
+    OK = 0
+    NEEDS_MORE_NODES = 1
+    NEEDS_MORE_ROWS = 2
+    TOO_MANY_CELLS = 3
+    PAST_INT32 = 4
+
+
+class Header(NamedTuple):
+    status: int
+    distinct: int
+    rows_needed: int
+    low: tuple[int, ...]
+    high: tuple[int, ...]
+
+
+class Index(NamedTuple):
+    words: Tensor
+    permuted_rows: int  # the length of the rank-to-row list at the end; 0 for a set made sorted
+
+    def read_header(self) -> Header:
+        """On CUDA this waits for the stream."""
+        fields = kernels(self.words).read_index_header(self.words)
+        return Header(fields[0], fields[1], fields[2], fields[3:7], fields[7:11])
+
+    def header_words(self) -> Tensor:
+        return self.words[:_HEADER_WORDS]
+
+    def device_count(self) -> Tensor:
+        return self.words[1:2]
+
+
+def parse_header(words: list[int]) -> Header:
+    """The header from a host copy of `Index.header_words`."""
+    return Header(words[0], words[1], words[12], tuple(words[4:8]), tuple(words[8:12]))
+
+
+def build_index(
+    coords: Tensor,
+    count: Tensor | None,
+    window: tuple[int, ...],
+    toward_fine: bool,
+    clip: tuple[int, ...],
+    nodes: int,
+    new_coords: Tensor | None,
+) -> Index:
+    """Indexes `coords`, or with `new_coords` fills that with the sites that the window reaches."""
+    permuted_rows = coords.shape[0] if new_coords is None else 0
+    nodes = min(nodes + _SPARE_NODES, 2**31 - 1)
+    words = coords.new_empty(_HEADER_WORDS + 4 * nodes + permuted_rows)
+    kernels(coords).build_index(coords, count, window, toward_fine, clip, words, new_coords)
+    return Index(words, permuted_rows)
+
+
+def neighbors(
+    queries: Tensor, count: Tensor | None, window: tuple[int, ...], toward_fine: bool, index: Index
+) -> Tensor:
+    """int32 [taps, queries]: the indexed row that each tap links a query to, or -1."""
+    table = queries.new_empty(window[0] * window[1] * window[2], queries.shape[0])
+    kernels(queries).neighbors(queries, count, window, toward_fine, *index, table)
+    return table
+
+
+def conv_table(
+    queries: Tensor, count: Tensor | None, window: tuple[int, ...], toward_fine: bool, index: Index
+) -> Tensor:
+    """The same links, in the form that the device's convolution kernels read."""
+    if not queries.is_cuda:
+        return neighbors(queries, count, window, toward_fine, index)
+    size, scratch_size = cuda.conv_table_bytes(queries.shape[0], window[0] * window[1] * window[2])
+    table = queries.new_empty(size, dtype=torch.uint8)
+    cuda.conv_table(
+        queries, count, window, toward_fine, *index, table, table.new_empty(scratch_size)
+    )
+    return table
+
+
+def identity_table(coords: Tensor, count: Tensor | None) -> Tensor:
+    """The convolution table that links each row to itself."""
+    rows = coords.shape[0]
+    if not coords.is_cuda:
+        return torch.arange(rows, dtype=torch.int32, device=coords.device)[None]
+    table = coords.new_empty(cuda.conv_table_bytes(rows, 1)[0], dtype=torch.uint8)
+    cuda.identity_table(rows, count, table)
+    return table

@@ -1,0 +1,1 @@
+"""Readers, data sets, augmentation and synthetic scenes."""

@@ -1,0 +1,76 @@
+"""Makes batches of sparse tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from ..tensor import SparseTensor, voxels_of
+
+
+def sparse_collate(tensors: Sequence[SparseTensor]) -> SparseTensor:
+    """One batch of tensors whose batch columns each start at 0. Rows keep their order.
+
+    Each tensor takes `batch_size` samples; one with no voxels and no stated size takes one.
+    """
+    if isinstance(tensors, SparseTensor) or len(tensors) == 0:
+        raise ValueError("tensors must be a sequence of at least one SparseTensor")
+    parts = []
+    samples = 0
+    for position, tensor in enumerate(tensors):
+        coords = voxels_of(tensor, f"tensors[{position}]").checked_coords()
+        for (name, own), first in zip(_traits(tensor).items(), _traits(tensors[0]).values()):
+            if own != first:
+                raise ValueError(
+                    f"tensors[{position}] has {name} {own}, but tensors[0] has {first}"
+                )
+        coords[:, 0] += samples
+        parts.append(coords)
+        samples += max(tensor.batch_size, 1)
+    return SparseTensor(
+        torch.cat([tensor.feats for tensor in tensors]),
+        torch.cat(parts).int(),
+        tensors[0].stride,
+        spatial_shape=tensors[0].spatial_shape,
+        batch_size=samples,
+    )
+
+
+def sparse_collate_fn(samples: Sequence[Any]) -> Any:
+    """A DataLoader's `collate_fn`, for samples with SparseTensors in their dicts and tuples.
+
+    SparseTensors go through `sparse_collate`. Tensors and arrays are stacked if their shapes are
+    equal, and otherwise come as a list of tensors: per-point labels differ in length.
+    """
+    if len(samples) == 0:
+        raise ValueError("samples must not be empty")
+    first = samples[0]
+    if isinstance(first, SparseTensor):
+        return sparse_collate(samples)
+    if isinstance(first, Mapping):
+        if any(sample.keys() != first.keys() for sample in samples):
+            raise ValueError(f"every sample must have the keys {list(first)}")
+        return {key: sparse_collate_fn([sample[key] for sample in samples]) for key in first}
+    if isinstance(first, tuple | list):
+        if any(len(sample) != len(first) for sample in samples):
+            return list(samples)
+        fields = [sparse_collate_fn(column) for column in zip(*samples)]
+        return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
+    if isinstance(first, torch.Tensor | np.ndarray):
+        tensors = [torch.as_tensor(sample) for sample in samples]
+        return torch.stack(tensors) if len({t.shape for t in tensors}) == 1 else tensors
+    if isinstance(first, int | float | np.number):
+        return default_collate(list(samples))
+    return list(samples)
+
+
+def _traits(tensor: SparseTensor) -> dict[str, Any]:
+    return {
+        "stride": tensor.stride,
+        "spatial_shape": tensor.spatial_shape,
+        "channel count": tensor.feats.shape[1],
+        "dtype": tensor.dtype,
+        "device": tensor.device,
+    }

@@ -1,0 +1,213 @@
+"""The voxels of a tensor: sites, their level, and the link to the finer set that they came from."""
+
+import weakref
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._checks import Triple
+from .kernel_map import KernelMap
+from .sites import Sites
+from .window import Window
+
+Stride = tuple[int | Fraction, ...]
+UNIT = (1, 1, 1)
+_INT32 = torch.iinfo(torch.int32)
+
+
+def geometry_device(device: torch.device) -> torch.device:
+    """Where the coordinates of a tensor on `device` are kept."""
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
+def simplified(stride: Sequence[int | Fraction]) -> Stride:
+    return tuple([s.numerator if s.denominator == 1 else s for s in stride])
+
+
+class CoordinateSet:
+    """Immutable. It holds its parent strongly and the sets derived from it weakly."""
+
+    def __init__(
+        self,
+        sites: Sites,
+        device: torch.device,
+        stride: Stride,
+        spatial_shape: Triple | None,
+        batch_size: int | None,
+        parent: "CoordinateSet | None" = None,
+    ) -> None:
+        self.sites = sites
+        self.rows = sites.coords.shape[0]
+        self.device = device
+        self.stride = stride
+        self.spatial_shape = spatial_shape
+        self.known_batch_size = batch_size
+        self.parent = parent
+        self._derived: dict[Any, weakref.ref[CoordinateSet]] = {}
+        self._shown: tuple[Tensor, int] | None = None
+
+    @staticmethod
+    def from_coords(
+        coords: Tensor,
+        stride: Stride,
+        spatial_shape: Triple | None,
+        batch_size: int | None,
+        parent: "CoordinateSet | None" = None,
+    ) -> "CoordinateSet":
+        """A set with its own copy of `coords`, which is checked when it is first indexed."""
+        device = coords.device
+        if not coords.is_cuda:
+            coords = coords.cpu()
+        if coords.dtype == torch.int64:
+            _check_int32(coords)
+        own = coords.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
+        sites = Sites(own, shape=spatial_shape, batch_size=batch_size)
+        return CoordinateSet(sites, device, stride, spatial_shape, batch_size, parent)
+
+    @property
+    def batch_size(self) -> int:
+        if self.known_batch_size is None:
+            self.known_batch_size = self.sites.samples()
+        return self.known_batch_size
+
+    def shown_coords(self) -> Tensor:
+        """The copy that users see. Kernels never read it, so no edit can corrupt a map."""
+        if self._shown is None:
+            with torch.inference_mode(False):  # inference tensors do not count their edits
+                copy = self.sites.coords.to(self.device, copy=True)
+            self._shown = (copy, copy._version)
+        return self._shown[0]
+
+    def check_unedited(self) -> None:
+        if self._shown is None or torch.compiler.is_compiling():
+            return
+        if self._shown[0]._version != self._shown[1]:
+            raise ValueError(
+                "a SparseTensor's coords were edited in place. They are read-only: edit a clone "
+                "and make a new SparseTensor from it"
+            )
+
+    def checked_coords(self) -> Tensor:
+        """int64 [N, 4] on the tensor's device, known to be distinct and in bounds."""
+        self.require_exact_rows("this operation")
+        self.sites.index()
+        return self.sites.coords.to(self.device, torch.int64)
+
+    def require_exact_rows(self, what: str) -> None:
+        if self.sites.count is not None:
+            raise RuntimeError(f"{what} needs the voxel count on the host; it cannot be captured")
+
+    def used_rows(self) -> Tensor | None:
+        """bool [N] inside a captured graph, where the other rows are padding; else None."""
+        count = self.sites.count
+        return None if count is None else torch.arange(self.rows, device=self.device) < count
+
+    def rows_of(self, coords: Tensor) -> Tensor:
+        """int64 [Q] on the tensor's device: the row of each of the int32 `coords`, or -1."""
+        return self.sites.find(coords)[0].to(self.device, torch.int64)
+
+    def with_sites(self, sites: Sites) -> "CoordinateSet":
+        """Other voxels at the same level."""
+        return CoordinateSet(
+            sites, self.device, self.stride, self.spatial_shape, self.batch_size, self.parent
+        )
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "CoordinateSet":
+        if device == self.device:
+            return self
+        home = geometry_device(device)
+        # The host reads CPU coordinates at once, so a copy to it may not be left in flight.
+        coords = self.sites.coords.to(home, non_blocking=non_blocking and home.type == "cuda")
+        return self.with_storage(
+            coords, device, self.parent and self.parent.to(device, non_blocking)
+        )
+
+    def with_storage(
+        self, coords: Tensor, device: torch.device, parent: "CoordinateSet | None"
+    ) -> "CoordinateSet":
+        """The same voxels, held in another copy of the coordinates."""
+        shape, batch_size = self.spatial_shape, self.known_batch_size
+        sites = Sites(coords, shape=shape, batch_size=batch_size)
+        return CoordinateSet(sites, device, self.stride, shape, batch_size, parent)
+
+    def through(
+        self,
+        window: Window,
+        transposed: bool = False,
+        generative: bool = False,
+        output_padding: Triple = (0, 0, 0),
+        target: "CoordinateSet | None" = None,
+    ) -> "tuple[CoordinateSet, KernelMap]":
+        """The output voxels of a layer, and its links to them."""
+        if target is not None:
+            out = self._adopt(target, window, transposed)
+        elif generative or (window.stride != UNIT and not transposed):
+            out = self._reach(window, transposed, output_padding)
+        elif window.stride == UNIT:
+            out = self
+        else:
+            out = self._finer(window)
+        return out, KernelMap(self.sites, out.sites, window, transposed)
+
+    def _scaled_stride(self, window: Window, transposed: bool) -> Stride:
+        if not transposed:
+            return simplified([own * step for own, step in zip(self.stride, window.stride)])
+        pairs = zip(self.stride, window.stride)
+        return tuple(
+            [own // step if own % step == 0 else Fraction(own, step) for own, step in pairs]
+        )
+
+    def _link_after(self, window: Window, transposed: bool) -> "CoordinateSet | None":
+        if window.stride == UNIT:
+            return self.parent
+        return None if transposed else self
+
+    def _adopt(self, target: "CoordinateSet", window: Window, transposed: bool) -> "CoordinateSet":
+        link = self._link_after(window, transposed)
+        if target.parent is not None or link is None:
+            return target
+        level = (target.stride, target.spatial_shape, target.known_batch_size)
+        return CoordinateSet(target.sites, target.device, *level, link)
+
+    def _finer(self, window: Window) -> "CoordinateSet":
+        stride = self._scaled_stride(window, True)
+        if self.parent is None or self.parent.stride != stride:
+            came_from = f"stride {self.parent.stride}" if self.parent else "no downsampling"
+            raise ValueError(
+                f"a transposed layer returns to the finer voxels of stride {stride}, but its input "
+                f"came from {came_from}. Pass target= with the voxels to write, or use "
+                "generative=True"
+            )
+        return self.parent
+
+    def _reach(self, window: Window, transposed: bool, output_padding: Triple) -> "CoordinateSet":
+        key = (window, transposed, output_padding)
+        cached = self._derived.get(key)
+        out = None if cached is None else cached()
+        return self._derive(*key) if out is None else out
+
+    @torch.compiler.disable
+    def _derive(self, window: Window, transposed: bool, output_padding: Triple) -> "CoordinateSet":
+        shape = self.spatial_shape
+        if shape is not None:
+            shape = window.output_shape(shape, transposed, output_padding)
+        out = CoordinateSet(
+            self.sites.reach(window, transposed, shape),
+            self.device,
+            self._scaled_stride(window, transposed),
+            shape,
+            self.batch_size,
+            self._link_after(window, transposed),
+        )
+        self._derived[window, transposed, output_padding] = weakref.ref(out)
+        return out
+
+
+def _check_int32(coords: Tensor) -> None:
+    outside = ((coords < _INT32.min) | (coords > _INT32.max)).any(1)
+    if outside.any():
+        row = int(outside.nonzero()[0])
+        raise ValueError(f"coords row {row}, {tuple(coords[row].tolist())}, does not fit in int32")

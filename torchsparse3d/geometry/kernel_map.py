@@ -1,0 +1,85 @@
+"""The links of a layer from its input's rows to its output's."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backend import index as native
+from .sites import Sites
+from .window import POINTWISE, Window
+
+
+class Table(NamedTuple):
+    entries: Tensor
+    mirrored: bool  # its taps are in reverse order
+    stream: int  # the CUDA stream that wrote it
+
+
+class KernelMap(NamedTuple):
+    """A light handle: the tables are built on first use and cached on the sites."""
+
+    inputs: Sites
+    outputs: Sites
+    window: Window
+    transposed: bool  # the outputs are the fine side
+
+    def reversed(self) -> "KernelMap":
+        return KernelMap(self.outputs, self.inputs, self.window, not self.transposed)
+
+    def table(self) -> Table:
+        """The table that the convolution kernels read."""
+        table = self.outputs.tables_toward(self.inputs).get((self.window, self.transposed))
+        if table is None:
+            return self._build_table()
+        if not torch.compiler.is_compiling() and table.stream != _stream_of(table.entries):
+            _share_with_current_stream(table)
+        return table
+
+    def neighbors(self) -> Tensor:
+        """int64 [outputs, taps]: the input row of each tap, or -1."""
+        outputs, index = self.outputs, self.inputs.index()
+        outputs.index()
+        table = native.neighbors(
+            outputs.coords, outputs.count, self.window.flat(), not self.transposed, index
+        )
+        return table.t().to(torch.int64, memory_format=torch.contiguous_format)
+
+    @torch.compiler.disable
+    def _build_table(self) -> Table:
+        inputs, outputs, window, transposed = self
+        cache = outputs.tables_toward(inputs)
+        index = inputs.index()
+        outputs.index()
+        if inputs is outputs and window == POINTWISE:
+            entries = native.identity_table(outputs.coords, outputs.count)
+            cache[window, False] = cache[window, True] = Table(entries, False, _stream_of(entries))
+        elif inputs is outputs and window.is_symmetric():
+            entries = native.conv_table(outputs.coords, outputs.count, window.flat(), True, index)
+            stream = _stream_of(entries)
+            cache[window, False] = Table(entries, False, stream)
+            cache[window, True] = Table(entries, True, stream)
+        else:
+            entries = native.conv_table(
+                outputs.coords, outputs.count, window.flat(), not transposed, index
+            )
+            cache[window, transposed] = Table(entries, False, _stream_of(entries))
+        return cache[window, transposed]
+
+
+def _stream_of(tensor: Tensor) -> int:
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
+
+
+def _share_with_current_stream(table: Table) -> None:
+    # The user cannot order a stream after work that they do not know of. A graph capture starts
+    # with the whole device synchronised, and may not wait on a stream outside it.
+    if torch.cuda.is_current_stream_capturing():
+        return
+    device = table.entries.device
+    current = torch.cuda.current_stream(device)
+    if table.stream:
+        current.wait_stream(torch.cuda.ExternalStream(table.stream, device))
+    else:
+        current.wait_stream(torch.cuda.default_stream(device))
+    table.entries.record_stream(current)

@@ -1,0 +1,183 @@
+"""A list of distinct voxels, its index, and the neighbour tables whose rows it numbers."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._checks import Triple, check_fits_in_memory
+from ..backend import index as native
+from ..backend.index import Header, Index, Status
+from .budget import Budget
+from .window import POINTWISE, Window
+
+_NO_CLIP = (0, 0, 0)
+_POINTWISE = POINTWISE.flat()
+_MOST_ROWS = 2**31 - 2048
+# A scan takes under two index nodes a voxel. Scattered voxels take up to ten, after a retry.
+_NODES_PER_VOXEL = 3
+
+
+class Sites:
+    """`coords` is int32 [N, 4] on the CPU or CUDA, and is never changed or shown to the user.
+
+    Inside a captured graph N is a capacity, and `count` holds the rows in use on the device.
+    """
+
+    def __init__(
+        self,
+        coords: Tensor,
+        *,
+        shape: Triple | None = None,
+        batch_size: int | None = None,
+        count: Tensor | None = None,
+        budget: Budget | None = None,
+        index: Index | None = None,
+    ) -> None:
+        self.coords = coords
+        self.count = count
+        self.budget = budget
+        self.own_tables: dict[Any, Any] = {}
+        self._other_tables: weakref.WeakKeyDictionary[Sites, dict[Any, Any]] | None = None
+        self._limits = (shape, batch_size)
+        self._index = index
+        self._samples: int | None = None
+
+    def tables_toward(self, other: "Sites") -> dict[Any, Any]:
+        """The cache of tables that look up `other`. It goes when either list does."""
+        if other is self:
+            return self.own_tables
+        if self._other_tables is None:
+            self._other_tables = weakref.WeakKeyDictionary()
+        return self._other_tables.setdefault(other, {})
+
+    def index(self) -> Index:
+        """Builds the index on first use, which is also when a user's coordinates are checked."""
+        if self._index is None:
+            self._index = self._build_index()
+        return self._index
+
+    def samples(self) -> int:
+        """One more than the highest batch index."""
+        index = self.index()
+        if self._samples is None:
+            self._samples = max(index.read_header().high[0] + 1, 0)
+        return self._samples
+
+    def find(self, coords: Tensor, window: Window = POINTWISE, toward_fine: bool = True) -> Tensor:
+        """int32 [taps, Q]: the row that each tap links a query to, or -1."""
+        return native.neighbors(coords, None, window.flat(), toward_fine, self.index())
+
+    def reach(self, window: Window, toward_fine: bool, clip: Triple | None) -> "Sites":
+        """The sorted sites that a window links these to."""
+        self.index()
+        return distinct_sites(self.coords, window, toward_fine, clip, self.count, self.budget)
+
+    @torch.compiler.disable
+    def _build_index(self) -> Index:
+        rows = self.coords.shape[0]
+        arguments = (self.coords, self.count, _POINTWISE, True, _NO_CLIP)
+        if self.count is not None and self.budget is not None:
+            index = native.build_index(*arguments, 2 * _NODES_PER_VOXEL * rows, None)
+            self.budget.watch(index)
+            return index
+        nodes = _NODES_PER_VOXEL * rows
+        while True:
+            index = native.build_index(*arguments, nodes, None)
+            header = index.read_header()
+            if header.status != Status.NEEDS_MORE_NODES or nodes > _MOST_ROWS:
+                break
+            nodes *= 5
+        if not within_limits(header, *self._limits):
+            raise ValueError(_describe_stray_row(self.coords, *self._limits))
+        _raise_for_status(header)
+        if header.distinct != rows:
+            raise ValueError(_describe_duplicate(self.coords, index))
+        self._samples = max(header.high[0] + 1, 0)
+        return index
+
+
+@torch.compiler.disable
+def distinct_sites(
+    coords: Tensor,
+    window: Window = POINTWISE,
+    toward_fine: bool = True,
+    clip: Triple | None = None,
+    count: Tensor | None = None,
+    budget: Budget | None = None,
+) -> Sites:
+    """The distinct sites that a window reaches from `coords`, sorted. Negative batches are skipped."""
+    arguments = (coords, count, window.flat(), toward_fine, clip or _NO_CLIP)
+    if count is not None and budget is not None:
+        rows = budget.next_capacity()
+        out = coords.new_empty(rows, 4)
+        index = native.build_index(*arguments, 2 * _NODES_PER_VOXEL * rows, out)
+        budget.watch(index)
+        return Sites(out, count=index.device_count(), budget=budget, index=index)
+
+    most = coords.shape[0] * window.fan_out(toward_fine)
+    if toward_fine and clip is None and most > _MOST_ROWS:
+        raise ValueError(f"this layer could make {most:,} voxels; the limit is {_MOST_ROWS:,}")
+    rows = min(most, coords.shape[0] * (8 if toward_fine else 2), _MOST_ROWS)
+    nodes = _NODES_PER_VOXEL * min(rows, coords.shape[0] * 3 // 2)
+    while True:
+        check_fits_in_memory("this layer's voxels", 16 * (rows + nodes), coords.device)
+        out = coords.new_empty(rows, 4)
+        index = native.build_index(*arguments, nodes, out)
+        header = index.read_header()
+        if header.status == Status.NEEDS_MORE_NODES and nodes < _MOST_ROWS:
+            nodes *= 5
+        elif header.status == Status.NEEDS_MORE_ROWS and header.rows_needed <= _MOST_ROWS:
+            rows = header.rows_needed
+        else:
+            break
+    _raise_for_status(header)
+    if budget is not None:
+        budget.note(header.distinct)
+    return Sites(out[: header.distinct], budget=budget, index=index)
+
+
+def within_limits(header: Header, shape: Triple | None, batch_size: int | None) -> bool:
+    low, high = header.low, header.high
+    if low[0] < 0 or (batch_size is not None and high[0] >= batch_size):
+        return False
+    return shape is None or (
+        min(low) >= 0 and high[1] < shape[0] and high[2] < shape[1] and high[3] < shape[2]
+    )
+
+
+def _raise_for_status(header: Header) -> None:
+    if header.status == Status.TOO_MANY_CELLS:
+        raise ValueError(
+            "the batch size times the coordinates' bounding box must be at most 2^62 cells, but "
+            f"(batch, x, y, z) runs from {header.low} to {header.high}"
+        )
+    if header.status == Status.PAST_INT32:
+        raise ValueError("this layer's output coordinates would not fit in int32")
+    if header.status != Status.OK:
+        raise ValueError(f"too many voxels: the limit is {_MOST_ROWS:,}")
+
+
+def _describe_stray_row(coords: Tensor, shape: Triple | None, batch_size: int | None) -> str:
+    batch, space = coords[:, 0], coords[:, 1:]
+    stray = batch < 0
+    problem = "has a negative batch index"
+    if batch_size is not None and not stray.any():
+        stray = batch >= batch_size
+        problem = f"has a batch index outside batch_size {batch_size}"
+    if not stray.any():
+        stray = ((space < 0) | (space >= coords.new_tensor(shape))).any(1)
+        problem = f"is out of bounds for spatial_shape {shape}"
+    row = int(stray.nonzero()[0])
+    return f"coords row {row}, (batch, x, y, z) = {tuple(coords[row].tolist())}, {problem}"
+
+
+def _describe_duplicate(coords: Tensor, index: Index) -> str:
+    found = native.neighbors(coords, None, _POINTWISE, True, index)[0].long()
+    first = int((torch.bincount(found)[found] > 1).nonzero()[0])
+    second = int((found == found[first]).nonzero()[1])
+    return (
+        f"coords has a duplicate: rows {first} and {second} are both (batch, x, y, z) = "
+        f"{tuple(coords[first].tolist())}. Use voxelize to merge the points of a voxel"
+    )

@@ -1,0 +1,70 @@
+"""A layer's footprint: fine = stride * coarse - padding + dilation * tap, on each axis."""
+
+from typing import NamedTuple
+
+from .._checks import Size3, Triple, as_triple
+
+_LARGEST = 2**20
+_MOST_TAPS = 2**15
+
+
+class Window(NamedTuple):
+    kernel: Triple
+    stride: Triple
+    padding: Triple
+    dilation: Triple
+
+    @staticmethod
+    def checked(
+        kernel_size: Size3, stride: Size3, padding: Size3 | None, dilation: Size3
+    ) -> "Window":
+        kernel = as_triple("kernel_size", kernel_size, 1, _LARGEST)
+        if kernel[0] * kernel[1] * kernel[2] > _MOST_TAPS:
+            raise ValueError(f"kernel_size may have at most {_MOST_TAPS} taps, got {kernel}")
+        spacing = as_triple("dilation", dilation, 1, _LARGEST)
+        if padding is None:
+            padding = _centred(kernel, spacing)
+        steps = as_triple("stride", stride, 1, _LARGEST)
+        return Window(kernel, steps, as_triple("padding", padding, 0, _LARGEST), spacing)
+
+    def flat(self) -> tuple[int, ...]:
+        return self.kernel + self.stride + self.padding + self.dilation
+
+    def centred_padding(self) -> tuple[int, ...]:
+        return _centred(self.kernel, self.dilation)
+
+    def is_symmetric(self) -> bool:
+        """Whether reversing the links of a set with itself only reverses the order of the taps."""
+        return self.stride == (1, 1, 1) and all(
+            d * (k - 1) == 2 * p for k, p, d in zip(self.kernel, self.padding, self.dilation)
+        )
+
+    def fan_out(self, toward_fine: bool) -> int:
+        """The most sites that one voxel can reach."""
+        most = 1
+        for k, s, d in zip(self.kernel, self.stride, self.dilation):
+            most *= k if toward_fine else min(k, d * (k - 1) // s + 1)
+        return most
+
+    def output_shape(self, shape: Triple, transposed: bool, output_padding: Triple) -> Triple:
+        """The shape that torch's dense layer would give."""
+        sizes = []
+        for axis, size, k, s, p, d, extra in zip("xyz", shape, *self, output_padding):
+            reach = d * (k - 1) + 1
+            if transposed:
+                sizes.append((size - 1) * s - 2 * p + reach + extra)
+            else:
+                sizes.append((size + 2 * p - reach) // s + 1)
+            if not 1 <= sizes[-1] < 2**31:
+                raise ValueError(
+                    f"on axis {axis}, extent {size} with kernel size {k}, stride {s}, padding {p} "
+                    f"and dilation {d} gives an output extent of {sizes[-1]}"
+                )
+        return sizes[0], sizes[1], sizes[2]
+
+
+def _centred(kernel: Triple, dilation: Triple) -> tuple[int, ...]:
+    return tuple([d * (k - 1) // 2 for k, d in zip(kernel, dilation)])
+
+
+POINTWISE = Window((1, 1, 1), (1, 1, 1), (0, 0, 0), (1, 1, 1))

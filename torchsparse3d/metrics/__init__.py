@@ -1,0 +1,1 @@
+"""Scores for segmentation, detection and completion."""

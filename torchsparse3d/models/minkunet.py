@@ -1,0 +1,78 @@
+"""A sparse U-Net for segmentation."""
+
+from torch import Tensor, nn
+
+from .. import nn as spnn
+from ..tensor import SparseTensor, cat
+
+ENCODER_CHANNELS = (32, 32, 64, 128, 256)
+DECODER_CHANNELS = (256, 128, 96, 96)
+
+
+def scaled(channels: tuple[int, ...], width: float) -> list[int]:
+    if not width > 0:
+        raise ValueError(f"width must be positive, got {width}")
+    return [max(1, int(count * width)) for count in channels]
+
+
+def conv_block(conv: spnn.Conv3d) -> list[nn.Module]:
+    return [conv, spnn.BatchNorm(conv.out_channels), spnn.ReLU()]
+
+
+class DecoderStage(nn.Module):
+    """Goes up one level, joins the encoder's features there, and applies two residual blocks."""
+
+    def __init__(self, in_channels: int, skip_channels: int, out_channels: int) -> None:
+        super().__init__()
+        up = spnn.Conv3d(in_channels, out_channels, 2, 2, transposed=True)
+        self.up = spnn.Sequential(*conv_block(up))
+        self.blocks = spnn.Sequential(
+            spnn.ResidualBlock(out_channels + skip_channels, out_channels),
+            spnn.ResidualBlock(out_channels, out_channels),
+        )
+
+    def forward(self, x: SparseTensor, skip: SparseTensor) -> SparseTensor:
+        return self.blocks(cat([self.up(x), skip]))
+
+
+class UNetLayers(nn.Module):
+    """The stem, encoder and decoder that MinkUNet and SPVCNN share."""
+
+    def __init__(self, in_channels: int, width: float) -> None:
+        super().__init__()
+        down, up = scaled(ENCODER_CHANNELS, width), scaled(DECODER_CHANNELS, width)
+        self.stem = spnn.Sequential(
+            *conv_block(spnn.Conv3d(in_channels, down[0])),
+            *conv_block(spnn.Conv3d(down[0], down[0])),
+        )
+        self.encoder = nn.ModuleList(
+            spnn.Sequential(
+                *conv_block(spnn.Conv3d(before, before, 2, 2)),
+                spnn.ResidualBlock(before, after),
+                spnn.ResidualBlock(after, after),
+            )
+            for before, after in zip(down, down[1:])
+        )
+        self.decoder = nn.ModuleList(map(DecoderStage, [down[-1], *up], down[-2::-1], up))
+
+
+class MinkUNet(UNetLayers):
+    """The Minkowski U-Net (Choy et al., 2019): four levels down and up, 21.7 M parameters.
+
+    It maps a SparseTensor to class scores `[N, num_classes]` in the same row order. `width` scales
+    every channel count.
+    """
+
+    def __init__(self, in_channels: int, num_classes: int, width: float = 1.0) -> None:
+        super().__init__(in_channels, width)
+        self.head = spnn.Linear(scaled(DECODER_CHANNELS, width)[-1], num_classes)
+
+    def forward(self, x: SparseTensor) -> Tensor:
+        x = self.stem(x)
+        skips = []
+        for stage in self.encoder:
+            skips.append(x)
+            x = stage(x)
+        for stage in self.decoder:
+            x = stage(x, skips.pop())
+        return self.head(x).feats

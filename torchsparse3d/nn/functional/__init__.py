@@ -1,0 +1,31 @@
+"""Functions on sparse tensors, points and boxes."""
+
+from .conv import conv3d
+from .devoxelize import devoxelize, lookup, voxel_centers
+from .norm import group_norm
+from .point_voxel import calc_ti_weights, spcount, spdevoxelize, sphash, sphashquery, spvoxelize
+from .pool import avg_pool3d, global_avg_pool, global_max_pool, max_pool3d
+from .resample import prune, to_bev, upsample
+from .voxelize import voxelize
+
+__all__ = [
+    "avg_pool3d",
+    "calc_ti_weights",
+    "conv3d",
+    "devoxelize",
+    "global_avg_pool",
+    "global_max_pool",
+    "group_norm",
+    "lookup",
+    "max_pool3d",
+    "prune",
+    "spcount",
+    "spdevoxelize",
+    "sphash",
+    "sphashquery",
+    "spvoxelize",
+    "to_bev",
+    "upsample",
+    "voxel_centers",
+    "voxelize",
+]

@@ -1,0 +1,50 @@
+"""Autocast for our ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_DEVICE_TYPES = ("cpu", "cuda")
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype that autocast wants for a feature op on `tensor`, or None to leave it alone."""
+    device_type = "cuda" if tensor.is_cuda else tensor.device.type
+    if device_type not in _DEVICE_TYPES and not torch.amp.is_autocast_available(device_type):
+        return None
+    if not torch.is_autocast_enabled(device_type) or tensor.dtype == torch.float64:
+        return None
+    return torch.get_autocast_dtype(device_type)
+
+
+def wants_grad(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def amp_function(rule: Any, cast_inputs: torch.dtype | None = None) -> Callable[..., Any]:
+    """The `apply` of an autograd Function that has `rule`'s `forward` and `backward`.
+
+    `custom_fwd` and `custom_bwd` each serve one device type and cannot be stacked, so this makes a
+    Function for each and picks by the first argument.
+    """
+
+    def for_device(device_type: str) -> Any:
+        forward = torch.amp.custom_fwd(
+            rule.forward, device_type=device_type, cast_inputs=cast_inputs
+        )
+        backward = torch.amp.custom_bwd(rule.backward, device_type=device_type)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        return type(rule.__name__.lstrip("_"), (torch.autograd.Function,), methods)
+
+    on_cpu, on_cuda = map(for_device, _DEVICE_TYPES)
+
+    def apply(first: Tensor, *others: Any) -> Any:
+        return (on_cuda if first.is_cuda else on_cpu).apply(first, *others)
+
+    return apply

@@ -1,0 +1,245 @@
+"""Sparse convolution."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._checks import FLOATS, Size3, Triple, as_int, as_triple, check_same_device, check_tensor
+from ...backend import accumulator_dtype
+from ...backend.conv import conv, conv_weight_grad
+from ...geometry import CoordinateSet, KernelMap, Window
+from ...geometry.coordinate_set import UNIT
+from ...tensor import SparseTensor, on_voxels, voxels_of
+from ._amp import autocast_dtype, wants_grad
+
+NO_EPILOGUE = (None, None, None, None, 0.0, None, False)
+
+
+class ConvSettings(NamedTuple):
+    """A layer's arguments, checked once."""
+
+    window: Window
+    groups: int
+    transposed: bool
+    generative: bool
+    output_padding: Triple
+    off_centre: bool  # such padding is refused unless the layer leaves its input's voxels
+
+    @staticmethod
+    def checked(
+        window: Window, groups: int, transposed: bool, generative: bool, output_padding: Size3
+    ) -> "ConvSettings":
+        extra = as_triple("output_padding", output_padding, 0)
+        if any(extra) and not transposed:
+            raise ValueError("output_padding is for transposed layers only")
+        if any(e >= max(s, d) for e, s, d in zip(extra, window.stride, window.dilation)):
+            raise ValueError(
+                f"output_padding must be below the stride or the dilation, got {extra}"
+            )
+        keeps_voxels = window.stride == UNIT and not generative
+        off_centre = keeps_voxels and window.padding != window.centred_padding()
+        return ConvSettings(
+            window, as_int("groups", groups), bool(transposed), bool(generative), extra, off_centre
+        )
+
+    def route(
+        self, voxels: CoordinateSet, target: SparseTensor | None
+    ) -> tuple[CoordinateSet, KernelMap]:
+        """The layer's output voxels and its links to them."""
+        wanted = None
+        if target is not None:
+            wanted = voxels_of(target, "target")
+            if self.generative:
+                raise ValueError("target= cannot be used with generative=True")
+            if wanted.device != voxels.device:
+                raise ValueError(
+                    f"target is on device {wanted.device}, but x is on {voxels.device}"
+                )
+        elif self.off_centre:
+            raise ValueError(
+                f"a layer that keeps its input's voxels needs padding {self.window.centred_padding()}"
+                f", got {self.window.padding}; use generative=True or target= for another"
+            )
+        return voxels.through(
+            self.window, self.transposed, self.generative, self.output_padding, wanted
+        )
+
+
+def conv3d(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: Size3 = 1,
+    padding: Size3 | None = None,
+    dilation: Size3 = 1,
+    groups: int = 1,
+    transposed: bool = False,
+    generative: bool = False,
+    output_padding: Size3 = 0,
+    target: SparseTensor | None = None,
+) -> SparseTensor:
+    """At its output voxels, torch's `conv3d` (or `conv_transpose3d`) of the dense volume.
+
+    `out[o] = bias + sum over taps t of weight[t] x[stride * o - padding + dilation * t]`, and a
+    transposed layer swaps the sides. The output voxels are:
+
+    - at stride 1, the input's;
+    - with a stride or `generative`, every site whose window holds an input;
+    - if `transposed`, those of the finer level that x was made from;
+    - if `transposed` and `generative`, every site that an input reaches;
+    - with `target`, the target's.
+
+    Args:
+        weight: `[C_out, C_in / groups, Kx, Ky, Kz]`, or `[C_in, C_out / groups, Kx, Ky, Kz]` if
+            transposed.
+        bias: `[C_out]`.
+        padding: by default `dilation * (kernel_size - 1) // 2`.
+        output_padding: widens the `spatial_shape` of a transposed generative layer.
+    """
+    check_tensor("weight", weight, ("C_out", "C_in / groups", "Kx", "Ky", "Kz"))
+    window = Window.checked(tuple(weight.shape[2:]), stride, padding, dilation)
+    settings = ConvSettings.checked(window, groups, transposed, generative, output_padding)
+    return apply_conv(x, weight, bias, settings, target)
+
+
+def apply_conv(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    settings: ConvSettings,
+    target: SparseTensor | None = None,
+) -> SparseTensor:
+    voxels = voxels_of(x)
+    feats = conv_input(x._feats, weight, bias, settings)
+    out, kernel_map = settings.route(voxels, target)
+    return on_voxels(convolve(feats, weight, bias, kernel_map, settings.groups), out)
+
+
+def conv_input(
+    feats: Tensor, weight: Tensor, bias: Tensor | None, settings: ConvSettings
+) -> Tensor:
+    """Checks the operands against each other, and casts the features if autocast is on."""
+    shape, groups = weight.shape, settings.groups
+    if shape[2:] != settings.window.kernel or shape[0] % groups or not shape[0] * shape[1]:
+        raise ValueError(
+            f"weight must have kernel size {settings.window.kernel}, some channels, and a first "
+            f"dimension that groups={groups} divides, got shape {list(shape)}"
+        )
+    inputs, outputs = shape[1] * groups, shape[0]
+    if settings.transposed:
+        inputs, outputs = outputs, inputs
+    if feats.shape[1] != inputs:
+        raise ValueError(
+            f"x has {feats.shape[1]} channels, but weight of shape {list(shape)} with "
+            f"groups={groups} takes {inputs}"
+        )
+    if bias is not None or weight.device != feats.device:
+        if bias is not None:
+            check_tensor("bias", bias, (outputs,))
+        check_same_device(x=feats, weight=weight, bias=bias)
+    if feats.dtype not in FLOATS:
+        raise TypeError(f"x must have floating-point features, got dtype {feats.dtype}")
+    dtype = autocast_dtype(feats)
+    if dtype is not None and weight.dtype != torch.float64:
+        return feats if feats.dtype == dtype else feats.to(dtype)
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and tensor.dtype != feats.dtype:
+            raise TypeError(f"{name} has dtype {tensor.dtype}, but x has {feats.dtype}")
+    return feats
+
+
+def convolve(
+    feats: Tensor, weight: Tensor, bias: Tensor | None, kernel_map: KernelMap, groups: int
+) -> Tensor:
+    if wants_grad(feats, weight, bias):
+        return _Convolve.apply(feats, weight, bias, kernel_map, groups)
+    return convolve_and_finish(feats, weight, bias, kernel_map, groups, NO_EPILOGUE)
+
+
+def convolve_and_finish(
+    feats: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    kernel_map: KernelMap,
+    groups: int,
+    epilogue: tuple[Any, ...],
+) -> Tensor:
+    """No gradient. `epilogue` is (gamma, beta, mean, variance, epsilon, residual, relu)."""
+    entries, mirrored, _ = kernel_map.table()
+    rows = kernel_map.outputs.coords.shape[0]
+    return conv(
+        feats, weight, entries, rows, groups, kernel_map.transposed, mirrored, bias, *epilogue
+    )
+
+
+class _Convolve(torch.autograd.Function):
+    """Bilinear, like its weight gradient, so the two are each other's derivatives of any order."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        feats: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        kernel_map: KernelMap,
+        groups: int,
+    ) -> Tensor:
+        ctx.save_for_backward(feats, weight)
+        ctx.layer = (kernel_map, groups, None if bias is None else bias.dtype)
+        return convolve_and_finish(feats, weight, bias, kernel_map, groups, NO_EPILOGUE)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        feats, weight = ctx.saved_tensors
+        kernel_map, groups, bias_dtype = ctx.layer
+        needs_feats, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        feats_grad = weight_grad = bias_grad = None
+        grad = grad.contiguous()
+        if needs_weight:
+            arguments = (feats, grad, weight.shape, weight.dtype, kernel_map, groups)
+            compute = _WeightGrad.apply if wants_grad(feats, grad) else _weight_grad
+            weight_grad = compute(*arguments)
+        if needs_feats:
+            feats_grad = convolve(grad, weight, None, kernel_map.reversed(), groups)
+        if needs_bias:
+            count = kernel_map.outputs.count
+            if count is not None:
+                grad = grad.where((torch.arange(len(grad), device=grad.device) < count)[:, None], 0)
+            bias_grad = grad.sum(0, dtype=accumulator_dtype(grad.dtype)).to(bias_dtype)
+        return feats_grad, weight_grad, bias_grad, None, None
+
+
+def _weight_grad(
+    feats: Tensor,
+    grad: Tensor,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    kernel_map: KernelMap,
+    groups: int,
+) -> Tensor:
+    entries, mirrored, _ = kernel_map.table()
+    result = conv_weight_grad(
+        feats, grad, entries, list(shape), dtype, groups, kernel_map.transposed
+    )
+    return result.flip(2, 3, 4) if mirrored else result
+
+
+class _WeightGrad(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, feats: Tensor, grad: Tensor, *layer: Any) -> Tensor:
+        ctx.save_for_backward(feats, grad)
+        ctx.layer = layer[2:]
+        return _weight_grad(feats, grad, *layer)
+
+    @staticmethod
+    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
+        feats, grad = ctx.saved_tensors
+        kernel_map, groups = ctx.layer
+        feats_grad = grad_grad = None
+        if ctx.needs_input_grad[0]:
+            feats_grad = convolve(grad, weight, None, kernel_map.reversed(), groups)
+        if ctx.needs_input_grad[1]:
+            grad_grad = convolve(feats, weight, None, kernel_map, groups)
+        return feats_grad, grad_grad, None, None, None, None

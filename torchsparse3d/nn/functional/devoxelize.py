@@ -1,0 +1,106 @@
+"""From voxels back to points and positions."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..._checks import INTEGERS, Length3, check_choice, check_same_device, check_tensor
+from ...geometry import POINTWISE, CoordinateSet
+from ...tensor import SparseTensor, voxels_of
+from ._grid import Grid, check_points, int32_queries
+from ._links import Links
+
+_CORNERS = POINTWISE._replace(kernel=(2, 2, 2))
+
+
+@torch.compiler.disable
+def devoxelize(
+    x: SparseTensor,
+    points: Tensor,
+    voxel_size: Length3,
+    *,
+    batch: Tensor | None = None,
+    point_range: Sequence[float] | None = None,
+    mode: str = "trilinear",
+) -> Tensor:
+    """Reads x at `points` `[P, 3]`, giving `[P, C]`. Only the features get gradients.
+
+    `voxel_size` and `point_range` are those of stride 1. Values sit at `voxel_centers`.
+    "trilinear" renormalises its weights over the voxels that exist, and "nearest" reads the voxel
+    that holds the point. A point with nothing to read gets 0.
+    """
+    voxels = voxels_of(x)
+    voxels.require_exact_rows("devoxelize")
+    check_tensor("x.feats", x.feats, ("N", "C"))
+    check_points(points, batch)
+    check_same_device(x=x.feats, points=points)
+    check_choice("mode", mode, ("trilinear", "nearest"))
+    if batch is None and voxels.batch_size > 1:
+        raise ValueError(f"x has {voxels.batch_size} samples, so batch must give each point's")
+    grid = Grid.checked(voxel_size, point_range)
+    links = nearest_links if mode == "nearest" else trilinear_links
+    return links(voxels, points.detach(), batch, grid).gather(x.feats)
+
+
+def voxel_centers(
+    x: SparseTensor,
+    voxel_size: Length3,
+    *,
+    point_range: Sequence[float] | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`[N, 3]`: `low corner + (coords + 0.5) * stride * voxel_size`, computed in float64.
+
+    The result is float32 unless the features are float64 or `dtype` says otherwise.
+    """
+    voxels = voxels_of(x)
+    grid = Grid.checked(voxel_size, point_range)
+    cells = voxels.sites.coords[:, 1:].double()
+    size, low = cells.new_tensor([_level_size(grid, voxels), grid.low])
+    dtype = dtype or (x.dtype if x.dtype == torch.float64 else torch.float32)
+    return ((cells + 0.5) * size + low).to(dtype).to(x.device)
+
+
+@torch.compiler.disable
+def lookup(x: SparseTensor, coords: Tensor) -> Tensor:
+    """int64 `[Q]`: the row of x that holds each of `coords` `[Q, 4]`, or -1."""
+    voxels = voxels_of(x)
+    check_tensor("coords", coords, ("Q", 4), INTEGERS)
+    check_same_device(x=x.feats, coords=coords)
+    return voxels.rows_of(int32_queries(coords))
+
+
+def nearest_links(voxels: CoordinateSet, points: Tensor, batch: Tensor | None, grid: Grid) -> Links:
+    # Dividing the cells of stride 1 puts a point on a face in the voxel that voxelize chose.
+    parts = [s.denominator for s in voxels.stride]
+    fine = grid._replace(size=tuple(size / part for size, part in zip(grid.size, parts)))
+    if grid.shape is not None:
+        x, y, z = (min(extent * part, 2**31 - 1) for extent, part in zip(grid.shape, parts))
+        fine = fine._replace(shape=(x, y, z))
+    cells = fine.cells(points, batch, max(voxels.batch_size, 1), drop_far=True)
+    cells //= cells.new_tensor([1, *(s.numerator for s in voxels.stride)])
+    return Links(voxels.rows_of(cells)[:, None], voxels.rows)
+
+
+def trilinear_links(
+    voxels: CoordinateSet, points: Tensor, batch: Tensor | None, grid: Grid
+) -> Links:
+    wide = points.to(voxels.sites.coords.device).double()
+    size, low = wide.new_tensor([_level_size(grid, voxels), grid.low])
+    position = (wide - low) / size - 0.5
+    corner = Grid((1.0, 1.0, 1.0)).cells(position, batch, max(voxels.batch_size, 1), drop_far=True)
+    rows = voxels.sites.find(corner, _CORNERS).t().long().contiguous()
+    upper = position - position.floor()
+    x, y, z = torch.stack([1 - upper, upper], 2).unbind(1)
+    weights = (x[:, :, None, None] * y[:, None, :, None] * z[:, None, None, :]).flatten(1)
+    used = (rows >= 0) & (weights > 0)
+    weights = torch.where(used, weights, 0)
+    weights = torch.where(used, weights / weights.sum(1, keepdim=True), 0)
+    return Links(
+        rows.masked_fill(~used, -1).to(voxels.device), voxels.rows, weights.to(voxels.device)
+    )
+
+
+def _level_size(grid: Grid, voxels: CoordinateSet) -> tuple[float, ...]:
+    return tuple(size * float(stride) for size, stride in zip(grid.size, voxels.stride))

@@ -1,0 +1,85 @@
+"""Pooling over windows and over whole samples. Only the voxels that exist take part."""
+
+import torch
+from torch import Tensor
+
+from ..._checks import Size3, check_tensor
+from ...geometry import CoordinateSet, Window
+from ...tensor import SparseTensor, on_voxels, voxels_of
+from ._links import Links
+from .conv import ConvSettings
+
+
+def max_pool3d(
+    x: SparseTensor,
+    kernel_size: Size3,
+    stride: Size3 | None = None,
+    *,
+    padding: Size3 | None = None,
+    dilation: Size3 = 1,
+) -> SparseTensor:
+    """The maximum of each window's voxels. Ties go to the first tap, and a NaN wins.
+
+    `stride` defaults to `kernel_size`. Padding and output voxels are those of `conv3d`.
+    """
+    out, rows = _windows(x, kernel_size, stride, padding, dilation)
+    return on_voxels(Links(rows, x.feats.shape[0]).gather_max(x.feats), out)
+
+
+def avg_pool3d(
+    x: SparseTensor,
+    kernel_size: Size3,
+    stride: Size3 | None = None,
+    *,
+    padding: Size3 | None = None,
+    dilation: Size3 = 1,
+) -> SparseTensor:
+    """The mean of each window's voxels; the arguments are those of `max_pool3d`."""
+    out, rows = _windows(x, kernel_size, stride, padding, dilation)
+    wide = torch.float64 if x.dtype == torch.float64 else torch.float32
+    sums = Links(rows, x.feats.shape[0]).gather(x.feats, wide)
+    return on_voxels((sums / (rows >= 0).sum(1, keepdim=True).clamp(1)).to(x.dtype), out)
+
+
+def global_avg_pool(x: SparseTensor) -> Tensor:
+    """`[B, C]`: the mean of each sample's voxels, and 0 for an empty sample."""
+    return sample_links(_floating_voxels(x), mean=True).scatter(x.feats)
+
+
+def global_max_pool(x: SparseTensor) -> Tensor:
+    """`[B, C]`: the maximum of each sample's voxels, and 0 for an empty sample."""
+    return sample_links(_floating_voxels(x), mean=False).scatter_max(x.feats)
+
+
+@torch.compiler.disable
+def sample_links(voxels: CoordinateSet, mean: bool) -> Links:
+    """Links each row to its sample."""
+    voxels.sites.index()
+    batch = voxels.sites.coords[:, :1].to(voxels.device, torch.int64)
+    used = voxels.used_rows()
+    links = Links(batch if used is None else batch.where(used[:, None], -1), voxels.batch_size)
+    if mean:
+        links.divisors = links.counts()
+    return links
+
+
+def _floating_voxels(x: SparseTensor) -> CoordinateSet:
+    voxels = voxels_of(x)
+    check_tensor("x.feats", x.feats, ("N", "C"))
+    return voxels
+
+
+@torch.compiler.disable
+def _windows(
+    x: SparseTensor,
+    kernel_size: Size3,
+    stride: Size3 | None,
+    padding: Size3 | None,
+    dilation: Size3,
+) -> tuple[CoordinateSet, Tensor]:
+    window = Window.checked(
+        kernel_size, kernel_size if stride is None else stride, padding, dilation
+    )
+    settings = ConvSettings.checked(window, 1, False, False, 0)
+    out, kernel_map = settings.route(_floating_voxels(x), None)
+    return out, kernel_map.neighbors().to(x.device)

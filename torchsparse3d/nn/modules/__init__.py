@@ -1,0 +1,1 @@
+"""Layers: parameters and repr, as thin shells over the functions."""

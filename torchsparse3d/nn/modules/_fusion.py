@@ -1,0 +1,104 @@
+"""Runs convolution, batch norm, residual and ReLU as one block, where nobody could tell."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ...geometry import CoordinateSet, KernelMap
+from ...tensor import SparseTensor, feats_in_order_of, on_voxels, voxels_of
+from ..functional._amp import wants_grad
+from ..functional.conv import NO_EPILOGUE, conv_input, convolve, convolve_and_finish
+from ._hooks import is_plain
+from .conv import Conv3d
+from .norm import BatchNorm, checked_tensors, normalize
+from .rowwise import ReLU
+
+
+class Block(NamedTuple):
+    conv: Conv3d | None
+    norm: Any  # a plain BatchNorm1d, or None
+    relu: bool
+    end: int  # the position after its last layer
+
+
+def plain_norm(layer: nn.Module) -> nn.Module | None:
+    """The BatchNorm1d that `layer` is or holds, if a kernel may stand in for it."""
+    if is_plain(layer, BatchNorm):
+        layer = layer._modules["norm"]  # type: ignore[assignment]
+    return layer if is_plain(layer, nn.BatchNorm1d) else None
+
+
+def is_plain_relu(layer: nn.Module) -> bool:
+    return is_plain(layer, ReLU, nn.ReLU)
+
+
+def find_block(layers: Sequence[Any], start: int) -> Block | None:
+    """The longest run of convolution, batch norm and ReLU from `start`; each may be absent."""
+    end = start
+    conv = layers[end] if is_plain(layers[end], Conv3d) else None
+    end += conv is not None
+    norm = plain_norm(layers[end]) if end < len(layers) else None
+    end += norm is not None
+    if end == start:
+        return None
+    relu = end < len(layers) and is_plain_relu(layers[end])
+    return Block(conv, norm, relu, end + relu)
+
+
+def run_block(block: Block, x: SparseTensor, shortcut: SparseTensor | None = None) -> SparseTensor:
+    """`shortcut`, on the output's voxels, is added before the ReLU."""
+    conv, norm, relu, _ = block
+    voxels = voxels_of(x)
+    if conv is None:
+        residual = _residual(shortcut, voxels)
+        return on_voxels(finish(x._feats, voxels, norm, residual, relu), voxels)
+    weight, bias, settings = conv.weight, conv.bias, conv._settings
+    feats = conv_input(x._feats, weight, bias, settings)
+    out, kernel_map = settings.route(voxels, None)
+    layer = (feats, weight, bias, kernel_map, settings.groups)
+    return on_voxels(convolve_block(*layer, out, norm, _residual(shortcut, out), relu), out)
+
+
+def convolve_block(
+    feats: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    kernel_map: KernelMap,
+    groups: int,
+    out: CoordinateSet,
+    norm: Any,
+    residual: Tensor | None,
+    relu: bool,
+) -> Tensor:
+    """One kernel if the statistics are fixed and no gradient is wanted; else one more for the rest."""
+    if (norm is None or not norm.training) and (residual is None or residual.dtype == feats.dtype):
+        affine = NO_EPILOGUE[:5]
+        if norm is not None:
+            channels = weight.shape[1] * groups if kernel_map.transposed else weight.shape[0]
+            affine = (*checked_tensors(norm, channels, feats), norm.eps)
+        fixed = norm is None or affine[2] is not None
+        if fixed and not wants_grad(feats, weight, bias, residual, affine[0], affine[1]):
+            epilogue = (*affine, residual, relu)
+            return convolve_and_finish(feats, weight, bias, kernel_map, groups, epilogue)
+    return finish(convolve(feats, weight, bias, kernel_map, groups), out, norm, residual, relu)
+
+
+def finish(
+    feats: Tensor, voxels: CoordinateSet, norm: Any, residual: Tensor | None, relu: bool
+) -> Tensor:
+    if norm is not None:
+        if residual is None or residual.dtype == feats.dtype:
+            return normalize(norm, feats, voxels.sites.count, residual, relu)
+        feats = normalize(norm, feats, voxels.sites.count, None, False)
+    feats = feats if residual is None else feats + residual
+    return feats.relu() if relu else feats
+
+
+def _residual(shortcut: SparseTensor | None, voxels: CoordinateSet) -> Tensor | None:
+    if shortcut is None:
+        return None
+    residual = feats_in_order_of(voxels, shortcut)
+    if residual is None:
+        raise ValueError("the block's two branches end on different voxels")
+    return residual

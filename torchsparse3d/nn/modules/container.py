@@ -1,0 +1,102 @@
+"""Layers made of layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from ..._checks import Size3, as_triple
+from ...tensor import SparseTensor, voxels_of
+from ._fusion import find_block, is_plain_relu, run_block
+from ._hooks import is_plain
+from .conv import Conv3d
+from .norm import BatchNorm
+from .rowwise import ReLU, on_rows
+
+_ROWWISE_WITH_PARAMETERS = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.PReLU)
+
+
+class Sequential(nn.Sequential):
+    """Applies layers in turn. Plain `torch.nn` layers are applied to the features.
+
+    Runs of `Conv3d`, batch norm (ours or `BatchNorm1d`) and ReLU are fused. Results, running
+    statistics and state-dict keys are those of the separate layers, and a layer that has a hook is
+    called on its own.
+    """
+
+    def forward(self, x: Any) -> Any:
+        return _run(list(self._modules.values()), x)
+
+
+def _run(layers: Sequence[Any], x: Any) -> Any:
+    position = 0
+    while position < len(layers):
+        layer = layers[position]
+        position += 1
+        if not isinstance(x, SparseTensor):
+            x = layer(x)
+        elif (block := find_block(layers, position - 1)) is not None:
+            x, position = run_block(block, x), block.end
+        elif type(layer) in _ROWWISE_WITH_PARAMETERS:
+            x = on_rows(layer, x)
+        elif _takes_plain_tensors(layer):
+            x = x.replace_feats(layer(x.feats))
+        else:
+            x = layer(x)
+    return x
+
+
+def _takes_plain_tensors(layer: nn.Module) -> bool:
+    """Whether its `forward` is one of torch's own. Any other layer gets the SparseTensor."""
+    if type(layer) is nn.Sequential:
+        return all(map(_takes_plain_tensors, layer))
+    return type(layer).forward.__module__.startswith("torch.nn.")
+
+
+class ResidualBlock(nn.Module):
+    """`relu(body(x) + shortcut(x))`, fused into the body's last layer.
+
+    The body is convolution, batch norm, ReLU, convolution, batch norm. The shortcut is x itself,
+    or a convolution and a batch norm if the channel count or the stride changes.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size3 = 3,
+        stride: Size3 = 1,
+        *,
+        dilation: Size3 = 1,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+    ) -> None:
+        super().__init__()
+        self.body = Sequential(
+            Conv3d(in_channels, out_channels, kernel_size, stride, dilation=dilation),
+            BatchNorm(out_channels, eps, momentum),
+            ReLU(),
+            Conv3d(out_channels, out_channels, kernel_size, dilation=dilation),
+            BatchNorm(out_channels, eps, momentum),
+        )
+        self.shortcut = Sequential()
+        if as_triple("stride", stride) != (1, 1, 1):
+            # The same window as the body's, so that both branches reach the same voxels.
+            self.shortcut.append(
+                Conv3d(in_channels, out_channels, kernel_size, stride, dilation=dilation)
+            )
+        elif in_channels != out_channels:
+            self.shortcut.append(Conv3d(in_channels, out_channels, 1))
+        if len(self.shortcut):
+            self.shortcut.append(BatchNorm(out_channels, eps, momentum))
+        self.relu = ReLU()
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        voxels_of(x)
+        body, shortcut, relu = self.body, self.shortcut(x), self.relu
+        if is_plain(body, Sequential) and is_plain_relu(relu) and len(body) >= 2:
+            layers = list(body._modules.values())
+            last = find_block(layers, len(layers) - 2)
+            if last is not None and last.end == len(layers) and not last.relu:
+                return run_block(last._replace(relu=True), _run(layers[:-2], x), shortcut)
+        return relu(body(x) + shortcut)

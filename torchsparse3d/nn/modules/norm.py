@@ -1,0 +1,142 @@
+"""Normalisation layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._checks import FLOATS
+from ...backend.batch_norm import Statistics
+from ...tensor import SparseTensor, on_voxels, voxels_of
+from ..functional._batch_norm import batch_norm
+from ..functional.norm import group_norm
+from ._hooks import is_plain
+from .rowwise import on_rows
+
+_HELD = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+_FORWARDED = (*_HELD, "num_features", "eps", "momentum", "affine", "track_running_stats")
+
+
+class BatchNorm(nn.Module):
+    """Batch norm over all the voxels of a batch, with the arguments of `torch.nn.BatchNorm1d`.
+
+    It holds that layer as `norm`, so `SyncBatchNorm.convert_sync_batchnorm` works; its attributes
+    and state-dict keys are flat all the same. On fewer than two rows the result is finite and the
+    running statistics stay as they are.
+    """
+
+    norm: nn.Module
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm1d(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype
+        )
+        self.register_state_dict_post_hook(_flatten_keys)
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        voxels = voxels_of(x)
+        norm = self.norm
+        if not is_plain(norm, nn.BatchNorm1d):
+            return on_voxels(norm(x.feats), voxels)
+        return on_voxels(normalize(norm, x.feats, voxels.sites.count, None, False), voxels)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FORWARDED:
+            return getattr(self.norm, name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FORWARDED:
+            setattr(self.norm, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        for name in _HELD:
+            if prefix + name in state:
+                state[f"{prefix}norm.{name}"] = state.pop(prefix + name)
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+def _flatten_keys(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    for name in _HELD:
+        if f"{prefix}norm.{name}" in state:
+            state[prefix + name] = state.pop(f"{prefix}norm.{name}")
+
+
+def checked_tensors(norm: Any, channels: int, feats: Tensor) -> tuple[Any, ...]:
+    """A BatchNorm1d's weight, bias, running mean and running variance, if they suit the input."""
+    if channels != norm.num_features:
+        raise ValueError(f"x has {channels} channels, but the batch norm has {norm.num_features}")
+    tensors = (norm.weight, norm.bias, norm.running_mean, norm.running_var)
+    held = tensors[0] if tensors[0] is not None else tensors[2]
+    if held is not None and held.device != feats.device:
+        raise ValueError(f"the batch norm is on device {held.device}, but x is on {feats.device}")
+    return tensors
+
+
+def normalize(
+    norm: Any, feats: Tensor, count: Tensor | None, residual: Tensor | None, relu: bool
+) -> Tensor:
+    """What a plain BatchNorm1d does to `feats`, then the residual and the ReLU."""
+    if feats.dtype not in FLOATS:
+        raise TypeError(f"x must have floating-point features, got dtype {feats.dtype}")
+    gamma, beta, mean, variance = checked_tensors(norm, feats.shape[1], feats)
+    from_batch = norm.training or mean is None
+    batches = norm.num_batches_tracked
+    if norm.training and not norm.track_running_stats:
+        mean = variance = batches = None
+    momentum = -1.0 if norm.momentum is None else norm.momentum
+    statistics = Statistics(mean, variance, batches, momentum, norm.eps, from_batch)
+    return batch_norm(feats, count, gamma, beta, statistics, residual, relu)
+
+
+class GroupNorm(nn.GroupNorm):
+    """Group norm over the voxels of each sample."""
+
+    def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        voxels_of(x)
+        if x.feats.shape[1] != self.num_channels:
+            raise ValueError(
+                f"x has {x.feats.shape[1]} channels, but the norm has {self.num_channels}"
+            )
+        return group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class InstanceNorm(GroupNorm):
+    """Normalises each channel over the voxels of each sample."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        affine: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(num_features, num_features, eps, affine, device, dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_channels}, eps={self.eps}, affine={self.affine}"
+
+
+class LayerNorm(nn.LayerNorm):
+    """Normalises the channels of each voxel."""
+
+    def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        voxels_of(x)
+        if x.feats.shape[1:] != self.normalized_shape:
+            raise ValueError(
+                f"x has {x.feats.shape[1]} channels, but the norm has shape {self.normalized_shape}"
+            )
+        return on_rows(super().forward, x)

@@ -1,0 +1,91 @@
+"""Layers between points and voxels."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from ..._checks import Length3
+from ...tensor import SparseTensor
+from .. import functional as F
+from ..functional.voxelize import Voxelized
+
+
+class Voxelize(nn.Module):
+    """See `functional.voxelize`."""
+
+    def __init__(
+        self,
+        voxel_size: Length3,
+        *,
+        point_range: Sequence[float] | None = None,
+        reduce: str = "mean",
+        max_points: int | None = None,
+        max_voxels: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.voxel_size = voxel_size
+        self.point_range = point_range
+        self.reduce = reduce
+        self.max_points = max_points
+        self.max_voxels = max_voxels
+
+    def forward(
+        self,
+        points: Tensor,
+        feats: Tensor,
+        batch: Tensor | None = None,
+        batch_size: int | None = None,
+    ) -> Voxelized:
+        return F.voxelize(
+            points,
+            feats,
+            self.voxel_size,
+            batch=batch,
+            batch_size=batch_size,
+            point_range=self.point_range,
+            reduce=self.reduce,
+            max_points=self.max_points,
+            max_voxels=self.max_voxels,
+        )
+
+    def extra_repr(self) -> str:
+        names = ("voxel_size", "point_range", "reduce", "max_points", "max_voxels")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+
+class Devoxelize(nn.Module):
+    """See `functional.devoxelize`."""
+
+    def __init__(
+        self,
+        voxel_size: Length3,
+        *,
+        point_range: Sequence[float] | None = None,
+        mode: str = "trilinear",
+    ) -> None:
+        super().__init__()
+        self.voxel_size = voxel_size
+        self.point_range = point_range
+        self.mode = mode
+
+    def forward(self, x: SparseTensor, points: Tensor, batch: Tensor | None = None) -> Tensor:
+        return F.devoxelize(
+            x, points, self.voxel_size, batch=batch, point_range=self.point_range, mode=self.mode
+        )
+
+    def extra_repr(self) -> str:
+        return f"voxel_size={self.voxel_size}, point_range={self.point_range}, mode={self.mode!r}"
+
+
+class SpVoxelize(nn.Module):
+    """See `functional.spvoxelize`."""
+
+    def forward(self, feats: Tensor, coords: Tensor, counts: Tensor) -> Tensor:
+        return F.spvoxelize(feats, coords, counts)
+
+
+class SpDevoxelize(nn.Module):
+    """See `functional.spdevoxelize`."""
+
+    def forward(self, feats: Tensor, coords: Tensor, weights: Tensor) -> Tensor:
+        return F.spdevoxelize(feats, coords, weights)

@@ -1,0 +1,103 @@
+"""Pooling and resampling layers."""
+
+from torch import Tensor, nn
+
+from ..._checks import Size3, as_triple, check_choice
+from ...geometry import Window
+from ...tensor import SparseTensor
+from .. import functional as F
+
+
+class _WindowPool(nn.Module):
+    def __init__(
+        self,
+        kernel_size: Size3,
+        stride: Size3 | None = None,
+        *,
+        padding: Size3 | None = None,
+        dilation: Size3 = 1,
+    ) -> None:
+        super().__init__()
+        window = Window.checked(
+            kernel_size, kernel_size if stride is None else stride, padding, dilation
+        )
+        self.kernel_size, self.stride, self.padding, self.dilation = window
+
+    def extra_repr(self) -> str:
+        names = ("kernel_size", "stride", "padding", "dilation")
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+
+class MaxPool3d(_WindowPool):
+    """See `functional.max_pool3d`."""
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return F.max_pool3d(
+            x, self.kernel_size, self.stride, padding=self.padding, dilation=self.dilation
+        )
+
+
+class AvgPool3d(_WindowPool):
+    """See `functional.avg_pool3d`."""
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return F.avg_pool3d(
+            x, self.kernel_size, self.stride, padding=self.padding, dilation=self.dilation
+        )
+
+
+class GlobalAvgPool(nn.Module):
+    """See `functional.global_avg_pool`."""
+
+    def forward(self, x: SparseTensor) -> Tensor:
+        return F.global_avg_pool(x)
+
+
+class GlobalMaxPool(nn.Module):
+    """See `functional.global_max_pool`."""
+
+    def forward(self, x: SparseTensor) -> Tensor:
+        return F.global_max_pool(x)
+
+
+class Upsample(nn.Module):
+    """See `functional.upsample`. Call it as `up(x)` or `up(x, target=y)`."""
+
+    def __init__(
+        self, scale_factor: Size3 = 2, *, mode: str = "nearest", generative: bool = False
+    ) -> None:
+        super().__init__()
+        check_choice("mode", mode, ("nearest", "trilinear"))
+        self.scale_factor = as_triple("scale_factor", scale_factor)
+        self.mode = mode
+        self.generative = generative
+
+    def forward(self, x: SparseTensor, target: SparseTensor | None = None) -> SparseTensor:
+        return F.upsample(
+            x, self.scale_factor, mode=self.mode, generative=self.generative, target=target
+        )
+
+    def extra_repr(self) -> str:
+        return f"scale_factor={self.scale_factor}, mode={self.mode!r}, generative={self.generative}"
+
+
+class Prune(nn.Module):
+    """See `functional.prune`."""
+
+    def forward(self, x: SparseTensor, keep: Tensor) -> SparseTensor:
+        return F.prune(x, keep)
+
+
+class ToBEV(nn.Module):
+    """See `functional.to_bev`."""
+
+    def __init__(self, mode: str = "stack") -> None:
+        super().__init__()
+        check_choice("mode", mode, ("stack", "sum", "mean", "max"))
+        self.mode = mode
+
+    def forward(self, x: SparseTensor) -> Tensor:
+        return F.to_bev(x, self.mode)
+
+    def extra_repr(self) -> str:
+        return f"mode={self.mode!r}"

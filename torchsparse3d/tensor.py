@@ -1,0 +1,315 @@
+"""SparseTensor: one row of features for each voxel of a coordinate set."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from ._checks import (
+    FLOATS,
+    INTEGERS,
+    Size3,
+    Triple,
+    as_int,
+    as_triple,
+    check_fits_in_memory,
+    check_same_device,
+    check_tensor,
+    per_axis,
+)
+from .geometry import CoordinateSet, Stride
+from .geometry.combine import check_same_level, matching_rows, union
+from .geometry.coordinate_set import UNIT, simplified
+from .geometry.stored import restored_set, stored_levels
+
+_FORMAT = 1
+_FEATURE_DTYPES = (*FLOATS, *INTEGERS, torch.bool)
+
+
+@dataclasses.dataclass(init=False, eq=False, repr=False)
+class _Fields:
+    """What DDP and other code that walks dataclasses sees."""
+
+    feats: Any
+    coords: Any
+    stride: Any
+    spatial_shape: Any
+    batch_size: Any
+
+
+class SparseTensor(_Fields):
+    """Features on a set of voxels.
+
+    Args:
+        feats: `[N, C]`.
+        coords: `[N, 4]` integers (batch, x, y, z), in units of this tensor's own level. They are
+            copied, and the rows stay in the order given.
+        stride: the size of a voxel, in voxels of the finest level.
+        spatial_shape: bounds the coordinates to `[0, shape)`. Without it they may be negative.
+        batch_size: the number of samples, empty ones included. By default, the highest batch
+            index plus one.
+
+    Duplicate and out-of-bounds coordinates raise `ValueError` in the first op that indexes them.
+    """
+
+    _feats: Tensor
+    _voxels: CoordinateSet
+
+    def __init__(
+        self,
+        feats: Tensor,
+        coords: Tensor,
+        stride: int | Fraction | Sequence[int | Fraction] = 1,
+        *,
+        spatial_shape: Size3 | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        if isinstance(coords, Tensor) and (coords.dim() != 2 or coords.shape[1] != 4):
+            raise ValueError(
+                f"coords must have shape [N, 4], (batch, x, y, z), got {list(coords.shape)}"
+            )
+        check_tensor("coords", coords, ("N", 4), INTEGERS)
+        check_tensor("feats", feats, (coords.shape[0], "C"), _FEATURE_DTYPES)
+        check_same_device(feats=feats, coords=coords)
+        self._feats = feats
+        self._voxels = CoordinateSet.from_coords(
+            coords,
+            _as_stride(stride),
+            None if spatial_shape is None else as_triple("spatial_shape", spatial_shape),
+            None if batch_size is None else as_int("batch_size", batch_size, 0),
+        )
+
+    @property
+    def feats(self) -> Tensor:
+        """`[N, C]`. It can be assigned, at the same row count and on the same device."""
+        return self._feats
+
+    @feats.setter
+    def feats(self, feats: Tensor) -> None:
+        self._feats = self.replace_feats(feats)._feats
+
+    @property
+    def coords(self) -> Tensor:
+        """int32 `[N, 4]`: (batch, x, y, z). Read-only."""
+        return self._voxels.shown_coords()
+
+    @coords.setter
+    def coords(self, coords: Tensor) -> None:
+        raise AttributeError("coords cannot be assigned: make a new SparseTensor")
+
+    F = feats
+    C = coords
+
+    @property
+    def stride(self) -> Stride:  # type: ignore[override]
+        return self._voxels.stride
+
+    @property
+    def spatial_shape(self) -> Triple | None:  # type: ignore[override]
+        return self._voxels.spatial_shape
+
+    @property
+    def batch_size(self) -> int:  # type: ignore[override]
+        return self._voxels.batch_size
+
+    @property
+    def device(self) -> torch.device:
+        return self._feats.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._feats.dtype
+
+    def replace_feats(self, feats: Tensor) -> "SparseTensor":
+        """A tensor with other features `[N, C']` on the same voxels, sharing their maps."""
+        voxels = voxels_of(self)
+        check_tensor("feats", feats, (self._feats.shape[0], "C"), _FEATURE_DTYPES)
+        check_same_device(coords=self._feats, feats=feats)
+        return on_voxels(feats, voxels)
+
+    def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
+        """As `Tensor.to`. A dtype applies to the features; a device moves the voxels too."""
+        feats = self._feats.to(*args, **kwargs)
+        return on_voxels(feats, voxels_of(self).to(feats.device, kwargs.get("non_blocking", False)))
+
+    def cuda(
+        self, device: torch.device | str | int | None = None, non_blocking: bool = False
+    ) -> "SparseTensor":
+        feats = self._feats.cuda(device, non_blocking)
+        return on_voxels(feats, voxels_of(self).to(feats.device, non_blocking))
+
+    def cpu(self) -> "SparseTensor":
+        return self.to("cpu")
+
+    def half(self) -> "SparseTensor":
+        return self.to(torch.float16)
+
+    def bfloat16(self) -> "SparseTensor":
+        return self.to(torch.bfloat16)
+
+    def float(self) -> "SparseTensor":
+        return self.to(torch.float32)
+
+    def double(self) -> "SparseTensor":
+        return self.to(torch.float64)
+
+    def detach(self) -> "SparseTensor":
+        return on_voxels(self._feats.detach(), voxels_of(self))
+
+    def pin_memory(self) -> "SparseTensor":
+        voxels = voxels_of(self)
+        pinned = voxels.with_storage(voxels.sites.coords.pin_memory(), voxels.device, voxels.parent)
+        return on_voxels(self._feats.pin_memory(), pinned)
+
+    def dense(self) -> Tensor:
+        """`[B, C, X, Y, Z]`, zero where there is no voxel.
+
+        Without a `spatial_shape` the volume runs from 0 to the highest coordinate.
+        """
+        voxels = voxels_of(self)
+        coords = voxels.checked_coords()
+        shape = voxels.spatial_shape or _enclosing_shape(coords)
+        size = (voxels.batch_size, self._feats.shape[1], *shape)
+        size_in_bytes = math.prod(size) * self._feats.element_size()
+        check_fits_in_memory(f"dense() of shape {list(size)}", size_in_bytes, self.device)
+        batch, x, y, z = coords.unbind(1)
+        volume = self._feats.new_zeros(size)
+        volume[batch, :, x, y, z] = self._feats
+        return volume
+
+    @staticmethod
+    def from_dense(volume: Tensor) -> "SparseTensor":
+        """The voxels of `[B, C, X, Y, Z]` that have a non-zero channel, sorted."""
+        check_tensor("volume", volume, tuple("BCXYZ"), _FEATURE_DTYPES)
+        coords = (volume != 0).any(1).nonzero()
+        batch, x, y, z = coords.unbind(1)
+        return SparseTensor(
+            volume[batch, :, x, y, z],
+            coords.int(),
+            spatial_shape=volume.shape[2:],
+            batch_size=volume.shape[0],
+        )
+
+    def unbind(self) -> "tuple[SparseTensor, ...]":
+        """One tensor for each sample, with batch index 0 and its rows in their present order."""
+        coords = voxels_of(self).checked_coords()
+        order = coords[:, 0].argsort(stable=True)
+        sizes = torch.bincount(coords[:, 0].cpu(), minlength=self.batch_size).tolist()
+        coords = coords[order].int()
+        coords[:, 0] = 0
+        return tuple(
+            SparseTensor(feats, own, self.stride, spatial_shape=self.spatial_shape, batch_size=1)
+            for feats, own in zip(self._feats[order].split(sizes), coords.split(sizes))
+        )
+
+    def __add__(self, other: "SparseTensor") -> "SparseTensor":
+        """Adds by coordinate: in this tensor's row order for equal sets, else on their union."""
+        if not isinstance(other, SparseTensor):
+            return NotImplemented
+        a, b = voxels_of(self), voxels_of(other)
+        check_same_level(a, b)
+        if self._feats.shape[1] != other._feats.shape[1]:
+            raise ValueError(
+                f"cannot add tensors of {self._feats.shape[1]} and {other._feats.shape[1]} channels"
+            )
+        aligned = feats_in_order_of(a, other)
+        if aligned is not None:
+            return on_voxels(self._feats + aligned, a)
+        both = union(a, b)
+        dtype = torch.result_type(self._feats, other._feats)
+        feats = self._feats.new_zeros(both.rows, self._feats.shape[1], dtype=dtype)
+        for part in (self, other):
+            feats = feats.index_add(
+                0, both.rows_of(part._voxels.sites.coords), part._feats.to(dtype)
+            )
+        return on_voxels(feats, both)
+
+    def __repr__(self) -> str:
+        rows, channels = self._feats.shape
+        return (
+            f"SparseTensor(voxels={rows}, channels={channels}, stride={self.stride}, "
+            f"spatial_shape={self.spatial_shape}, batch_size={self._voxels.known_batch_size}, "
+            f"dtype={self.dtype}, device={self.device})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format": _FORMAT, "feats": self._feats, "levels": stored_levels(voxels_of(self))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > _FORMAT:
+            raise ValueError("this SparseTensor was saved by a newer torchsparse3d: upgrade it")
+        self._feats = state["feats"]
+        self._voxels = restored_set(state["levels"]).to(self._feats.device)
+
+
+def on_voxels(feats: Tensor, voxels: CoordinateSet) -> SparseTensor:
+    """The constructor for features that are known to fit."""
+    tensor = object.__new__(SparseTensor)
+    tensor._feats = feats
+    tensor._voxels = voxels
+    return tensor
+
+
+def voxels_of(x: SparseTensor, name: str = "x") -> CoordinateSet:
+    """How every op opens a tensor."""
+    if not isinstance(x, SparseTensor):
+        raise TypeError(f"{name} must be a SparseTensor, got {type(x).__name__}")
+    x._voxels.check_unedited()
+    return x._voxels
+
+
+def feats_in_order_of(voxels: CoordinateSet, x: SparseTensor) -> Tensor | None:
+    """x's features in the row order of `voxels`, or None if x has other voxels."""
+    if x._voxels.sites is voxels.sites:
+        return x._feats
+    rows = matching_rows(voxels, x._voxels)
+    return None if rows is None else x._feats.index_select(0, rows)
+
+
+def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
+    """Joins the channels of tensors that have the same voxels, in the first one's row order."""
+    if isinstance(tensors, SparseTensor) or len(tensors) == 0:
+        raise ValueError("tensors must be a sequence of at least one SparseTensor")
+    voxels = voxels_of(tensors[0], "tensors[0]")
+    parts = []
+    for position, tensor in enumerate(tensors):
+        check_same_level(voxels, voxels_of(tensor, f"tensors[{position}]"))
+        part = feats_in_order_of(voxels, tensor)
+        if part is None:
+            raise ValueError(f"tensors[{position}] does not have the same voxels as tensors[0]")
+        parts.append(part)
+    return on_voxels(torch.cat(parts, 1), voxels)
+
+
+def _as_stride(stride: Any) -> Stride:
+    if type(stride) is int and stride == 1:
+        return UNIT
+    return simplified(
+        [
+            s if isinstance(s, Fraction) and s > 0 else as_int("stride", s)
+            for s in per_axis("stride", stride)
+        ]
+    )
+
+
+def _enclosing_shape(coords: Tensor) -> tuple[int, ...]:
+    if coords.shape[0] == 0:
+        return (0, 0, 0)
+    if coords.min() < 0:
+        raise ValueError("dense() needs coordinates that are not negative; shift them first")
+    return tuple((coords[:, 1:].amax(0) + 1).tolist())
+
+
+_pytree.register_pytree_node(
+    SparseTensor,
+    lambda x: ([x._feats], x._voxels),
+    lambda leaves, voxels: on_voxels(next(iter(leaves)), voxels),
+    serialized_type_name="torchsparse3d.SparseTensor",
+    flatten_with_keys_fn=lambda x: ([(_pytree.GetAttrKey("feats"), x._feats)], x._voxels),
+)
+torch.serialization.add_safe_globals([SparseTensor])
