@@ -16,7 +16,11 @@ import torch
 from .timing import table
 
 # Each suite is a module here with `run_gpu` or `run_cpu`: (data, peer, iterations) -> rows.
-SUITES = ("networks", "layers")
+SUITES = [
+    path.stem
+    for path in sorted(Path(__file__).parent.glob("[a-z]*.py"))
+    if "\ndef run_gpu(" in path.read_text() or "\ndef run_cpu(" in path.read_text()
+]
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -1,6 +1,6 @@
 """Sparse 3D deep learning for PyTorch."""
 
-from . import data, metrics, models, nn
+from . import compat, data, metrics, models, nn, pictures
 from ._version import __version__
 from .data.collate import sparse_collate, sparse_collate_fn
 from .tensor import SparseTensor, cat
@@ -9,10 +9,12 @@ __all__ = [
     "SparseTensor",
     "__version__",
     "cat",
+    "compat",
     "data",
     "metrics",
     "models",
     "nn",
+    "pictures",
     "sparse_collate",
     "sparse_collate_fn",
 ]

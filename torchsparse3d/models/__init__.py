@@ -1,7 +1,13 @@
 """Ready-made networks, built from the public layers alone."""
 
+from . import completion as _completion
+from . import detector as _detector
+from .completion import *
+from .detector import *
 from .minkunet import MinkUNet
 from .second import SecondBackbone
 from .spvcnn import SPVCNN
 
 __all__ = ["SPVCNN", "MinkUNet", "SecondBackbone"]
+__all__ += _completion.__all__
+__all__ += _detector.__all__

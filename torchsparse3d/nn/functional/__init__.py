@@ -1,11 +1,17 @@
 """Functions on sparse tensors, points and boxes."""
 
+from . import boxes as _boxes
+from . import points as _points
+from . import transport as _transport
+from .boxes import *
 from .conv import conv3d
 from .devoxelize import devoxelize, lookup, voxel_centers
 from .norm import group_norm
 from .point_voxel import calc_ti_weights, spcount, spdevoxelize, sphash, sphashquery, spvoxelize
+from .points import *
 from .pool import avg_pool3d, global_avg_pool, global_max_pool, max_pool3d
 from .resample import prune, to_bev, upsample
+from .transport import *
 from .voxelize import voxelize
 
 __all__ = [
@@ -29,3 +35,6 @@ __all__ = [
     "voxel_centers",
     "voxelize",
 ]
+__all__ += _points.__all__
+__all__ += _transport.__all__
+__all__ += _boxes.__all__

@@ -136,8 +136,8 @@ struct IndexBuild {
 };
 
 inline Ints header_fields(const IndexHeader& h) {
-  return {h.status, h.count,  h.rows_needed, h.low[0],  h.low[1], h.low[2],
-          h.low[3], h.high[0], h.high[1],    h.high[2], h.high[3]};
+  return {h.status, h.count,   h.rows_needed, h.low[0],  h.low[1], h.low[2],
+          h.low[3], h.high[0], h.high[1],     h.high[2], h.high[3]};
 }
 
 }  // namespace ts3d

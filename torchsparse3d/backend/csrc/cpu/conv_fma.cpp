@@ -38,17 +38,19 @@ struct Problem {
 template <typename T>
 void pack(const Weight& weight, int panels, int columns, T* packed) {
   const int64_t grain = 1 + 16384 / (columns * weight.taps);
-  parallel_for(int64_t(weight.groups) * panels * weight.inputs, grain, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const int input = i % weight.inputs, block = int(i / weight.inputs);
-      for (int tap = 0; tap < weight.taps; ++tap) {
-        T* target = packed + ((int64_t(block) * weight.taps + tap) * weight.inputs + input) * columns;
-        for (int c = 0; c < columns; ++c) {
-          target[c] = weight.at<T>(block / panels, tap, input, block % panels * columns + c);
+  parallel_for(
+      int64_t(weight.groups) * panels * weight.inputs, grain, [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) {
+          const int input = i % weight.inputs, block = int(i / weight.inputs);
+          for (int tap = 0; tap < weight.taps; ++tap) {
+            T* target =
+                packed + ((int64_t(block) * weight.taps + tap) * weight.inputs + input) * columns;
+            for (int c = 0; c < columns; ++c) {
+              target[c] = weight.at<T>(block / panels, tap, input, block % panels * columns + c);
+            }
+          }
         }
-      }
-    }
-  });
+      });
 }
 
 template <typename T>

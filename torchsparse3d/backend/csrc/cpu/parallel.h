@@ -9,7 +9,8 @@ namespace ts3d {
 
 int thread_count();
 
-// Splits [0, count) into one range a thread, none shorter than `grain`. Exceptions reach the caller.
+// Splits [0, count) into one range a thread, none shorter than `grain`. Exceptions reach the
+// caller.
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
 
 // For tasks of uneven length. Each thread runs `worker(next)` once, and `next()` gives it task
@@ -30,7 +31,8 @@ enum class InstructionSet { Portable, Avx2, Avx512 };
 // The best that this processor has, unless the tests have lowered it.
 InstructionSet instruction_set();
 
-// Marks a function to be compiled for an instruction set. Its body belongs in a TS3D_INLINE template.
+// Marks a function to be compiled for an instruction set. Its body belongs in a TS3D_INLINE
+// template.
 #if defined(__x86_64__)
 #define TS3D_AVX2 __attribute__((target("avx2,fma,popcnt")))
 #define TS3D_AVX512 __attribute__((target("avx512f,avx512vl,avx512dq,avx512bw,avx2,fma,popcnt")))

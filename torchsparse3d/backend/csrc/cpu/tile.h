@@ -47,17 +47,17 @@ struct Tile {
   int rows, columns;
 };
 
-#define TS3D_DEFINE_TILE(name, target, bytes)                                                  \
-  template <typename T, int kVectors, int kRows>                                               \
-  target void name##_multiply(const T* const* a, int64_t a_step, const T* b, int64_t b_step,   \
-                              int steps, T* const* out, int count) {                           \
-    for (int r = 0; r < count; r += kRows) {                                                   \
-      add_products<T, bytes, kVectors, kRows>(a + r, a_step, b, b_step, steps, out + r);       \
-    }                                                                                          \
-  }                                                                                            \
-  template <typename T, int kVectors, int kRows>                                               \
-  Tile<T> name() {                                                                             \
-    return {name##_multiply<T, kVectors, kRows>, kRows, kVectors * bytes / int(sizeof(T))};    \
+#define TS3D_DEFINE_TILE(name, target, bytes)                                                \
+  template <typename T, int kVectors, int kRows>                                             \
+  target void name##_multiply(const T* const* a, int64_t a_step, const T* b, int64_t b_step, \
+                              int steps, T* const* out, int count) {                         \
+    for (int r = 0; r < count; r += kRows) {                                                 \
+      add_products<T, bytes, kVectors, kRows>(a + r, a_step, b, b_step, steps, out + r);     \
+    }                                                                                        \
+  }                                                                                          \
+  template <typename T, int kVectors, int kRows>                                             \
+  Tile<T> name() {                                                                           \
+    return {name##_multiply<T, kVectors, kRows>, kRows, kVectors * bytes / int(sizeof(T))};  \
   }
 
 TS3D_DEFINE_TILE(portable_tile, , 16)

@@ -12,7 +12,7 @@
 namespace ts3d {
 namespace {
 
-constexpr int kChunk = 96;  // pairs
+constexpr int kChunk = 96;   // pairs
 constexpr int kScan = 2048;  // table entries listed at a time
 
 template <typename T>
@@ -42,7 +42,8 @@ class Accumulation {
       for (int i = 0; i < pairs; ++i) {
         std::copy_n(x_ + int64_t(input_rows[i]) * weight_.in_channels() + group * weight_.inputs,
                     weight_.inputs, inputs_ + i * stride_);
-        const T* grad = out_grad_ + output_rows[i] * weight_.out_channels() + group * weight_.outputs;
+        const T* grad =
+            out_grad_ + output_rows[i] * weight_.out_channels() + group * weight_.outputs;
         for (int panel = 0; panel < panels_; ++panel) {
           const int column = panel * tile_.columns;
           std::copy_n(grad + column, smaller(tile_.columns, weight_.outputs - column),
@@ -108,7 +109,8 @@ void run(const T* x, const T* out_grad, const int32_t* table, int64_t rows, cons
       const int32_t* neighbors = table + task % weight.taps * rows;
       const int64_t begin = task / weight.taps * span, end = smaller(begin + span, rows);
       for (int64_t first = begin; first < end; first += kScan) {
-        const int found = list_present(neighbors + first, int(smaller<int64_t>(kScan, end - first)), present);
+        const int found =
+            list_present(neighbors + first, int(smaller<int64_t>(kScan, end - first)), present);
         for (int i = 0; i < found; ++i) {
           output_rows[pairs] = first + present[i];
           input_rows[pairs] = neighbors[first + present[i]];
@@ -142,8 +144,9 @@ void conv_weight_grad(const Context&, Array x, Array out_grad, Array table, int6
   const int64_t rows = out_grad.size(0);
   dispatch_real(x.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
-    run<T>(x.as<T>({x.size(0), weight.in_channels()}), out_grad.as<T>({rows, weight.out_channels()}),
-           table.as<int32_t>({weight.taps, rows}), rows, weight, weight_grad.as<T>());
+    run<T>(x.as<T>({x.size(0), weight.in_channels()}),
+           out_grad.as<T>({rows, weight.out_channels()}), table.as<int32_t>({weight.taps, rows}),
+           rows, weight, weight_grad.as<T>());
   });
 }
 TS3D_EXPORT(conv_weight_grad);

@@ -58,7 +58,8 @@ struct Share {
     __syncthreads();
     for (int task = threadIdx.x; task < band; task += kThreads) {
       double sum = 0;
-      for (int part = 0; part < parts; ++part) sum += sums[task / columns][part * columns + task % columns];
+      for (int part = 0; part < parts; ++part)
+        sum += sums[task / columns][part * columns + task % columns];
       const int64_t own_channel = first_channel + task % columns * kWidth + task / columns;
       partials[own_channel * gridDim.x + blockIdx.x] = sum;
     }
@@ -67,7 +68,8 @@ struct Share {
 
 // Calls `settle(channel, first sum, second sum)` once a channel, then lets the whole grid see it.
 template <typename Settle>
-__device__ void settle_channels(const double* partials, int channels, bool summed, Settle&& settle) {
+__device__ void settle_channels(const double* partials, int channels, bool summed,
+                                Settle&& settle) {
   const auto grid = cooperative_groups::this_grid();
   if (summed) grid.sync();
   for (int64_t c = threadIdx.x / 32 * gridDim.x + blockIdx.x; c < channels;
@@ -86,7 +88,8 @@ __device__ void settle_channels(const double* partials, int channels, bool summe
 }
 
 template <typename T, int kWidth>
-__global__ void __launch_bounds__(kThreads, 1) forward_kernel(const Parameters<NormForward<T>> all) {
+__global__ void __launch_bounds__(kThreads, 1)
+    forward_kernel(const Parameters<NormForward<T>> all) {
   using Sum = Accumulator<T>;
   using Values = Vector<T, kWidth>;
   constexpr int kBatch = 8;  // loads in flight
@@ -146,7 +149,8 @@ __global__ void __launch_bounds__(kThreads, 1) forward_kernel(const Parameters<N
       for (int b = 0; b < kBatch / 2; ++b) {
         if (b > i) break;
         x[b] = load_vector<kWidth>(p.x + share.offset(i - b, channels));
-        if (p.residual) residual[b] = load_vector<kWidth>(p.residual + share.offset(i - b, channels));
+        if (p.residual)
+          residual[b] = load_vector<kWidth>(p.residual + share.offset(i - b, channels));
       }
 #pragma unroll
       for (int b = 0; b < kBatch / 2; ++b) {
@@ -202,7 +206,8 @@ __device__ __forceinline__ void for_each_gated_row(const NormBackward<T>& p,
 }
 
 template <typename T, int kWidth>
-__global__ void __launch_bounds__(kThreads, 1) backward_kernel(const Parameters<NormBackward<T>> all) {
+__global__ void __launch_bounds__(kThreads, 1)
+    backward_kernel(const Parameters<NormBackward<T>> all) {
   using Sum = Accumulator<T>;
   const NormBackward<T>& p = all.problem;
   const int64_t count = p.rows.count();

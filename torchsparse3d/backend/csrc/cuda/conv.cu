@@ -83,8 +83,9 @@ void conv(const Context& context, Array x, Array weight_array, Array table, int6
   const Plan plan(context, shape, x, allow_tf32, space);
   const OutputAffine affine(channels, bias, gamma, beta, mean, variance, epsilon);
   const bool aligned = weight.outputs % 8 == 0 && is_aligned(out.data) && is_aligned(residual.data);
-  const Epilogue epilogue{out.data, residual.data, affine.is_identity() ? nullptr : plan.affine,
-                          channels, weight.outputs, relu, aligned};
+  const Epilogue epilogue{out.data, residual.data,  affine.is_identity() ? nullptr : plan.affine,
+                          channels, weight.outputs, relu,
+                          aligned};
   plan.kernel.run(context, {shape, plan.features.prepare(context), affine,
                             ConvTable::view(table, rows, weight.taps), epilogue, plan.packed,
                             plan.tile_counter});

@@ -17,7 +17,9 @@ struct FragmentLayout {
   int tiles, blocks, chunks;
 
   explicit FragmentLayout(const Weight& weight)
-      : tiles(weight.outputs <= 16 ? 2 : weight.outputs <= 32 || weight.outputs == 96 ? 4 : 8),
+      : tiles(weight.outputs <= 16                           ? 2
+              : weight.outputs <= 32 || weight.outputs == 96 ? 4
+                                                             : 8),
         blocks(int(ceil_div(weight.outputs, 8 * tiles))),
         chunks(int(ceil_div(weight.inputs, kChunk))) {}
 
@@ -61,16 +63,17 @@ __global__ void __launch_bounds__(32 * kWarps) conv_mma_kernel(const Parameters 
   const uint4* weights =
       p.packed + int64_t(group * p.blocks + block) * p.table.taps * p.chunks * kTiles * 32 + lane;
 
-  const auto load_neighbors = [&](int tap, int32_t(&neighbors)[kRows]) {
+  const auto load_neighbors = [&](int tap, int32_t (&neighbors)[kRows]) {
     const int32_t* entries = p.table.neighbors + tap * p.table.slots + slot;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) neighbors[r] = tap >= 0 ? __ldg(entries + 8 * r) : -1;
   };
-  const auto gather = [&](const int32_t(&neighbors)[kRows], int chunk, uint4(&rows)[kRows]) {
+  const auto gather = [&](const int32_t (&neighbors)[kRows], int chunk, uint4(&rows)[kRows]) {
     const bool inside = chunk * kChunk + own_channel < p.x.width;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const auto* source = reinterpret_cast<const uint4*>(x + neighbors[r] * p.x.stride + chunk * kChunk);
+      const auto* source =
+          reinterpret_cast<const uint4*>(x + neighbors[r] * p.x.stride + chunk * kChunk);
       rows[r] = inside && neighbors[r] >= 0 ? __ldg(source) : uint4{};
     }
   };
@@ -124,9 +127,8 @@ __global__ void __launch_bounds__(32 * kWarps) conv_mma_kernel(const Parameters 
 
 template <typename T, int kTiles>
 void launch_tiles(const Context& context, const ConvProblem& p, FragmentLayout<T> layout) {
-  const Parameters parameters{p.x,        static_cast<const uint4*>(p.packed),
-                              p.table,    p.epilogue,
-                              layout.blocks, layout.chunks};
+  const Parameters parameters{
+      p.x, static_cast<const uint4*>(p.packed), p.table, p.epilogue, layout.blocks, layout.chunks};
   // Two bundles a warp halve the weight traffic, but only pay once every multiprocessor is full.
   const int64_t warps = p.table.bundles * layout.blocks * p.weight.groups;
   const bool paired = tuning(0) ? tuning(0) == 2 : warps >= 32 * context.multiprocessors;

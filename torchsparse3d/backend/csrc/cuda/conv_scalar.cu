@@ -66,11 +66,13 @@ __global__ void __launch_bounds__(kThreads) conv_scalar_kernel(const ConvProblem
     }
   }
 #pragma unroll
-  for (int s = 0; s < kSlots; ++s) p.epilogue.store<T>(p.table.rows[slot + s], group, first, sums[s]);
+  for (int s = 0; s < kSlots; ++s)
+    p.epilogue.store<T>(p.table.rows[slot + s], group, first, sums[s]);
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) conv_depthwise_kernel(const ConvProblem p, bool aligned) {
+__global__ void __launch_bounds__(kThreads)
+    conv_depthwise_kernel(const ConvProblem p, bool aligned) {
   using Sum = Accumulator<T>;
   const int channels = p.weight.groups, columns = channels / kDepthwiseChannels;
   const int64_t task = int64_t(blockIdx.x) * kThreads + threadIdx.x, slot = task / columns;

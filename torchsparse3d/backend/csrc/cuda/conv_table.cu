@@ -74,7 +74,8 @@ __device__ int sort_key(uint32_t signature, int bits) {
 
 __device__ void find_neighbors(const Parameters& p, int begin, int end, int key_bits) {
   __shared__ uint32_t signatures[128];
-  if (threadIdx.x < 128) signatures[threadIdx.x] = tap_signature(p.window, threadIdx.x % p.table.taps);
+  if (threadIdx.x < 128)
+    signatures[threadIdx.x] = tap_signature(p.window, threadIdx.x % p.table.taps);
   __syncthreads();
   IndexReader reader(*p.index.header, p.index);
   for (int row = begin + threadIdx.x; row < end; row += kThreads) {
@@ -83,7 +84,8 @@ __device__ void find_neighbors(const Parameters& p, int begin, int end, int key_
     uint32_t signature = 0, mask = 0;
     int word = 0;
     const auto store_masks_before = [&](int limit) {
-      for (; word < limit; ++word, mask = 0) p.scratch.row_masks[word * p.rows.capacity + row] = mask;
+      for (; word < limit; ++word, mask = 0)
+        p.scratch.row_masks[word * p.rows.capacity + row] = mask;
     };
     p.window.for_each_site(voxel, [&](int tap, int64_t x, int64_t y, int64_t z) {
       const int32_t neighbor = reader.find(voxel.at[0], x, y, z);
@@ -186,7 +188,8 @@ __device__ void list_bundles(const ConvTable& table) {
     const uint32_t* masks = table.masks + tap / 32 * table.bundles;
     const uint32_t bit = 1u << tap % 32;
     int32_t earlier = 0;
-    for (const uint32_t* m = table.masks + threadIdx.x; m < masks; m += kThreads) earlier += __popc(*m);
+    for (const uint32_t* m = table.masks + threadIdx.x; m < masks; m += kThreads)
+      earlier += __popc(*m);
 #pragma unroll 8
     for (int i = threadIdx.x; i < bundles; i += kThreads) {
       earlier += __popc(masks[i] & (i < begin ? bit | (bit - 1) : bit - 1));

@@ -15,11 +15,11 @@ constexpr int kSlotMultiple = 256;  // the tallest tile
 struct ConvTable {
   int taps, mask_words;
   int64_t slots, bundles;
-  int32_t* neighbors;     // [taps, slots]: the input row, or -1
-  int32_t* rows;          // [slots]: the output row, or -1
-  uint32_t* masks;        // [mask_words, bundles]: bit t is set if the bundle uses tap t
-  int32_t* tap_bundles;   // for each tap in turn, the bundles that use it
-  int32_t* tap_starts;    // [taps + 1], into tap_bundles
+  int32_t* neighbors;    // [taps, slots]: the input row, or -1
+  int32_t* rows;         // [slots]: the output row, or -1
+  uint32_t* masks;       // [mask_words, bundles]: bit t is set if the bundle uses tap t
+  int32_t* tap_bundles;  // for each tap in turn, the bundles that use it
+  int32_t* tap_starts;   // [taps + 1], into tap_bundles
 
   ConvTable(Workspace& space, int64_t row_count, int taps)
       : taps(taps),
@@ -63,7 +63,9 @@ class TapCursor {
   }
 
   // Bit b is set if bundle b uses the tap that `next` has just returned.
-  __device__ unsigned users(int tap) const { return __ballot_sync(kFullWarp, own_ >> (tap & 31) & 1); }
+  __device__ unsigned users(int tap) const {
+    return __ballot_sync(kFullWarp, own_ >> (tap & 31) & 1);
+  }
 
  private:
   const uint32_t* masks_;

@@ -23,10 +23,10 @@ __device__ __forceinline__ uint32_t as_operand(uint32_t bits) {
   return bits;
 }
 
-#define TS3D_MMA(shape_and_types)                                                          \
-  asm("mma.sync.aligned." shape_and_types                                                  \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                         \
+#define TS3D_MMA(shape_and_types)                                        \
+  asm("mma.sync.aligned." shape_and_types                                \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])       \
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
 
 // A 16 x 8 tile. Lane 4g + t holds rows g (a0, a2) and g + 8 (a1, a3) of A and column g of B, with

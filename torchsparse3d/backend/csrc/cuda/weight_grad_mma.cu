@@ -70,9 +70,11 @@ __global__ void __launch_bounds__(32 * kWarps) weight_grad_mma_kernel(const Weig
     for (; position < end; position += kWarps) {
       uint32_t a[kLeft][kSteps], b[kRight][kSteps];
 #pragma unroll
-      for (int i = 0; i < kLeft * kSteps; ++i) a[i / kSteps][i % kSteps] = next_a.fragment(i / kSteps, i % kSteps);
+      for (int i = 0; i < kLeft * kSteps; ++i)
+        a[i / kSteps][i % kSteps] = next_a.fragment(i / kSteps, i % kSteps);
 #pragma unroll
-      for (int i = 0; i < kRight * kSteps; ++i) b[i / kSteps][i % kSteps] = next_b.fragment(i / kSteps, i % kSteps);
+      for (int i = 0; i < kRight * kSteps; ++i)
+        b[i / kSteps][i % kSteps] = next_b.fragment(i / kSteps, i % kSteps);
       load(rows);
       rows = p.load_pair_rows(tap, bundle);
       bundle = bundle_at(position + 3 * kWarps);
@@ -93,7 +95,8 @@ __global__ void __launch_bounds__(32 * kWarps) weight_grad_mma_kernel(const Weig
 #pragma unroll
       for (int i = 0; i < kLeft / 2 * kRight * 4; ++i) {
         const int m = i / 4 / kRight, n = i / 4 % kRight, e = i % 4;
-        float& total = totals[eighth * kLeft + 2 * m + e / 2][(threadIdx.x % 4 * 2 + e % 2) * kRight + n];
+        float& total =
+            totals[eighth * kLeft + 2 * m + e / 2][(threadIdx.x % 4 * 2 + e % 2) * kRight + n];
         total = turn ? total + sums[m][n][e] : sums[m][n][e];
       }
     }
@@ -142,7 +145,8 @@ int slices(const Context& context, const WeightGradProblem& p) {
   const Choice choice = choose(p);
   const int blocks =
       resident_blocks(context, reinterpret_cast<const void*>(choice.kernel), 32 * kWarps, 0);
-  return smaller(blocks, (tuning(4) ? tuning(4) : 6) * context.multiprocessors) / (choice.tiles * p.groups);
+  return smaller(blocks, (tuning(4) ? tuning(4) : 6) * context.multiprocessors) /
+         (choice.tiles * p.groups);
 }
 
 void run(const Context& context, const WeightGradProblem& p) {

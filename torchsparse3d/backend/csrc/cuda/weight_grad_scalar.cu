@@ -1,5 +1,5 @@
-// The weight gradient without tensor cores. A thread owns a tile of one group's channel pairs, 4 x 4
-// or (for narrow groups) a single one, and walks its slice's pairs of rows in order.
+// The weight gradient without tensor cores. A thread owns a tile of one group's channel pairs, 4 x
+// 4 or (for narrow groups) a single one, and walks its slice's pairs of rows in order.
 #include "cuda/weight_grad.cuh"
 
 namespace ts3d {

@@ -181,8 +181,9 @@ __device__ __forceinline__ void consume(const Parameters& p, Shared& shared, int
     shared.pipeline.full[ring.stage].wait(ring.parity);
     const int tile = shared.notes[ring.stage].tile;
     if (tile < 0) return;
-    const int32_t* rows = p.table.rows + own_row +
-                          int64_t(tile / p.tiling.column_blocks) * p.tiling.consumers * kConsumerRows;
+    const int32_t* rows =
+        p.table.rows + own_row +
+        int64_t(tile / p.tiling.column_blocks) * p.tiling.consumers * kConsumerRows;
     const int32_t upper_row = __ldg(rows), lower_row = __ldg(rows + 8);
 
     float sums[kTiles][4] = {};
@@ -236,9 +237,9 @@ void run(const Context& context, const ConvProblem& p) {
   const int stages = smaller(kMaxStages, room / tiling.stage_bytes());
   const int64_t tiles = p.table.slots / (tiling.consumers * kConsumerRows) * tiling.column_blocks;
   TS3D_REQUIRE(tiles < INT32_MAX / 2);
-  const Parameters parameters{p.x,     static_cast<const uint8_t*>(p.packed),
-                              p.table, p.epilogue,
-                              tiling,  stages,
+  const Parameters parameters{p.x,        static_cast<const uint8_t*>(p.packed),
+                              p.table,    p.epilogue,
+                              tiling,     stages,
                               int(tiles), p.tile_counter};
   const dim3 grid(smaller<int64_t>(tiles, blocks_per_multiprocessor * context.multiprocessors));
   dispatch_wgmma(p.dtype, tiling.columns, [&](auto type, auto tile_count) {

@@ -38,8 +38,8 @@ __device__ __forceinline__ void produce(const WeightGradProblem& p, const Tiling
   const uint16_t* left = static_cast<const uint16_t*>(p.left.data) + own_left;
   const uint16_t* right = static_cast<const uint16_t*>(p.right.data) + own_right;
   // Panels past the last left channel stay as they are: they feed only sums that are not stored.
-  const int left_panels =
-      smaller(2 * tiling.consumers, (p.left.width - first_left + kPanelChannels - 1) / kPanelChannels);
+  const int left_panels = smaller(
+      2 * tiling.consumers, (p.left.width - first_left + kPanelChannels - 1) / kPanelChannels);
   RingPosition ring;
 
   const auto fill_stage = [&](int32_t rows) {

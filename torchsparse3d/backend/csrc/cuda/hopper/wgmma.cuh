@@ -33,12 +33,14 @@ class Barrier {
   }
   // Arrives, and makes the phase wait for this many bytes of bulk copies too.
   __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
                  : "memory");
   }
   // Arrives when this thread's earlier copy_piece calls have landed.
   __device__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
   }
   __device__ void wait(int parity) {
     uint32_t done;
@@ -106,7 +108,8 @@ __device__ __forceinline__ void copy_bulk(uint32_t target, const void* source, i
                                           Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(target), "l"(source), "r"(bytes), "r"(barrier.address())
+          "r"(target),
+      "l"(source), "r"(bytes), "r"(barrier.address())
       : "memory");
 }
 

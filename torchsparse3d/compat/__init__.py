@@ -1,0 +1,3 @@
+"""The interfaces of spconv and torchsparse."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Point-cloud files."""
+
+__all__: list[str] = []

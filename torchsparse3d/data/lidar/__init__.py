@@ -1,0 +1,3 @@
+"""LiDAR data sets, augmentation and simulated scenes."""
+
+__all__: list[str] = []

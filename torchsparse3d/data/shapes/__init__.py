@@ -1,0 +1,3 @@
+"""Shape data sets for completion."""
+
+__all__: list[str] = []

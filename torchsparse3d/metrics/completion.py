@@ -1,0 +1,3 @@
+"""Completion scores."""
+
+__all__: list[str] = []

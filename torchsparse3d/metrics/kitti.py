@@ -1,0 +1,3 @@
+"""KITTI average precision."""
+
+__all__: list[str] = []

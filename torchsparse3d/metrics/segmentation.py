@@ -1,0 +1,3 @@
+"""Segmentation scores."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""A point-cloud completion network."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""A two-stage LiDAR detector and its parts."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Box geometry and RoI pooling."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Distances, losses and sampling on padded point clouds."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The earth mover's distance."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Layers on boxes and RoIs."""
+
+__all__: list[str] = []

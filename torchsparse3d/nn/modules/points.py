@@ -1,0 +1,3 @@
+"""Layers and losses on point clouds."""
+
+__all__: list[str] = []

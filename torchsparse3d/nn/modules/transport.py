@@ -1,0 +1,3 @@
+"""The earth mover's loss."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Pictures of points, voxels and boxes."""
+
+__all__: list[str] = []
