@@ -1,3 +1,58 @@
 """Segmentation scores."""
 
-__all__: list[str] = []
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._checks import INTEGERS, as_int, check_choice, check_same_device, check_tensor
+
+__all__ = ["SegmentationScores", "confusion_matrix", "segmentation_scores"]
+
+
+class SegmentationScores(NamedTuple):
+    """Fractions from 0 to 1. `iou` `[K]` is NaN for a class that is neither true nor predicted."""
+
+    miou: float
+    accuracy: float
+    iou: Tensor
+
+
+def confusion_matrix(
+    prediction: Tensor, target: Tensor, num_classes: int, *, ignore_index: int = -1
+) -> Tensor:
+    """int64 `[K, K]`: entry (t, p) counts the points of class t that were predicted as p.
+
+    `prediction` and `target` are classes `[P]`. Points whose target is `ignore_index` are left
+    out. Add the matrices of all scans, then call `segmentation_scores`.
+    """
+    check_tensor("prediction", prediction, ("P",), INTEGERS)
+    check_tensor("target", target, (prediction.shape[0],), INTEGERS)
+    check_same_device(prediction=prediction, target=target)
+    classes = as_int("num_classes", num_classes, 1, 2**14)
+    counted = target.long() != as_int("ignore_index", ignore_index, -(2**31))
+    prediction, target = prediction.long()[counted], target.long()[counted]
+    for name, values in (("prediction", prediction), ("target", target)):
+        wrong = values[(values < 0) | (values >= classes)]
+        if len(wrong):
+            raise ValueError(f"{name} must hold classes 0 to {classes - 1}, got {int(wrong[0])}")
+    counts = torch.bincount(target * classes + prediction, minlength=classes**2)
+    return counts.view(classes, classes)
+
+
+def segmentation_scores(confusion: Tensor, *, absent: str = "zero") -> SegmentationScores:
+    """Mean IoU, accuracy and each class's IoU, TP / (TP + FP + FN), from a confusion matrix.
+
+    `absent` is what a class with no true point does to the mean: "zero" counts it as 0, as the
+    SemanticKITTI benchmark does, and "skip" leaves it out. With no points the scores are NaN.
+    """
+    check_tensor("confusion", confusion, ("K", "K"), INTEGERS)
+    check_tensor("confusion", confusion, (confusion.shape[0],) * 2, INTEGERS)
+    check_choice("absent", absent, ("zero", "skip"))
+    counts = confusion.cpu().double()
+    if (counts < 0).any():
+        raise ValueError(f"confusion must hold counts, got {int(counts.min())}")
+    right, true = counts.diagonal(), counts.sum(1)
+    iou = right / (true + counts.sum(0) - right)
+    averaged = iou.nan_to_num(0) if absent == "zero" and true.any() else iou[true > 0]
+    return SegmentationScores(float(averaged.mean()), float(right.sum() / true.sum()), iou)
