@@ -1,0 +1,148 @@
+import signal
+
+import pytest
+import torch
+from example_runs import call_main, run_script
+
+
+class Stop(Exception):
+    pass
+
+
+def toy(out, *options, device="cpu", stop_at=None, on_step=None):
+    def stop(step, batch):
+        if step == stop_at:
+            raise Stop
+
+    return call_main(
+        "toy_example", "--out", out, "--device", device, *options, on_step=on_step or stop
+    )
+
+
+def load(out):
+    return torch.load(out / "checkpoint.pt", weights_only=True)
+
+
+def assert_same_weights(a, b):
+    torch.testing.assert_close(a["weights"], b["weights"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("amp", ["off", "fp16", "bf16"])
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, device, amp):
+    options = ["--amp", amp, "--steps", 14, "--hidden", 5, "--save-every", 3]
+    whole = toy(tmp_path / "whole", *options, device=device)
+    with pytest.raises(Stop):
+        toy(tmp_path, *options, device=device, stop_at=9)
+    assert load(tmp_path)["step"] == 6
+    resumed = toy(tmp_path, "--resume", "--amp", amp, device=device)
+    assert resumed["drawn"] == whole["drawn"][6:]
+    assert_same_weights(resumed, whole)
+    assert load(tmp_path)["scaler"] == load(tmp_path / "whole")["scaler"]
+    assert bool(load(tmp_path)["scaler"]) == (amp == "fp16")
+
+
+def test_resuming_after_a_kill_with_loader_processes(tmp_path):
+    options = ["--out", tmp_path, "--device", "cpu", "--save-every", 2]
+    assert run_script("tests/toy_example.py", *options, DIE_AT="4").returncode == -signal.SIGKILL
+    assert_same_weights(toy(tmp_path, "--resume", "--workers", 2), toy(tmp_path / "whole"))
+
+
+@pytest.mark.gpu
+def test_a_gpu_run_continues_on_the_cpu_and_back(tmp_path):
+    with pytest.raises(Stop):
+        toy(tmp_path, "--amp", "fp16", device="cuda", stop_at=4)
+    with pytest.raises(Stop):
+        toy(tmp_path, "--resume", stop_at=4)
+    assert len(toy(tmp_path, "--resume", "--amp", "fp16", device="cuda")["drawn"]) == 6
+
+
+def test_every_epoch_has_each_sample_once_in_a_new_order(tmp_path):
+    drawn = torch.tensor(toy(tmp_path, "--steps", 7)["drawn"]).view(2, 7)
+    assert drawn.sort().values.tolist() == [list(range(7))] * 2
+    assert not drawn[0].equal(drawn[1])
+
+
+def test_two_ranks_split_the_data_and_agree(tmp_path, device):
+    options = ["--out", tmp_path, "--device", device, "--steps", 7]
+    options += ["--sync-bn"] * (device == "cuda")
+    result = run_script("tests/toy_example.py", *options, ranks=2)
+    assert result.returncode == 0, result.stderr
+    first, second = torch.load(tmp_path / "ranks.pt")
+    assert_same_weights(first, second)
+    assert torch.tensor(first["drawn"] + second["drawn"]).flatten().bincount().tolist() == [4] * 7
+    assert first["drawn"] != second["drawn"]
+    assert sorted(first["scored"] + second["scored"]) == list(range(7))
+    states = [own["cpu"] for own in load(tmp_path)["random"]]
+    assert len(states) == 2 and not states[0].equal(states[1])
+    assert_same_weights(
+        toy(tmp_path, "--checkpoint", tmp_path / "checkpoint.pt", device=device), first
+    )
+
+
+def test_a_failed_write_leaves_the_last_checkpoint(tmp_path, monkeypatch):
+    def fill_disk(contents, file):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    def on_step(step, batch):
+        if step == 5:
+            monkeypatch.setattr(torch, "save", fill_disk)
+
+    with pytest.raises(SystemExit, match="No space left"):
+        toy(tmp_path, on_step=on_step)
+    assert load(tmp_path)["step"] == 4
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.pt"]
+
+
+def test_diverged_weights_do_not_replace_good_ones(tmp_path):
+    def poison(step, batch):
+        if step == 5:
+            batch["x"].fill_(torch.nan)
+
+    with pytest.raises(SystemExit, match="not finite at step 5"):
+        toy(tmp_path, on_step=poison)
+    assert load(tmp_path)["step"] == 4
+
+
+def test_a_new_run_keeps_the_earlier_checkpoints(tmp_path):
+    for steps in (1, 2, 3):
+        toy(tmp_path, "--steps", steps)
+    names = ("checkpoint-1.pt", "checkpoint-2.pt", "checkpoint.pt")
+    assert [torch.load(tmp_path / name)["step"] for name in names] == [1, 2, 3]
+
+
+def test_a_finished_run_resumes_to_the_same_weights(tmp_path):
+    done = toy(tmp_path)
+    again = toy(tmp_path, "--resume")
+    assert again["drawn"] == []
+    assert_same_weights(again, done)
+
+
+def test_unusable_checkpoints_are_named(tmp_path):
+    path = tmp_path / "checkpoint.pt"
+    with pytest.raises(SystemExit, match="no checkpoint at"):
+        toy(tmp_path, "--resume")
+    toy(tmp_path, "--steps", 2)
+    with pytest.raises(SystemExit, match="--steps is 5, but the run to resume has 2"):
+        toy(tmp_path, "--resume", "--steps", 5)
+    with pytest.raises(SystemExit, match="another model"):
+        toy(tmp_path, "--checkpoint", path, "--hidden", 3)
+    good, raw = load(tmp_path), path.read_bytes()
+    for contents, message in [
+        ({**good, "format": 2}, "has format 2"),
+        ({**good, "example": "detect"}, "belongs to detect"),
+        (good["model"], "not written by these examples"),
+    ]:
+        torch.save(contents, path)
+        with pytest.raises(SystemExit, match=message):
+            toy(tmp_path, "--resume")
+    for damaged in (raw[: len(raw) // 2], b"", b"some text"):
+        path.write_bytes(damaged)
+        with pytest.raises(SystemExit, match="damaged"):
+            toy(tmp_path, "--resume")
+
+
+@pytest.mark.parametrize("device, message", [("gpu", "like cpu"), ("cuda:99", "CUDA devices")])
+def test_a_bad_device_is_named(tmp_path, device, message):
+    with pytest.raises(SystemExit, match=message):
+        toy(tmp_path, device=device)

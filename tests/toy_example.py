@@ -1,0 +1,56 @@
+"""The smallest user of the examples' training loop, with randomness in its data and its model."""
+
+import os
+import random
+import signal
+
+import example_runs  # noqa: F401 (puts the examples on the path)
+import numpy as np
+import torch
+from _training import argument_parser, batches, start, train
+
+
+class Noisy:
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        noise = torch.randn(4) + np.random.rand() + random.random()
+        return {"index": index, "x": index + noise}
+
+
+def main(on_step=lambda step, batch: None):
+    parser = argument_parser(__doc__)
+    parser.add_argument("--hidden", type=int)
+    settings = {"steps": 12, "batch_size": 2, "lr": 0.05, "hidden": 8, "workers": 0}
+    with start("toy", parser, lambda args: settings) as run:
+        hidden = run.args.hidden
+        model = torch.nn.Sequential(
+            torch.nn.Linear(4, hidden),
+            torch.nn.BatchNorm1d(hidden),
+            torch.nn.Dropout(0.3),
+            torch.nn.Linear(hidden, 1),
+        ).to(run.device)
+        drawn = []
+
+        def loss(model, batch):
+            drawn.append(batch["index"].tolist())
+            on_step(len(drawn), batch)
+            return (model(batch["x"])[:, 0].float() - batch["index"]).abs().mean()
+
+        train(run, model, Noisy(), loss)
+        scored = [i for batch in batches(run, Noisy(), 2) for i in batch["index"].tolist()]
+        weights = {name: value.cpu() for name, value in model.state_dict().items()}
+        ranks = run.gather({"weights": weights, "drawn": drawn, "scored": scored})
+        if run.is_main:
+            torch.save(ranks, run.args.out / "ranks.pt")
+        return ranks[0]
+
+
+def die_at(step, batch):
+    if step == int(os.environ.get("DIE_AT", 0)):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(die_at)
