@@ -1,0 +1,116 @@
+"""Box geometry (csrc/common/box.h): IoU, suppression and points in boxes.
+
+Boxes and points come in one dtype, float32 or float64, and batch indices as int64. Kernels note a
+bad value in a `fault` word; only when it is set does Python search for the row to name.
+"""
+
+import torch
+from torch import Tensor
+
+from ._native import cuda, kernels
+from ._precision import kernel_ready
+from ._registry import operator
+
+
+def new_fault(like: Tensor) -> Tensor:
+    return like.new_zeros(1, dtype=torch.int64)
+
+
+def is_set(fault: Tensor) -> bool:
+    """Waits for the stream. A CUDA graph that is being captured cannot, and goes unchecked."""
+    return not (fault.is_cuda and torch.cuda.is_current_stream_capturing()) and bool(fault.item())
+
+
+def raise_unless_finite(name: str, rows: Tensor) -> None:
+    for row in (~rows.isfinite().all(1)).nonzero()[:1, 0].tolist():
+        raise ValueError(f"{name} must be finite, but {name}[{row}] is {rows[row].tolist()}")
+
+
+def raise_if_negative(name: str, batch: Tensor | None) -> None:
+    if batch is not None:
+        for row in (batch < 0).nonzero()[:1, 0].tolist():
+            raise ValueError(f"{name} must not be negative, but {name}[{row}] is {int(batch[row])}")
+
+
+def raise_for_scene(boxes: Tensor, point_batch: Tensor | None, box_batch: Tensor | None) -> None:
+    raise_unless_finite("boxes", boxes)
+    raise_if_negative("point_batch", point_batch)
+    raise_if_negative("box_batch", box_batch)
+
+
+def frames_of(boxes: Tensor, batch: Tensor | None, fault: Tensor) -> Tensor:
+    """`[R, 8]`: the boxes as the kernels read them."""
+    frames = boxes.new_empty(boxes.shape[0], 8)
+    kernels(boxes).box_frames(boxes.contiguous(), batch, frames, fault)
+    return frames
+
+
+def _empty_ious(a: Tensor, b: Tensor, solid: bool, paired: bool) -> tuple[Tensor, Tensor, Tensor]:
+    shape = (a.shape[0],) if paired else (a.shape[0], b.shape[0])
+    return a.new_empty(shape), a.new_empty(a.shape[0], 8), a.new_empty(b.shape[0], 8)
+
+
+@operator(fake=_empty_ious)
+def box_iou(a: Tensor, b: Tensor, solid: bool, paired: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The IoUs, and the frames of a and b."""
+    fault = new_fault(a)
+    a_frames, b_frames = frames_of(a, None, fault), frames_of(b, None, fault)
+    if is_set(fault):
+        raise_unless_finite("a", a)
+        raise_unless_finite("b", b)
+    out = a.new_empty((a.shape[0],) if paired else (a.shape[0], b.shape[0]))
+    kernels(a).box_iou(a_frames, b_frames, solid, paired, out)
+    return out, a_frames, b_frames
+
+
+def _empty_slopes(grad: Tensor, a_frames: Tensor, b_frames: Tensor, solid: bool) -> Tensor:
+    return grad.new_empty(2, grad.shape[0], 7)
+
+
+@operator(fake=_empty_slopes)
+def box_iou_backward(grad: Tensor, a_frames: Tensor, b_frames: Tensor, solid: bool) -> Tensor:
+    out = _empty_slopes(grad, a_frames, b_frames, solid)
+    kernels(grad).box_iou_backward(grad.contiguous(), a_frames, b_frames, solid, out)
+    return out
+
+
+def _empty_kept(
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, max_keep: int
+) -> Tensor:
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+@operator(fake=_empty_kept)
+def nms(
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, max_keep: int
+) -> Tensor:
+    """Seven columns are rotated boxes, and six are axis-aligned ones."""
+    sorted_scores, order = kernel_ready(scores).sort(descending=True, stable=True)
+    kept = torch.empty_like(order)
+    arguments = [boxes.contiguous(), sorted_scores, order, groups, threshold, max_keep, kept]
+    if boxes.is_cuda:
+        size = cuda.nms_workspace_bytes(boxes.shape[0])
+        arguments.append(boxes.new_empty(size, dtype=torch.uint8))
+    count = kernels(boxes).nms(*arguments)
+    if count < 0:
+        raise_unless_finite("boxes", boxes)
+        raise ValueError(f"scores[{int(scores.isnan().nonzero()[0])}] is NaN")
+    return kept[:count]
+
+
+def _empty_owners(
+    points: Tensor, boxes: Tensor, point_batch: Tensor | None, box_batch: Tensor | None
+) -> Tensor:
+    return points.new_empty(points.shape[0], dtype=torch.int64)
+
+
+@operator(fake=_empty_owners)
+def points_in_boxes(
+    points: Tensor, boxes: Tensor, point_batch: Tensor | None, box_batch: Tensor | None
+) -> Tensor:
+    out, fault = _empty_owners(points, boxes, point_batch, box_batch), new_fault(points)
+    frames = frames_of(boxes, box_batch, fault)
+    kernels(points).points_in_boxes(points.contiguous(), point_batch, frames, box_batch, fault, out)
+    if is_set(fault):
+        raise_for_scene(boxes, point_batch, box_batch)
+    return out

@@ -1,0 +1,30 @@
+// The first box that holds each point, one thread a point.
+#include "common/box_points.h"
+#include "common/for_each.h"
+
+namespace ts3d {
+
+template <typename T>
+void find_first_boxes(const Context& context, BoxSearch<T> search, int64_t* out) {
+  const auto find = TS3D_LAMBDA(int64_t point) {
+    int first = -1;
+    search.for_each_box(point, [&](int box, const T*) {
+      first = box;
+      return false;
+    });
+    out[point] = first;
+  };
+  for_each(context, search.point_count, find, 512);
+}
+
+void points_in_boxes(const Context& context, Array points, Array point_batch, Array frames,
+                     Array box_batch, Array fault, Array out) {
+  dispatch_real(points.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    find_first_boxes(context, BoxSearch<T>(points, point_batch, frames, box_batch, fault),
+                     out.as<int64_t>({points.size(0)}));
+  });
+}
+TS3D_EXPORT(points_in_boxes);
+
+}  // namespace ts3d

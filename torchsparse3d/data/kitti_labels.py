@@ -1,0 +1,121 @@
+"""KITTI's label and result files, and the text rules that its other files share."""
+
+import codecs
+import csv
+import math
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+_CLASSES = ("Car", "Van", "Truck", "Pedestrian", "Person_sitting", "Cyclist", "Tram", "Misc")
+_SPELLINGS = {name.lower(): name for name in (*_CLASSES, "DontCare")}
+_LABEL_FIELDS = 15
+_PUNCTUATION = re.compile("[,;\"']")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
+
+
+class KittiLabels(NamedTuple):
+    """The lines of one file, in order and in the camera's frame. Numbers are float64."""
+
+    names: np.ndarray  # [N]
+    truncation: np.ndarray  # [N]
+    occlusion: np.ndarray  # [N]
+    alpha: np.ndarray  # [N]
+    image_boxes: np.ndarray  # [N, 4]: left, top, right, bottom
+    sizes: np.ndarray  # [N, 3]: height, width, length
+    locations: np.ndarray  # [N, 3]: the centre of the bottom face
+    rotation_y: np.ndarray  # [N]
+    scores: np.ndarray | None  # [N], if the lines have a sixteenth field
+
+
+def read_kitti_labels(path: str | os.PathLike[str]) -> KittiLabels:
+    """Reads a label or result file. A broken line raises `ValueError` with its number."""
+    names: list[str] = []
+    rows: list[list[float]] = []
+    for number, text in text_lines(path):
+        try:
+            fields = split_fields(text)
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
+        if not rows and _is_header(fields):
+            continue
+        allowed = (len(rows[0]) + 1,) if rows else (_LABEL_FIELDS, _LABEL_FIELDS + 1)
+        if len(fields) not in allowed:
+            wanted = f"{allowed[0]} fields as above" if rows else "15 fields, or 16 with a score"
+            raise ValueError(f"{path}, line {number}: expected {wanted}, got {len(fields)}")
+        if _is_number(fields[0]):
+            raise ValueError(f"{path}, line {number}: expected a class name, got {fields[0]!r}")
+        names.append(_SPELLINGS.get(fields[0].lower(), fields[0]))
+        rows.append([parse_number(field, path, number) for field in fields[1:]])
+    table = np.array(rows) if rows else np.empty((0, _LABEL_FIELDS - 1))
+    return KittiLabels(
+        names=np.array(names, dtype=str),
+        truncation=table[:, 0],
+        occlusion=table[:, 1],
+        alpha=table[:, 2],
+        image_boxes=table[:, 3:7],
+        sizes=table[:, 7:10],
+        locations=table[:, 10:13],
+        rotation_y=table[:, 13],
+        scores=table[:, 14] if table.shape[1] == _LABEL_FIELDS else None,
+    )
+
+
+def text_lines(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
+    """The numbered lines of a file, without those that are empty or a comment."""
+    content = Path(path).read_bytes()
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise ValueError(f"{path} is not text: expected UTF-8, or UTF-16 with a byte-order mark")
+    lines = (line.partition("#")[0].strip() for line in text.splitlines())
+    return [
+        (number, line)
+        for number, line in enumerate(lines, 1)
+        if line.strip(",;\"' \t\x1a") and not line.startswith("//")
+    ]
+
+
+def split_fields(text: str) -> list[str]:
+    """Splits at semicolons, commas or white space, and turns decimal commas into points."""
+    if not _PUNCTUATION.search(text):
+        return text.split()
+    words = [word.strip("\"'") for word in text.split()]
+    if ";" in text:
+        fields = text.split(";")
+    elif len(words) > 1 and all("," not in w or _DECIMAL_COMMA.fullmatch(w) for w in words):
+        fields = words
+    else:
+        fields = next(csv.reader([text], skipinitialspace=True))
+    fields = [field.strip().strip("\"'") for field in fields]
+    while fields and not fields[-1]:
+        fields.pop()
+    if "" in fields:
+        raise ValueError(f"field {fields.index('') + 1} is empty")
+    return [f.replace(",", ".") if _DECIMAL_COMMA.fullmatch(f) else f for f in fields]
+
+
+def parse_number(field: str, path: str | os.PathLike[str], line_number: int) -> float:
+    try:
+        value = float(field)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise ValueError(f"{path}, line {line_number}: expected a finite number, got {field!r}")
+    return value
+
+
+def _is_number(field: str) -> bool:
+    try:
+        float(field)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_header(fields: list[str]) -> bool:
+    """A title or a row of column names, as opposed to a label that is cut short or damaged."""
+    return fields[0].lower() not in _SPELLINGS and 2 * sum(map(_is_number, fields)) < len(fields)

@@ -1,0 +1,68 @@
+"""Checks and conversions that the ops on boxes share."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._checks import INTEGERS, check_same_device, check_tensor
+
+
+def geometry_dtype(first: Tensor, second: Tensor) -> torch.dtype:
+    wide = first.dtype == torch.float64 or second.dtype == torch.float64
+    return torch.float64 if wide else torch.float32
+
+
+def as_real(name: str, value: Any, lowest: float, highest: float) -> float:
+    if isinstance(value, Tensor) and value.dim() == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not lowest <= float(value) <= highest:
+        raise ValueError(f"{name} must be from {lowest:g} to {highest:g}, got {value}")
+    return float(value)
+
+
+def as_labels(name: str, labels: Tensor | None, rows: int) -> Tensor | None:
+    """One integer a row, as contiguous int64."""
+    if labels is None:
+        return None
+    check_tensor(name, labels, (rows,), INTEGERS)
+    return labels.long().contiguous()
+
+
+def check_box_rows(name: str, boxes: Any) -> None:
+    """`[..., 7]`."""
+    leading = max(boxes.dim() - 1, 0) if isinstance(boxes, Tensor) else 0
+    check_tensor(name, boxes, (*"N" * leading, 7))
+
+
+class Scene(NamedTuple):
+    """Points and boxes as the backend takes them."""
+
+    points: Tensor
+    boxes: Tensor
+    point_batch: Tensor | None
+    box_batch: Tensor | None
+
+
+def checked_scene(
+    points: Tensor, boxes: Tensor, point_batch: Tensor | None, box_batch: Tensor | None
+) -> Scene:
+    check_tensor("points", points, ("P", 3))
+    check_tensor("boxes", boxes, ("R", 7))
+    if (point_batch is None) != (box_batch is None):
+        given = "box_batch" if point_batch is None else "point_batch"
+        raise ValueError(f"point_batch and box_batch must be given together, got only {given}")
+    point_batch = as_labels("point_batch", point_batch, points.shape[0])
+    box_batch = as_labels("box_batch", box_batch, boxes.shape[0])
+    check_same_device(points=points, boxes=boxes, point_batch=point_batch, box_batch=box_batch)
+    dtype = geometry_dtype(points, boxes)
+    return Scene(points.detach().to(dtype), boxes.detach().to(dtype), point_batch, box_batch)
+
+
+def refuse_second_derivative(what: str) -> None:
+    """For a `backward`, where gradients are enabled only under `create_graph`."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"{what} has no second derivative, so it cannot take create_graph=True")
