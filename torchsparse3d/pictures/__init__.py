@@ -1,3 +1,6 @@
 """Pictures of points, voxels and boxes."""
 
-__all__: list[str] = []
+from ._draw import Picture, draw
+from ._panel import Panel
+
+__all__ = ["Panel", "Picture", "draw"]
