@@ -15,7 +15,8 @@ def camera(azimuth: float, elevation: float, up: int) -> np.ndarray:
     a, e = math.radians(azimuth), math.radians(elevation)
     towards = np.array([math.cos(e) * math.cos(a), math.cos(e) * math.sin(a), math.sin(e)])
     right = np.array([-math.sin(a), math.cos(a), 0.0])
-    return np.roll(np.stack([right, np.cross(towards, right), towards], 1), up - 2, axis=0)
+    axes = np.stack([right, np.cross(towards, right), towards], 1).round(12)  # cos 90° is 0
+    return np.roll(axes, up - 2, axis=0)
 
 
 def cube_faces(sides: np.ndarray, view: np.ndarray, up: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,93 @@
+"""Tables as people and spreadsheets save them."""
+
+import math
+
+import pytest
+
+from torchsparse3d.data import read_points
+
+POINTS = [[289814.15, -0.5, 1.25], [3.0, 4320978.61, -170.0]]
+CLEAN = "x,y,z\n289814.15,-0.5,1.25\n3,4320978.61,-170\n"
+BARE = CLEAN.removeprefix("x,y,z\n")
+SAME = {
+    "clean": CLEAN,
+    "no header": BARE,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "aligned tabs": BARE.replace(",", "\t\t"),
+    "spaces": CLEAN.replace(",", "   "),
+    "commas and spaces": CLEAN.replace(",", " , "),
+    "upper case": CLEAN.upper(),
+    "units": "X (m),Y (m),Z [m]\n" + BARE,
+    "row of units": "x,y,z\nm,m,m\n" + BARE,
+    "survey names": "Easting,Northing,Elevation\n" + BARE,
+    "commented header": "//X,Y,Z\n" + BARE,
+    "title": "Site survey 2024,,\n\n" + CLEAN,
+    "title alone": "Scan of the hall\n" + BARE,
+    "comments": "# 1,2,3\n" + BARE + "% end\n",
+    "mark": "\ufeff" + BARE,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "empty rows": CLEAN.replace("\n", "\n,,\n \n"),
+    "trailing separators": CLEAN.replace("\n", ",,\n"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "decimal commas and spaces": BARE.replace(",", " ").replace(".", ","),
+    "quoted decimal commas": '"289814,15","-0,5","1,25"\n3,"4320978,61",-170\n',
+    "thousands": '"289,814.15",-0.5,1.25\n3,"4,320,978.61",-170\n',
+    "thousands by dots": "289.814,15;-0,5;1,25\n3;4.320.978,61;\u2212170\n",
+    "reordered": ",z,kind,y,x\n0,1.25,tree,-0.5,289814.15\n1,-170,car,4320978.61,3\n",
+    "joined files": CLEAN.replace("25\n", "25\nx,y,z\n"),
+    "two scans": "1\n289814.15 -0.5 1.25\n1\n3 4320978.61 -170\n",
+}
+
+
+def read(folder, text, encoding="utf-8", **options):
+    (folder / "a.txt").write_bytes(text.encode(encoding))
+    return read_points(folder / "a.txt", **options)
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_gives_the_same_points(tmp_path, name):
+    assert read(tmp_path, SAME[name]).xyz.tolist() == POINTS
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_encodings(tmp_path, encoding):
+    assert read(tmp_path, "Höhenmodell\n" + CLEAN, encoding).xyz.tolist() == POINTS
+
+
+def test_fields_may_hold_words_and_gaps(tmp_path):
+    cloud = read(tmp_path, "X,Y,Z,Kind,Scan Time\n1,2,3,tree,\n4,5,6,lamp post,7\n")
+    assert cloud.kind.tolist() == ["tree", "lamp post"]
+    assert math.isnan(cloud.scan_time[0]) and cloud.scan_time[1] == 7
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1,234;5,678;9\n", "line 1.*'1,234'.*decimal="),
+        ("1,5;2;3\n1.5;2;3\n", "line 2: '1.5' is not a number with the decimal mark ','"),
+        ("x,y,z\n1,5,2,5,3,5\n", "line 2 holds 6 values.*decimal commas"),
+        ("1,05,2,50,3,25\n", "both decimals and columns"),
+        ("1 2 3\n\n4 5\n", "line 3 holds 2 values.*truncated"),
+        ("1 abc 3\n4 5 6\n", "line 1: 'abc' is not a number"),
+        ("1 ab cd\n4 5 6\n", "line 1"),
+        ("x,y,z\n1,ab,\n4,5,6\n", "line 2"),
+        ("x,y,z\n1,,3\n", "line 2: '' is not a number"),
+        ("lat,lon,alt\n1,2,3\n", "no xyz.*lat,lon,alt.*columns="),
+        ("1 2\n3 4\n", "no xyz"),
+        ("Dear reader\n", "no xyz"),
+        ("0,1,2\n" + "1.5,2.5,3.5\n" * 4, "line 1 may be a point or column numbers"),
+        ("".join(f"{k} 1.5 2.5 3.5\n" for k in range(9)), "first column counts the rows"),
+    ],
+)
+def test_names_the_cause(tmp_path, text, message):
+    with pytest.raises(ValueError, match=rf"a\.txt: .*{message}"):
+        read(tmp_path, text)
+
+
+def test_options_settle_doubt(tmp_path):
+    assert read(tmp_path, "1,234;5;6", decimal=",").xyz.tolist() == [[1.234, 5, 6]]
+    assert read(tmp_path, "1,234;5;6", decimal=".").xyz.tolist() == [[1234, 5, 6]]
+    cloud = read(tmp_path, "lat,lon,alt\n1,2,3\n", columns=["y", "x", "z"])
+    assert cloud.xyz.tolist() == [[2, 1, 3]]

@@ -1,0 +1,94 @@
+"""NumPy's .npy and .npz. Nothing is ever unpickled."""
+
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, BinaryIO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from ._cloud import XYZ, Columns, check_count, column_names, flattened, named, xyz_of
+
+_POINT_KEYS = ("xyz", "points", "point_cloud", "pos", "positions", "coord", "coords", "vertices")
+
+
+def read_npy(path: Path, given: Sequence[str] | None) -> Columns:
+    with path.open("rb") as file:
+        array = _read_array(file, path.stat().st_size)
+    if array is None:
+        raise ValueError("it holds pickled Python objects, which are never loaded: save numbers")
+    return _columns(array, given)
+
+
+def read_npz(path: Path, given: Sequence[str] | None) -> Columns:
+    found = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                with archive.open(member) as file:
+                    name = member.filename.removesuffix(".npy").lower()
+                    found[name] = _read_array(file, member.file_size)
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"it is not an .npz archive, or is truncated ({error})") from error
+    arrays = {name: array for name, array in found.items() if array is not None}
+    key = next((key for key in _POINT_KEYS if key in arrays), None)
+    if {*XYZ} <= {*arrays} and arrays["x"].ndim == 1:
+        columns = {axis: arrays.pop(axis) for axis in XYZ}
+    elif key or len(arrays) == len(found) == 1:
+        columns = _columns(arrays.pop(key or next(iter(arrays))), given)
+    else:
+        names = [name if name in arrays else f"{name} (pickled, never loaded)" for name in found]
+        raise ValueError(
+            f"it has no xyz: expected an array called {' or '.join(_POINT_KEYS)}, "
+            f"got {', '.join(names) or 'none'}"
+        )
+    rows = (len(xyz_of(columns)),)
+    fields = {name: array for name, array in arrays.items() if array.shape[:1] == rows}
+    return named([*columns, *fields], [*columns.values(), *fields.values()])
+
+
+def write_npy(file: BinaryIO, columns: Columns) -> None:
+    columns = flattened(columns)
+    for name, array in columns.items():
+        if array.dtype.kind in "iu" and np.abs(array.astype(float)).max(initial=0) >= 2**53:
+            raise ValueError(f"one table cannot hold the 64-bit integers of {name!r}: use .npz")
+    np.save(file, np.stack(list(columns.values()), 1), allow_pickle=False)
+
+
+def write_npz(file: BinaryIO, columns: Columns) -> None:
+    arrays = {"xyz": xyz_of(columns), **{k: v for k, v in columns.items() if k not in XYZ}}
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def _read_array(file: IO[bytes], size: int) -> np.ndarray | None:
+    """None for an array of pickled objects."""
+    try:
+        old = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
+        raise ValueError(f"it is not a NumPy array, or is truncated ({error})") from error
+    if dtype.hasobject:
+        return None
+    check_count(math.prod(shape) * dtype.itemsize, size - file.tell(), f"bytes (shape {shape})")
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False)
+
+
+def _columns(array: np.ndarray, given: Sequence[str] | None) -> Columns:
+    if array.dtype.names:
+        names = array.dtype.names
+        return named(column_names(given or names, len(names)), (array.ravel()[n] for n in names))
+    if array.ndim == 3 and len(array) == 1:
+        array = array[0]
+    if array.ndim != 2:
+        raise ValueError(f"it has no xyz: expected shape [P, 3 or more], got {list(array.shape)}")
+    if given is None and 3 <= len(array) <= 9 and array.shape[1] > 32:
+        raise ValueError(f"its shape {list(array.shape)} has the points in columns: transpose it")
+    return named(column_names(given, array.shape[1]), array.T)

@@ -1,0 +1,156 @@
+"""PCL's PCD, in its three encodings and with the headers that old versions and PDAL write."""
+
+import re
+import struct
+from pathlib import Path
+from types import ModuleType
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from ..._optional import require
+from ._cloud import RGB, Columns, as_records, check_count, check_has_xyz, named
+from ._numbers import as_declared, lines_of, parse_columns, write_rows
+
+_DATA_LINE = re.compile(rb"^[ \t]*DATA[ \t]+(\w+)[ \t]*(\r?\n|\r|\Z)", re.MULTILINE)
+_PADDING = "_"
+_LZF_BEST_RATIO = 88  # three bytes repeat at most 264
+
+
+class _Field(NamedTuple):
+    name: str
+    dtype: np.dtype
+    width: int
+
+
+def read_pcd(path: Path) -> Columns:
+    data = path.read_bytes()
+    end = _DATA_LINE.search(data)
+    if not end:
+        raise ValueError("it is not a PCD file, or is truncated: its header has no DATA line")
+    fields, points = _parse_header(data[: end.start()])
+    check_has_xyz(field.name for field in fields)
+    body, encoding = data[end.end() :], end[1].decode().lower()
+    if encoding == "ascii":
+        arrays = _ascii(body, data.count(b"\n", 0, end.end()) + 1, fields, points)
+    elif encoding == "binary":
+        check_count(points, len(body) // _row_bytes(fields))
+        rows = np.frombuffer(body, [("", f.dtype, (f.width,)) for f in fields], points)
+        arrays = [rows[f"f{position}"] for position in range(len(fields))]
+    elif encoding == "binary_compressed":
+        arrays = _compressed(body, fields, points)
+    else:
+        raise ValueError(f"its encoding {encoding!r} is not ascii, binary or binary_compressed")
+    kept = [(f.name, a[:, 0] if f.width == 1 else a) for f, a in zip(fields, arrays)]
+    return _with_colours_unpacked(named(*zip(*(pair for pair in kept if pair[0] != _PADDING))))
+
+
+def write_pcd(file: BinaryIO, columns: Columns, encoding: str) -> None:
+    columns = _with_colours_packed(columns)
+    arrays, points = columns.values(), len(columns["x"])
+    header = [
+        "VERSION 0.7",
+        "FIELDS " + " ".join(columns),
+        "SIZE " + " ".join(str(array.itemsize) for array in arrays),
+        "TYPE " + " ".join(array.dtype.kind.upper() for array in arrays),
+        "COUNT " + " ".join(str(array.shape[1] if array.ndim == 2 else 1) for array in arrays),
+        f"WIDTH {points}\nHEIGHT 1\nVIEWPOINT 0 0 0 1 0 0 0\nPOINTS {points}\nDATA {encoding}\n",
+    ]
+    file.write("\n".join(header).encode())
+    if encoding == "ascii":
+        write_rows(file, columns)
+    elif encoding == "binary":
+        file.write(as_records(columns).tobytes())
+    else:
+        records = as_records(columns)
+        plain = b"".join(records[name].tobytes() for name in columns)
+        if len(plain) >= 2**31:
+            raise ValueError('a compressed PCD holds at most 2 GiB: use encoding="binary"')
+        packed = _lzf().compress(plain, len(plain) * 17 // 16 + 64) if plain else b""
+        file.write(struct.pack("<II", len(packed), len(plain)) + packed)
+
+
+def _lzf() -> ModuleType:
+    return require("lzf", "compressed PCD", "python-neo-lzf")
+
+
+def _row_bytes(fields: list[_Field]) -> int:
+    return sum(field.dtype.itemsize * field.width for field in fields)
+
+
+def _parse_header(data: bytes) -> tuple[list[_Field], int]:
+    lines = [text.lower().split() for _, text in lines_of(data)]
+    header = {words[0]: words[1:] for words in lines if len(words) > 1}
+    names = header.get("fields", header.get("columns", []))
+    defaults = {"type": "f", "size": "4", "count": "1"}
+    kinds, sizes, counts = (header.get(key, [v] * len(names)) for key, v in defaults.items())
+    try:
+        fields = [
+            _Field(name, np.dtype(f"<{kind}{size}"), int(count))
+            for name, kind, size, count in zip(names, kinds, sizes, counts, strict=True)
+        ]
+        grid = int(header.get("width", [0])[0]) * int(header.get("height", [1])[0])
+        points = int(header.get("points", [grid])[0])
+        if any(f.dtype.kind not in "iuf" or not 0 < f.width < 2**16 for f in fields):
+            raise ValueError
+    except (TypeError, ValueError):
+        raise ValueError(
+            "its header is damaged: FIELDS, SIZE, TYPE, COUNT, WIDTH or POINTS is not valid"
+        ) from None
+    if grid and grid != points:
+        raise ValueError(f"its header claims {points:,} points, but WIDTH x HEIGHT is {grid:,}")
+    return fields, points
+
+
+def _ascii(body: bytes, first_line: int, fields: list[_Field], points: int) -> list[np.ndarray]:
+    lines = [line for line in lines_of(body, first_line) if not line[1].startswith("#")]
+    check_count(points, len(lines))
+    columns = iter(parse_columns(lines, sum(field.width for field in fields)))
+    return [
+        as_declared(np.stack([next(columns) for _ in range(field.width)], 1), field.dtype)
+        for field in fields
+    ]
+
+
+def _compressed(body: bytes, fields: list[_Field], points: int) -> list[np.ndarray]:
+    """The plain bytes hold one field after another."""
+    plain = b""
+    if points:
+        packed_size, size = struct.unpack("<II", body[:8].ljust(8, b"\xff"))
+        check_count(packed_size, len(body) - 8, "compressed bytes")
+        check_count(points, min(size, packed_size * _LZF_BEST_RATIO) // _row_bytes(fields))
+        try:
+            plain = _lzf().decompress(body[8 : 8 + packed_size], points * _row_bytes(fields))
+        except ValueError:
+            plain = b""
+        if len(plain or b"") != size:
+            raise ValueError("its compressed data is damaged")
+    arrays, start = [], 0
+    for field in fields:
+        array = np.frombuffer(plain, field.dtype, points * field.width, start)
+        arrays.append(array.reshape(points, field.width))
+        start += array.nbytes
+    return arrays
+
+
+def _with_colours_unpacked(columns: Columns) -> Columns:
+    """PCL packs a colour into the bits of one number."""
+    for name, channels in (("rgb", RGB), ("rgba", (*RGB, "alpha"))):
+        if name not in columns or columns[name].ndim != 1 or "red" in columns:
+            continue
+        packed = columns.pop(name)
+        from_text = packed.dtype == np.float64
+        as_integers = from_text and ((packed >= 0) & (packed < 2**32) & (packed % 1 == 0)).all()
+        if packed.dtype.kind == "f" and not as_integers:
+            packed = packed.astype(np.float32).view(np.uint32)
+        for channel, shift in zip(channels, (16, 8, 0, 24)):
+            columns[channel] = (packed.astype(np.uint32) >> shift).astype(np.uint8)
+    return columns
+
+
+def _with_colours_packed(columns: Columns) -> Columns:
+    if "rgb" in columns or not all(c in columns and columns[c].dtype == np.uint8 for c in RGB):
+        return columns
+    red, green, blue = (columns[channel].astype(np.uint32) for channel in RGB)
+    others = {name: array for name, array in columns.items() if name not in RGB}
+    return {**others, "rgb": red << 16 | green << 8 | blue}

@@ -1,0 +1,170 @@
+"""`read_points` and `write_points`: argument checks, and the choice of format."""
+
+import os
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from ..._checks import as_int, check_choice
+from ._cloud import XYZ, Columns, PointCloud, cloud_of, column_names, named, naming
+from ._las import read_las, write_las
+from ._mesh import POLYGON_READERS
+from ._numpy import read_npy, read_npz, write_npy, write_npz
+from ._pcd import read_pcd, write_pcd
+from ._ply import write_ply
+from ._polygons import write_vertices
+from ._raw import read_raw, write_raw
+from ._text import read_text, write_text
+
+_TEXT = (".xyz", ".pts", ".csv", ".tsv", ".txt", ".asc", ".xyzn", ".xyzrgb")
+_SELF_DESCRIBING = (".ply", ".pcd", ".las", ".laz", ".obj", ".off")
+_SUFFIXES = (".bin", ".npy", ".npz", *_SELF_DESCRIBING, *_TEXT)
+_ENCODINGS = {".ply": ("binary", "ascii"), ".pcd": ("binary", "ascii", "binary_compressed")}
+
+
+def read_points(
+    path: str | os.PathLike[str],
+    *,
+    columns: int | Sequence[str] | None = None,
+    decimal: str | None = None,
+) -> PointCloud:
+    """Reads every stored point of a .bin, NumPy, PLY, PCD, LAS, LAZ, OBJ, OFF or text file.
+
+    Args:
+        columns: for .bin, NumPy and text files, the number of columns or their names, such as
+            `["x", "y", "z", "label"]`. By default a `.pcd.bin` has 5 and another `.bin` 4.
+        decimal: `"."` or `","`, for a text table that could be read either way.
+
+    A file that is truncated, ambiguous, implausible or without xyz raises `ValueError` with its
+    name and the reason.
+    """
+    path = Path(path)
+    if isinstance(columns, str):
+        columns = re.split(r"[\s,]+", columns.strip())
+    if isinstance(columns, Sequence):
+        if not all(isinstance(name, str) for name in columns) or len(columns) < 3:
+            raise TypeError(f"columns must be a number, or three or more names, got {columns!r}")
+        columns = [name.lower() for name in columns]
+    elif columns is not None:
+        columns = as_int("columns", columns, 3, 2**16)
+    if decimal is not None:
+        check_choice("decimal", decimal, (".", ","))
+    with naming(path):
+        return cloud_of(_read(path, columns, decimal))
+
+
+def write_points(
+    path: str | os.PathLike[str],
+    points: Any,
+    fields: Mapping[str, Any] | None = None,
+    *,
+    encoding: str | None = None,
+) -> None:
+    """Writes points in the format that the suffix names. The file appears whole or not at all.
+
+    Args:
+        points: `[P, 3]` as a tensor or array, or a `PointCloud` with its fields.
+        fields: `[P]` or `[P, K]` numbers by name; they add to or replace a `PointCloud`'s.
+        encoding: for PLY and PCD, `"binary"` (the default) or `"ascii"`; for PCD also
+            `"binary_compressed"`.
+    """
+    path = Path(path)
+    if isinstance(points, PointCloud):
+        points, fields = points.xyz, {**points.fields, **(fields or {})}
+    columns = _checked_columns(points, fields or {})
+    with naming(path):
+        suffix = _suffix(path)
+        if encoding is not None:
+            if suffix not in _ENCODINGS:
+                raise ValueError(f"encoding applies to .ply and .pcd, got {suffix}")
+            check_choice("encoding", encoding, _ENCODINGS[suffix])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with partial.open("wb") as file:
+                _write(file, path, columns, encoding or "binary")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _suffix(path: Path) -> str:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ValueError(f"the suffix must be one of {', '.join(_SUFFIXES)}, got {path.suffix!r}")
+    return path.suffix.lower()
+
+
+def _read(path: Path, columns: int | Sequence[str] | None, decimal: str | None) -> Columns:
+    suffix = _suffix(path)
+    if columns is not None and suffix in _SELF_DESCRIBING:
+        raise ValueError(f"columns= does not apply to {suffix}, which names its own")
+    if suffix == ".bin":
+        return read_raw(path, columns)
+    if suffix in POLYGON_READERS:
+        return POLYGON_READERS[suffix](path)[0]
+    if suffix == ".pcd":
+        return read_pcd(path)
+    if suffix in (".las", ".laz"):
+        return read_las(path)
+    names = column_names(None, columns) if isinstance(columns, int) else columns
+    if suffix in _TEXT:
+        return read_text(path, names, decimal)
+    return read_npy(path, names) if suffix == ".npy" else read_npz(path, names)
+
+
+def _write(file: BinaryIO, path: Path, columns: Columns, encoding: str) -> None:
+    match path.suffix.lower():
+        case ".bin":
+            write_raw(file, columns, path)
+        case ".npy":
+            write_npy(file, columns)
+        case ".npz":
+            write_npz(file, columns)
+        case ".ply":
+            write_ply(file, columns, encoding)
+        case ".pcd":
+            write_pcd(file, columns, encoding)
+        case ".las" | ".laz" as suffix:
+            write_las(file, columns, suffix == ".laz")
+        case ".obj" | ".off" as suffix:
+            write_vertices(file, columns, suffix)
+        case suffix:
+            write_text(file, columns, suffix)
+
+
+def _checked_columns(points: Any, fields: Mapping[str, Any]) -> Columns:
+    xyz = _numbers("points", points)
+    if xyz.ndim != 2 or xyz.shape[1] != 3:
+        raise ValueError(
+            f"points must have shape [P, 3], got {list(xyz.shape)}; other columns go in fields"
+        )
+    if not isinstance(fields, Mapping):
+        raise TypeError(f"fields must be a dict of arrays by name, got {type(fields).__name__}")
+    arrays = list((xyz if xyz.dtype.kind == "f" else xyz.astype(np.float64)).T)
+    for name, value in fields.items():
+        if not isinstance(name, str) or not re.fullmatch(r'[^\s,;|"#]+', name) or name == "xyz":
+            raise ValueError(f"a field's name must be one word other than xyz, got {name!r}")
+        array = _numbers(f"field {name!r}", value)
+        if array.ndim not in (1, 2) or len(array) != len(xyz) or array.shape[1:] == (0,):
+            raise ValueError(
+                f"field {name!r} must have shape [{len(xyz)}] or [{len(xyz)}, K], "
+                f"got {list(array.shape)}"
+            )
+        arrays.append(array[:, 0] if array.shape[1:] == (1,) else array)
+    return named([*XYZ, *fields], arrays)
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    """An array of a dtype that the formats have."""
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold numbers, got {array.dtype}")
+    return array.astype({"b1": "u1", "f2": "f4"}.get(array.dtype.str[1:], array.dtype), copy=False)

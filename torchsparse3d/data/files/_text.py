@@ -1,0 +1,150 @@
+"""XYZ, PTS and CSV: a table of numbers, perhaps under a title, a header or a count."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from ._cloud import RGB, XYZ, Columns, check_count, check_has_xyz, column_names, flattened, named
+from ._numbers import Line, cells_of, delimiter_of, is_number, lines_of, parse_columns, write_rows
+
+_COMMENT_MARKS = ("#", "//", "%")
+_PTS_FIELDS = {4: ("intensity",), 6: RGB, 7: ("intensity", *RGB)}
+_UNIT = re.compile(r"\s*(\([^)]*\)|\[[^]]*\])")
+_AXIS = re.compile(r"(?:(?:pos|position|point|coord)[_.]?)?([xyz])(?:_(?:m|coord|coordinate))?")
+_OTHER_NAMES = {
+    "x": ("easting", "east", "points:0"),
+    "y": ("northing", "north", "points:1"),
+    "z": ("elevation", "elev", "height", "altitude", "points:2"),
+    "red": ("r",),
+    "green": ("g",),
+    "blue": ("b",),
+}
+
+
+def read_text(path: Path, given: Sequence[str] | None, decimal: str | None) -> Columns:
+    lines = lines_of(path.read_bytes())
+    start = _first_row(lines)
+    above, rows = lines[:start], [line for line in lines[start:] if not _is_comment(line[1])]
+    header = next((line for line in reversed(above) if _is_header(line[1])), None)
+    counts = [text for _, text in above[-1:] if _is_count(text)]
+    if counts:  # a PTS file has one count before each scan
+        counts += [text for _, text in rows if _is_count(text)]
+        rows = [line for line in rows if not _is_count(line[1])]
+        check_count(sum(map(int, counts)), len(rows))
+    if header:
+        rows = [line for line in rows if line[1] != header[1]]  # files joined end to end
+    if not rows and lines and not (header or counts):
+        raise ValueError(f"it has no xyz: no line holds three numbers: {lines[-1][1][:60]!r}")
+
+    cells = _without_trailing_gaps(_cells(rows[0][1])) if rows else list(XYZ)
+    if rows and "\t\t" in rows[0][1]:  # aligned with tabs
+        cells = list(filter(None, cells))
+    if given is not None:
+        names = column_names(given, max(len(cells), len(given)))
+    elif header:
+        names = _names(header[1])
+    else:
+        _check_needs_no_names(above, rows)
+        usual = _PTS_FIELDS.get(len(cells), ()) if path.suffix.lower() == ".pts" else ()
+        names = column_names(None, len(cells), usual)
+    check_has_xyz(names)
+    required = [names.index(axis) for axis in XYZ]
+    return named(names, parse_columns(rows, len(names), decimal=decimal, required=required))
+
+
+def write_text(file: BinaryIO, columns: Columns, suffix: str) -> None:
+    columns = flattened(columns)
+    delimiter = {".csv": ",", ".tsv": "\t"}.get(suffix, " ")
+    if suffix == ".pts":
+        usual = _PTS_FIELDS.get(len(columns), ())
+        if {*columns} != {*XYZ, *usual}:
+            raise ValueError(
+                "PTS holds only intensity and red, green, blue, "
+                f"got {', '.join(list(columns)[3:])}: use .csv or .ply"
+            )
+        columns = {name: columns[name] for name in (*XYZ, *usual)}
+        file.write(b"%d\n" % len(columns["x"]))
+    elif delimiter != " ":
+        file.write(f"{delimiter.join(columns)}\n".encode())
+    elif len(columns) > 3:
+        file.write(f"# {' '.join(columns)}\n".encode())
+    write_rows(file, columns, delimiter)
+
+
+def _cells(text: str) -> list[str]:
+    return cells_of(text.partition(" #")[0], delimiter_of(text))
+
+
+def _without_trailing_gaps(cells: list[str]) -> list[str]:
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _is_comment(text: str) -> bool:
+    return text.lstrip(' \t"').startswith(_COMMENT_MARKS) and not text.startswith("#N/A")
+
+
+def _is_count(text: str) -> bool:
+    return text.strip().isdecimal()
+
+
+def _is_header(text: str) -> bool:
+    names = _names(text)
+    return {*XYZ} <= {*names} and not any(map(is_number, names))
+
+
+def _first_row(lines: Sequence[Line]) -> int:
+    """The first line that is mostly numbers; under a header, the first with any."""
+    under_header = False
+    for position, (_, text) in enumerate(lines):
+        if not _is_comment(text):
+            cells = list(filter(None, _cells(text)))
+            numbers = sum(map(is_number, cells))
+            if (under_header and numbers and len(cells) > 1) or 2 * numbers > len(cells) > 1:
+                return position
+        under_header = under_header or _is_header(text)
+    return len(lines)
+
+
+def _names(header: str) -> list[str]:
+    """Lower-case names without units, with the usual spellings of xyz and colours unified."""
+    cells = _cells(_UNIT.sub("", header).lstrip("#/% ").lower())
+    names = [re.sub(r"\s+", "_", cell) for cell in _without_trailing_gaps(cells)]
+    for position, name in enumerate(names):
+        axis = _AXIS.fullmatch(name)
+        if axis and axis[1] not in names:
+            names[position] = axis[1]
+    for usual, others in _OTHER_NAMES.items():
+        other = next((other for other in others if other in names), None)
+        is_colour = {"r", "g", "b"} <= {*cells}
+        if other and usual not in names and (usual in XYZ or is_colour):
+            names[names.index(other)] = usual
+    return names
+
+
+def _check_needs_no_names(above: Sequence[Line], rows: Sequence[Line]) -> None:
+    """Refuses a table whose first three columns may well not be x, y and z."""
+    if not rows:
+        return
+    advice = 'name the columns in a header, or pass them, as in columns=["id", "x", "y", "z"]'
+    sample = [_without_trailing_gaps(_cells(text)) for _, text in rows[:50]]
+    delimiter = delimiter_of(rows[0][1])
+    for number, text in above[-1:]:
+        cells = _without_trailing_gaps(cells_of(text, delimiter))
+        if len(cells) == len(sample[0]) and not _is_comment(text):
+            raise ValueError(
+                f"it has no xyz columns in the header on line {number}, {text[:60]!r}; {advice}"
+            )
+    if delimiter == "," and any(re.fullmatch(r"0\d+", cell) for row in sample for cell in row[1:6]):
+        raise ValueError(f"commas seem to mark both decimals and columns; {advice}")
+    if len(sample) < 4 or not all(row and "." in "".join(row) for row in sample[1:]):
+        return
+    if delimiter == "," and sample[0] == [str(k) for k in range(len(sample[0]))]:
+        raise ValueError(f"line {rows[0][0]} may be a point or column numbers; {advice}")
+    firsts = [row[0] for row in sample if len(row) > 3 and row[0].isdecimal()]
+    if len(firsts) == len(sample) and (np.diff(list(map(int, firsts))) == 1).all():
+        raise ValueError(f"its first column counts the rows, so it may not be x; {advice}")
