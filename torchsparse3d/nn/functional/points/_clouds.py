@@ -1,0 +1,89 @@
+"""Turns the forms in which clouds are given into checked, padded batches."""
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._checks import INTEGERS, check_choice, check_same_device, check_tensor
+from ....backend.points import cloud_lengths
+
+MAX_POINTS = 2**30
+REDUCTIONS = ("mean", "sum", "none")
+
+
+class Clouds(NamedTuple):
+    points: Tensor  # [B, N, D], float32 or float64
+    lengths: Tensor | None  # int64 [B]
+    batched: bool  # False if the caller gave one cloud, [N, D]
+
+    def as_given(self, result: Tensor) -> Tensor:
+        return result if self.batched else result[0]
+
+    def counts(self) -> Tensor:
+        if self.lengths is not None:
+            return self.lengths
+        count, size, _ = self.points.shape
+        return self.points.new_full((count,), size, dtype=torch.int64)
+
+    def mask(self) -> Tensor:
+        """bool `[B, N]`: False on padding."""
+        slots = torch.arange(self.points.shape[1], device=self.points.device)
+        return slots < self.counts()[:, None]
+
+
+def as_clouds(name: str, points: Tensor, lengths: Tensor | None, lengths_name: str) -> Clouds:
+    batched = not isinstance(points, Tensor) or points.dim() != 2
+    check_tensor(name, points, ("B", "N", "D") if batched else ("N", "D"))
+    if points.shape[-1] == 0 or points.shape[-2] > MAX_POINTS:
+        raise ValueError(
+            f"{name} must have at least one coordinate and at most 2^30 points a cloud, "
+            f"got shape {list(points.shape)}"
+        )
+    if not batched:
+        points = points[None]
+    if points.element_size() < 4:
+        points = points.float()
+    if lengths is not None:
+        check_tensor(lengths_name, lengths, (points.shape[0],), INTEGERS)
+        check_same_device(**{name: points, lengths_name: lengths})
+        lengths = cloud_lengths(lengths, points.shape[1], lengths_name)
+    return Clouds(points, lengths, batched)
+
+
+def as_pair(
+    x: Tensor,
+    y: Tensor,
+    x_lengths: Tensor | None,
+    y_lengths: Tensor | None,
+    names: tuple[str, str] = ("x", "y"),
+) -> tuple[Clouds, Clouds]:
+    """Two batches that match, in the wider of their dtypes."""
+    first = as_clouds(names[0], x, x_lengths, names[0] + "_lengths")
+    check_tensor(names[1], y, (*x.shape[:-2], "M", x.shape[-1]))
+    if y.device != x.device:
+        check_same_device(**{names[0]: x, names[1]: y})
+    second = as_clouds(names[1], y, y_lengths, names[1] + "_lengths")
+    if first.points.dtype != second.points.dtype:
+        first = Clouds(first.points.double(), first.lengths, first.batched)
+        second = Clouds(second.points.double(), second.lengths, second.batched)
+    return first, second
+
+
+def as_number(name: str, value: Any, lowest: float = -math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not lowest <= value < math.inf or value == -math.inf:
+        bound = "" if lowest == -math.inf else f" and at least {lowest:g}"
+        raise ValueError(f"{name} must be finite{bound}, got {value}")
+    return float(value)
+
+
+def reduced(values: Tensor, reduction: str, clouds: Clouds) -> Tensor:
+    """Reduces one value a pair. An empty batch gives 0."""
+    check_choice("reduction", reduction, REDUCTIONS)
+    if reduction == "none":
+        return clouds.as_given(values)
+    return values.mean() if reduction == "mean" and values.shape[0] > 1 else values.sum()

@@ -1,0 +1,155 @@
+"""Nearest-point distances between two clouds, and the losses made from them."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._checks import check_choice
+from ....backend import points as backend
+from .._amp import amp_function, wants_grad
+from ._clouds import Clouds, as_number, as_pair, reduced
+
+KINDS = ("l2", "l1")
+
+
+class NearestPoints(NamedTuple):
+    dist1: Tensor  # [B, N]: the squared distance from each point of x to the nearest of y
+    idx1: Tensor  # [B, N]: that point's index in y
+    dist2: Tensor  # [B, M]: the same from y to x
+    idx2: Tensor  # [B, M]
+
+
+def nn_distance(
+    x: Tensor, y: Tensor, *, x_lengths: Tensor | None = None, y_lengths: Tensor | None = None
+) -> NearestPoints:
+    """The exact squared distance to the nearest point of the other cloud, and its index, both ways.
+
+    Ties go to the lowest index. The index is -1 for padding (distance 0), for a point without a
+    neighbour (inf) and for a non-finite point (NaN), which is also nobody's neighbour.
+
+    Args:
+        x: `[B, N, D]`, or one cloud `[N, D]`. 16-bit clouds are measured in float32.
+        y: `[B, M, D]` or `[M, D]`.
+        x_lengths, y_lengths: `[B]`, how many leading points of each cloud are real.
+    """
+    first, second = as_pair(x, y, x_lengths, y_lengths)
+    nearest = nearest_points(first, second)
+    return nearest if first.batched else NearestPoints(*[part[0] for part in nearest])
+
+
+def chamfer_distance(
+    x: Tensor,
+    y: Tensor,
+    *,
+    kind: str = "l2",
+    reduction: str = "mean",
+    x_lengths: Tensor | None = None,
+    y_lengths: Tensor | None = None,
+) -> Tensor:
+    """The chamfer distance of each pair of clouds, reduced over the batch.
+
+    A pair with an empty cloud is inf and has no gradient. Clouds are as for `nn_distance`.
+
+    Args:
+        kind: "l2" adds the two directions' mean squared distances (CD-L2). "l1" is half the sum of
+            their mean Euclidean distances (CD-L1).
+        reduction: "mean", "sum" or "none".
+    """
+    check_choice("kind", kind, KINDS)
+    first, second = as_pair(x, y, x_lengths, y_lengths)
+    inputs = (first.points, second.points, first.lengths, second.lengths)
+    if wants_grad(x, y):
+        values = _chamfer(*inputs, kind == "l1")
+    else:
+        dist1, _, dist2, _ = backend.nn_distance(*inputs)
+        values = backend.chamfer_distance(*inputs, dist1, dist2, kind == "l1")
+    return reduced(values, reduction, first)
+
+
+def density_aware_chamfer(
+    x: Tensor,
+    y: Tensor,
+    *,
+    alpha: float = 1000.0,
+    count_power: float = 1.0,
+    reduction: str = "mean",
+    x_lengths: Tensor | None = None,
+    y_lengths: Tensor | None = None,
+) -> Tensor:
+    """The density-aware chamfer distance (Wu et al., 2021), which also penalises uneven clouds.
+
+    A point at squared distance d from a neighbour that n points share costs
+    `1 - exp(-alpha * d) * ratio / (n ** count_power + 1e-6)`, where `ratio` is its cloud's size
+    over the other's. Costs are averaged over each cloud, then over the two. The other arguments
+    are as for `chamfer_distance`.
+    """
+    alpha, count_power = as_number("alpha", alpha, 0), as_number("count_power", count_power, 0)
+    first, second = as_pair(x, y, x_lengths, y_lengths)
+    dist1, idx1, dist2, idx2 = nearest_points(first, second)
+
+    def mean_reward(distances: Tensor, indices: Tensor, other: Clouds) -> Tensor:
+        slots = indices + 1  # slot 0 takes the points without a neighbour
+        tally = indices.new_zeros(indices.shape[0], other.points.shape[1] + 1)
+        shared = tally.scatter_add(1, slots, torch.ones_like(slots)).gather(1, slots)
+        weights = (indices >= 0) / (shared.to(distances.dtype) ** count_power + 1e-6)
+        return (torch.exp(-alpha * distances) * weights).sum(1) / other.counts().clamp(min=1)
+
+    values = 1 - (mean_reward(dist1, idx1, second) + mean_reward(dist2, idx2, first)) / 2
+    empty = (first.counts() == 0) | (second.counts() == 0)
+    return reduced(values.masked_fill(empty, math.inf), reduction, first)
+
+
+def nearest_points(x: Clouds, y: Clouds) -> NearestPoints:
+    search = _nn_distance if wants_grad(x.points, y.points) else backend.nn_distance
+    return NearestPoints(*search(x.points, y.points, x.lengths, y.lengths))
+
+
+def _gradients(ctx: Any, grad1: Tensor, grad2: Tensor, euclidean: bool) -> tuple[Tensor, Tensor]:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "nn_distance and the chamfer losses have no second derivative, so they cannot be "
+            "differentiated with create_graph=True; the distances of knn(x, y, 1) can"
+        )
+    return backend.nn_distance_backward(*ctx.saved_tensors, grad1, grad2, euclidean)  # type: ignore[call-arg]
+
+
+class _NnDistance:
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        nearest = backend.nn_distance(x, y, x_lengths, y_lengths)
+        ctx.save_for_backward(x, y, x_lengths, y_lengths, *nearest)
+        ctx.mark_non_differentiable(nearest[1], nearest[3])
+        return nearest
+
+    @staticmethod
+    def backward(ctx: Any, grad1: Tensor, _1: Any, grad2: Tensor, _2: Any) -> tuple[Any, ...]:
+        return *_gradients(ctx, grad1, grad2, False), None, None
+
+
+class _Chamfer:
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        y: Tensor,
+        x_lengths: Tensor | None,
+        y_lengths: Tensor | None,
+        euclidean: bool,
+    ) -> Tensor:
+        dist1, idx1, dist2, idx2 = backend.nn_distance(x, y, x_lengths, y_lengths)
+        ctx.save_for_backward(x, y, x_lengths, y_lengths, dist1, idx1, dist2, idx2)
+        ctx.euclidean = euclidean
+        return backend.chamfer_distance(x, y, x_lengths, y_lengths, dist1, dist2, euclidean)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        grad = grad.contiguous()
+        return *_gradients(ctx, grad, grad, ctx.euclidean), None, None, None
+
+
+_nn_distance = amp_function(_NnDistance)
+_chamfer = amp_function(_Chamfer)
