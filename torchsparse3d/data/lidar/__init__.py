@@ -1,7 +1,20 @@
 """LiDAR data sets, augmentation and simulated scenes."""
 
 from .augment import augment_scan
+from .calibration import KittiCalibration
+from .kitti import Kitti
+from .kitti_writer import write_kitti_labels, write_kitti_results
+from .pasting import ObjectBank
 from .semantic_kitti import SemanticKitti
 from .simulated import SimulatedStreets
 
-__all__ = ["SemanticKitti", "SimulatedStreets", "augment_scan"]
+__all__ = [
+    "Kitti",
+    "KittiCalibration",
+    "ObjectBank",
+    "SemanticKitti",
+    "SimulatedStreets",
+    "augment_scan",
+    "write_kitti_labels",
+    "write_kitti_results",
+]

@@ -15,10 +15,14 @@ class AugmentedScan(NamedTuple):
     boxes: Tensor
 
 
-def check_scan(points: Tensor, boxes: Tensor) -> None:
+def check_points(points: Tensor) -> None:
     check_tensor("points", points, ("P", "C"), (torch.float32, torch.float64))
     if points.shape[1] < 3:
         raise ValueError(f"points must start with x, y and z, got shape {list(points.shape)}")
+
+
+def check_scan(points: Tensor, boxes: Tensor) -> None:
+    check_points(points)
     check_tensor("boxes", boxes, ("M", 7), (torch.float32, torch.float64))
     check_same_device(points=points, boxes=boxes)
 

@@ -1,0 +1,111 @@
+"""Writes LiDAR boxes as KITTI's result and label files."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._checks import INTEGERS, check_tensor
+from ...nn import functional as F
+from .calibration import KittiCalibration, as_array, transformed, wrapped
+from .kitti import CLASS_NAMES
+
+_NEAREST_DEPTH = 0.05  # a corner behind the camera is moved here, or it would project mirrored
+
+
+def write_kitti_results(
+    path: str | os.PathLike[str],
+    boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor,
+    calibration: KittiCalibration,
+    *,
+    class_names: Sequence[str] = CLASS_NAMES,
+) -> None:
+    """A frame's detections, for `kitti_ap` or KITTI's server. With none, the file is empty.
+
+    `boxes` `[R, 7]` are in the LiDAR frame. One that is wholly outside the image gets an empty
+    image box, so the benchmark ignores it.
+    """
+    names, fields, _ = _camera_fields(boxes, classes, calibration, class_names)
+    check_tensor("scores", scores, (len(names),))
+    _check_finite("scores", as_array(scores)[:, None])
+    # Rounding would make ties of close scores, and ties change AP.
+    rows = zip(names, fields, scores.float().tolist())
+    _write(path, [f"{name} -1 -1 {text} {score:.9g}" for name, text, score in rows])
+
+
+def write_kitti_labels(
+    path: str | os.PathLike[str],
+    boxes: Tensor,
+    classes: Tensor,
+    calibration: KittiCalibration,
+    *,
+    occlusion: Tensor | None = None,
+    class_names: Sequence[str] = CLASS_NAMES,
+) -> None:
+    """One frame's true boxes, so that `kitti_ap` can score other data by KITTI's rules.
+
+    `occlusion` `[M]` runs from 0 (fully visible, the default) to 3. Truncation is the share of a
+    box's projection that lies outside the image.
+    """
+    names, fields, truncation = _camera_fields(boxes, classes, calibration, class_names)
+    occlusion = torch.zeros_like(classes) if occlusion is None else occlusion
+    check_tensor("occlusion", occlusion, (len(names),), INTEGERS)
+    rows = zip(names, truncation, occlusion.tolist(), fields)
+    _write(path, [f"{name} {cut:.2f} {hidden} {text}" for name, cut, hidden, text in rows])
+
+
+def _camera_fields(
+    boxes: Tensor, classes: Tensor, calibration: KittiCalibration, class_names: Sequence[str]
+) -> tuple[list[str], list[str], np.ndarray]:
+    """Each box's class name, its fields from alpha to rotation_y, and its truncation."""
+    check_tensor("boxes", boxes, ("R", 7))
+    check_tensor("classes", classes, (len(boxes),), INTEGERS)
+    for row, number in enumerate(classes.tolist()):
+        if not 0 <= number < len(class_names):
+            raise ValueError(
+                f"classes[{row}] must be from 0 to {len(class_names) - 1}, got {number}"
+            )
+    if any(len(name.split()) != 1 for name in class_names):
+        raise ValueError(f"class_names must be single words, got {class_names!r}")
+    values = as_array(boxes)
+    _check_finite("boxes", values)
+    x, y, z, length, width, height, heading = values.T
+    bottom = transformed(calibration.lidar_to_camera, np.column_stack([x, y, z - height / 2]))
+    rotation = wrapped(-heading - math.pi / 2)
+
+    corners = transformed(
+        calibration.lidar_to_camera, F.box_corners(torch.from_numpy(values)).numpy()
+    )
+    in_front = corners[..., 2].max(1) > _NEAREST_DEPTH
+    corners[..., 2] = corners[..., 2].clip(_NEAREST_DEPTH)
+    pixels = transformed(calibration.projection, corners)
+    pixels = pixels[..., :2] / pixels[..., 2:]
+    whole = np.stack([pixels.min(1), pixels.max(1)], 1)
+    shown = whole.clip(0, np.array(calibration.image_size) - 1)
+    whole_area, shown_area = ((ends[:, 1] - ends[:, 0]).prod(1) for ends in (whole, shown))
+    visible = in_front & (shown_area > 0)
+    image_boxes = np.where(visible[:, None], shown.reshape(-1, 4), 0)
+
+    alpha = wrapped(rotation - np.arctan2(-y, x))
+    table = np.column_stack([alpha, image_boxes, height, width, length, bottom, rotation])
+    return (
+        [class_names[number] for number in classes.tolist()],
+        [" ".join(f"{value:.4f}" for value in row) for row in table.tolist()],
+        1 - visible * shown_area / whole_area.clip(1e-9),
+    )
+
+
+def _check_finite(name: str, rows: np.ndarray) -> None:
+    for row in np.flatnonzero(~np.isfinite(rows).all(1))[:1]:
+        raise ValueError(f"{name}[{row}] must be finite, got {rows[row].tolist()}")
+
+
+def _write(path: str | os.PathLike[str], lines: list[str]) -> None:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(line + "\n" for line in lines), encoding="utf-8")
