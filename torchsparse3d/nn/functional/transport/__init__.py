@@ -1,3 +1,5 @@
 """The earth mover's distance."""
 
-__all__: list[str] = []
+from .earth_mover import EarthMoverMatching, earth_mover_distance
+
+__all__ = ["EarthMoverMatching", "earth_mover_distance"]
