@@ -34,7 +34,7 @@ class Engine(NamedTuple):
 
 
 def make_network(name: str, sample: Voxels) -> nn.Module:
-    """Random weights, with the running statistics of one real batch so that activations keep scale."""
+    """Random weights, with the running statistics of a real batch, so activations keep scale."""
     torch.manual_seed(0)
     model = ts3.models.MinkUNet(4, CLASSES) if name == "MinkUNet" else ts3.models.SecondBackbone(4)
     for layer in model.modules():
@@ -86,14 +86,12 @@ def gpu_cases(data: Path, peer: bool) -> Iterator[tuple[dict[str, Any], dict[str
         training = mode == "training"
         if not training:
             model, batches = model.half().eval(), [b.to(torch.float16) for b in batches]
-        engines = {"eager": Engine(model, Voxels.ours)}
-        if hasattr(ts3, "capture"):
-            with (
-                torch.autocast("cuda", torch.float16, enabled=training),
-                torch.set_grad_enabled(training),
-            ):
-                captured = ts3.capture(copy.deepcopy(model), [b.ours() for b in batches])
-            engines["captured"] = Engine(captured, Voxels.ours)
+        with (
+            torch.autocast("cuda", torch.float16, enabled=training),
+            torch.set_grad_enabled(training),
+        ):
+            captured = ts3.capture(copy.deepcopy(model), [batch.ours() for batch in batches])
+        engines = {"eager": Engine(model, Voxels.ours), "captured": Engine(captured, Voxels.ours)}
         if peer:
             engines["spconv"] = Engine(
                 spconv_peer.network(model).train(training), spconv_peer.tensor

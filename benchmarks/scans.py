@@ -20,10 +20,14 @@ class Voxels(NamedTuple):
     coords: torch.Tensor
     shape: tuple[int, ...]
     batch_size: int
+    bounded: bool = False  # spconv always needs the shape; we take it where the network does
 
     def ours(self) -> ts3.SparseTensor:
         return ts3.SparseTensor(
-            self.feats, self.coords, spatial_shape=self.shape, batch_size=self.batch_size
+            self.feats,
+            self.coords,
+            spatial_shape=self.shape if self.bounded else None,
+            batch_size=self.batch_size,
         )
 
     def to(self, dtype: torch.dtype) -> "Voxels":
@@ -63,4 +67,4 @@ def _second_voxels(clouds: list[torch.Tensor], device: str) -> Voxels:
         for cloud in clouds
     ]
     x = ts3.sparse_collate(samples)
-    return Voxels(x.feats.to(device), x.coords.to(device), SECOND_SHAPE, len(clouds))
+    return Voxels(x.feats.to(device), x.coords.to(device), SECOND_SHAPE, len(clouds), True)

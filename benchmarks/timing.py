@@ -28,8 +28,8 @@ def wall_ms(step: Step, device: str, iterations: int, warmup: int = 3) -> float:
     return 1000 * statistics.median(times[warmup:])
 
 
-def kernel_ms(step: Step, iterations: int = 6) -> dict[str, float]:
-    """GPU time a step, by kernel. Launches stay slower after profiling, so take wall times first."""
+def _gpu_events(step: Step, iterations: int) -> list[Any]:
+    # Launches stay slower after profiling, so take wall times first.
     for iteration in range(3):
         step(iteration)
     torch.cuda.synchronize()
@@ -37,9 +37,18 @@ def kernel_ms(step: Step, iterations: int = 6) -> dict[str, float]:
         for iteration in range(iterations):
             step(iteration)
         torch.cuda.synchronize()
+    events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    return sorted(events, key=lambda event: event.time_range.start)
+
+
+def kernel_ms(step: Step, iterations: int = 6) -> dict[str, float]:
+    """GPU-busy time a step, by kernel. Where two overlap, the earlier one gets the time."""
     times: dict[str, float] = defaultdict(float)
-    for event in profile.key_averages():
-        times[event.key] += event.self_device_time_total / 1000 / iterations
+    busy_until = 0.0
+    for event in _gpu_events(step, iterations):
+        start, end = event.time_range.start, event.time_range.end
+        times[event.key] += max(end - max(start, busy_until), 0) / 1000 / iterations
+        busy_until = max(busy_until, end)
     return dict(sorted(times.items(), key=lambda item: -item[1]))
 
 

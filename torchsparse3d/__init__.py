@@ -1,6 +1,7 @@
 """Sparse 3D deep learning for PyTorch."""
 
 from . import compat, data, metrics, models, nn, pictures
+from ._capture import capture
 from ._version import __version__
 from .data.collate import sparse_collate, sparse_collate_fn
 from .tensor import SparseTensor, cat
@@ -8,6 +9,7 @@ from .tensor import SparseTensor, cat
 __all__ = [
     "SparseTensor",
     "__version__",
+    "capture",
     "cat",
     "compat",
     "data",

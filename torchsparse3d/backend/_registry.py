@@ -7,12 +7,12 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.utils._pytree import tree_map_only
 
+from .._eager import is_eager
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("torchsparse3d", "FRAGMENT")
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-_is_compiling = torch.compiler.is_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def _through_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,12 +45,7 @@ def operator(fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
         def call(*args: Any) -> Any:
             # The dispatcher costs more host time than most of these kernels take.
             first = args[0]
-            if (
-                not _is_compiling()
-                and type(first) in _PLAIN_TENSORS
-                and (first.is_cuda or first.is_cpu)
-                and not _dispatch_modes()
-            ):
+            if is_eager() and type(first) in _PLAIN_TENSORS and (first.is_cuda or first.is_cpu):
                 return function(*args)
             return overload(*args)
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._native import kernels
+from ._native import cpu, cuda
 from ._precision import accumulator_dtype
+from ._workspace import run_with_workspace
 
 
 class Statistics(NamedTuple):
@@ -24,9 +25,11 @@ class Statistics(NamedTuple):
     from_batch: bool
 
 
-def _workspace(x: Tensor) -> Tensor | None:
-    size = kernels(x).batch_norm_workspace_bytes(x.shape[1])
-    return x.new_empty(size, dtype=torch.uint8) if size else None
+def _run(name: str, x: Tensor, *others: object) -> None:
+    if x.is_cuda:
+        run_with_workspace(getattr(cuda, name), x, *others)
+    else:
+        getattr(cpu, name)(x, *others)
 
 
 def batch_norm(
@@ -41,30 +44,31 @@ def batch_norm(
     """The output, and the per-channel values that the gradient needs."""
     out = torch.empty_like(x)
     saved = x.new_empty(4, x.shape[1], dtype=accumulator_dtype(x.dtype))
-    kernels(x).batch_norm(
-        x, count, gamma, beta, *statistics, residual, relu, out, saved, _workspace(x)
-    )
+    _run("batch_norm", x, count, gamma, beta, *statistics, residual, relu, out, saved)
     return out, saved
 
 
 def batch_norm_grad(
     out_grad: Tensor,
     x: Tensor,
-    out: Tensor | None,
+    gate: Tensor | None,
     count: Tensor | None,
     saved: Tensor,
     from_batch: bool,
     relu: bool,
     gamma: Tensor | None,
     beta: Tensor | None,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
-    """Gradients of x, gamma, beta and the residual. `out` is given if a ReLU followed a residual."""
-    x_grad = torch.empty_like(x)
-    gated = None if out is None else torch.empty_like(x)
+    x_grad: Tensor,
+    out: Tensor | None,
+) -> tuple[Tensor | None, Tensor | None, Tensor]:
+    """Fills `x_grad`, which may be `out_grad`. Returns the gradients of gamma, beta and a residual.
+
+    `gate` is the forward output, given if a ReLU followed a residual. `out`, for a layer with no
+    residual, gets the forward output once more.
+    """
+    gated = None if gate is None else torch.empty_like(x)
     gamma_grad = None if gamma is None else torch.empty_like(gamma)
     beta_grad = None if beta is None else torch.empty_like(beta)
-    results = (x_grad, gated, gamma_grad, beta_grad)
-    kernels(x).batch_norm_grad(
-        out_grad, x, out, count, saved, from_batch, relu, *results, _workspace(x)
-    )
-    return x_grad, gamma_grad, beta_grad, out_grad if gated is None else gated
+    results = (x_grad, gated, gamma_grad, beta_grad, out)
+    _run("batch_norm_grad", out_grad, x, gate, count, saved, from_batch, relu, *results)
+    return gamma_grad, beta_grad, out_grad if gated is None else gated

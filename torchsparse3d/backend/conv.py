@@ -8,12 +8,11 @@ from torch import Tensor
 from ._native import cpu, cuda
 from ._precision import widened
 from ._registry import operator
+from ._workspace import run_with_workspace
 
 
-def _allows_tf32(x: Tensor) -> bool:
-    """Whether torch's own convolution would use TF32 here."""
-    if x.dtype != torch.float32:
-        return False
+def convolutions_use_tf32() -> bool:
+    """Whether torch's own float32 convolution would."""
     cudnn: Any = torch.backends.cudnn
     setting = cudnn.conv if cudnn.enabled else torch.backends.cuda.matmul
     return bool(setting.fp32_precision == "tf32")
@@ -66,11 +65,11 @@ def conv(
         residual = residual.contiguous()
     x, weight = x.contiguous(), weight.contiguous()
     out = _empty_output(x, weight, table, rows, groups, transposed)
-    problem = (x, weight, table, groups, transposed, mirrored, _allows_tf32(x))
-    workspace = table.new_empty(
-        cuda.conv_workspace_bytes(x, weight, rows, groups, transposed, problem[-1])
+    tf32 = x.dtype == torch.float32 and convolutions_use_tf32()
+    problem = (x, weight, table, groups, transposed, mirrored, tf32)
+    run_with_workspace(
+        cuda.conv, *problem, bias, gamma, beta, mean, variance, epsilon, residual, relu, out
     )
-    cuda.conv(*problem, bias, gamma, beta, mean, variance, epsilon, residual, relu, out, workspace)
     return out
 
 
@@ -96,7 +95,7 @@ def conv_weight_grad(
         cpu.conv_weight_grad(x, widened(out_grad), table, groups, transposed, grad)
         return grad.to(dtype)
     grad = x.new_empty(shape, dtype=dtype)
-    problem = (x.contiguous(), out_grad.contiguous(), table, groups, transposed, _allows_tf32(x))
-    workspace = table.new_empty(cuda.conv_weight_grad(*problem, grad, None))
-    cuda.conv_weight_grad(*problem, grad, workspace)
+    tf32 = x.dtype == torch.float32 and convolutions_use_tf32()
+    operands = (x.contiguous(), out_grad.contiguous())
+    run_with_workspace(cuda.conv_weight_grad, *operands, table, groups, transposed, tf32, grad)
     return grad

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._eager import never_compiled
 from .coordinate_set import CoordinateSet
 from .sites import distinct_sites
 
@@ -14,7 +15,7 @@ def check_same_level(a: CoordinateSet, b: CoordinateSet) -> None:
         raise ValueError(f"the tensors have different strides: {a.stride} and {b.stride}")
 
 
-@torch.compiler.disable
+@never_compiled
 def matching_rows(a: CoordinateSet, b: CoordinateSet) -> Tensor | None:
     """For each row of a, the row of b with its coordinate. None if the sets differ."""
     a.require_exact_rows("combining tensors of different voxel sets")
@@ -25,7 +26,7 @@ def matching_rows(a: CoordinateSet, b: CoordinateSet) -> Tensor | None:
     return rows if bool((rows >= 0).all()) else None
 
 
-@torch.compiler.disable
+@never_compiled
 def union(a: CoordinateSet, b: CoordinateSet) -> CoordinateSet:
     """The sorted union, linked to a's finer set."""
     b.sites.index()

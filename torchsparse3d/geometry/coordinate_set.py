@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._checks import Triple
+from .._eager import never_compiled
 from .kernel_map import KernelMap
 from .sites import Sites
 from .window import Window
@@ -78,6 +79,8 @@ class CoordinateSet:
         if self._shown is None:
             with torch.inference_mode(False):  # inference tensors do not count their edits
                 copy = self.sites.coords.to(self.device, copy=True)
+                if (used := self.used_rows()) is not None:
+                    copy *= used[:, None]  # so that indexing by them stays in bounds
             self._shown = (copy, copy._version)
         return self._shown[0]
 
@@ -189,7 +192,7 @@ class CoordinateSet:
         out = None if cached is None else cached()
         return self._derive(*key) if out is None else out
 
-    @torch.compiler.disable
+    @never_compiled
     def _derive(self, window: Window, transposed: bool, output_padding: Triple) -> "CoordinateSet":
         shape = self.spatial_shape
         if shape is not None:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._eager import never_compiled
 from ..backend import index as native
 from .sites import Sites
-from .window import POINTWISE, Window
+from .window import Window
 
 
 class Table(NamedTuple):
@@ -45,25 +46,30 @@ class KernelMap(NamedTuple):
         )
         return table.t().to(torch.int64, memory_format=torch.contiguous_format)
 
-    @torch.compiler.disable
+    @never_compiled
     def _build_table(self) -> Table:
         inputs, outputs, window, transposed = self
-        cache = outputs.tables_toward(inputs)
         index = inputs.index()
         outputs.index()
-        if inputs is outputs and window == POINTWISE:
-            entries = native.identity_table(outputs.coords, outputs.count)
-            cache[window, False] = cache[window, True] = Table(entries, False, _stream_of(entries))
-        elif inputs is outputs and window.is_symmetric():
-            entries = native.conv_table(outputs.coords, outputs.count, window.flat(), True, index)
-            stream = _stream_of(entries)
-            cache[window, False] = Table(entries, False, stream)
-            cache[window, True] = Table(entries, True, stream)
-        else:
-            entries = native.conv_table(
-                outputs.coords, outputs.count, window.flat(), not transposed, index
+        both_ways = inputs is outputs and window.is_symmetric()
+        is_identity = both_ways and window.kernel == (1, 1, 1)
+
+        def build() -> Tensor:
+            if is_identity:
+                return native.identity_table(outputs.coords, outputs.count)
+            toward_fine = both_ways or not transposed
+            return native.conv_table(
+                outputs.coords, outputs.count, window.flat(), toward_fine, index
             )
-            cache[window, transposed] = Table(entries, False, _stream_of(entries))
+
+        budget = outputs.budget or inputs.budget
+        entries = build() if budget is None else budget.build_table(build)
+        cache, stream = outputs.tables_toward(inputs), _stream_of(entries)
+        if both_ways:
+            cache[window, False] = Table(entries, False, stream)
+            cache[window, True] = Table(entries, not is_identity, stream)
+        else:
+            cache[window, transposed] = Table(entries, False, stream)
         return cache[window, transposed]
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._checks import Triple, check_fits_in_memory
+from .._eager import never_compiled
 from ..backend import index as native
 from ..backend.index import Header, Index, Status
 from .budget import Budget
@@ -74,14 +75,15 @@ class Sites:
         self.index()
         return distinct_sites(self.coords, window, toward_fine, clip, self.count, self.budget)
 
-    @torch.compiler.disable
+    @never_compiled
     def _build_index(self) -> Index:
         rows = self.coords.shape[0]
         arguments = (self.coords, self.count, _POINTWISE, True, _NO_CLIP)
         if self.count is not None and self.budget is not None:
-            index = native.build_index(*arguments, 2 * _NODES_PER_VOXEL * rows, None)
-            self.budget.watch(index)
-            return index
+            nodes = 2 * _NODES_PER_VOXEL * rows
+            return self.budget.build_index(
+                lambda: (native.build_index(*arguments, nodes, None), None)
+            )[0]
         nodes = _NODES_PER_VOXEL * rows
         while True:
             index = native.build_index(*arguments, nodes, None)
@@ -98,7 +100,7 @@ class Sites:
         return index
 
 
-@torch.compiler.disable
+@never_compiled
 def distinct_sites(
     coords: Tensor,
     window: Window = POINTWISE,
@@ -107,20 +109,23 @@ def distinct_sites(
     count: Tensor | None = None,
     budget: Budget | None = None,
 ) -> Sites:
-    """The distinct sites that a window reaches from `coords`, sorted. Negative batches are skipped."""
+    """The sorted, distinct sites that a window reaches. Rows of negative batch are skipped."""
     arguments = (coords, count, window.flat(), toward_fine, clip or _NO_CLIP)
     if count is not None and budget is not None:
-        rows = budget.next_capacity()
-        out = coords.new_empty(rows, 4)
-        index = native.build_index(*arguments, 2 * _NODES_PER_VOXEL * rows, out)
-        budget.watch(index)
+        capacity = budget.next_capacity()
+
+        def build() -> tuple[Index, Tensor]:
+            out = coords.new_empty(capacity, 4)
+            return native.build_index(*arguments, 2 * _NODES_PER_VOXEL * capacity, out), out
+
+        index, out = budget.build_index(build)
         return Sites(out, count=index.device_count(), budget=budget, index=index)
 
     most = coords.shape[0] * window.fan_out(toward_fine)
     if toward_fine and clip is None and most > _MOST_ROWS:
         raise ValueError(f"this layer could make {most:,} voxels; the limit is {_MOST_ROWS:,}")
     rows = min(most, coords.shape[0] * (8 if toward_fine else 2), _MOST_ROWS)
-    nodes = _NODES_PER_VOXEL * min(rows, coords.shape[0] * 3 // 2)
+    nodes = 2 * (rows if toward_fine else coords.shape[0])
     while True:
         check_fits_in_memory("this layer's voxels", 16 * (rows + nodes), coords.device)
         out = coords.new_empty(rows, 4)
@@ -134,7 +139,7 @@ def distinct_sites(
             break
     _raise_for_status(header)
     if budget is not None:
-        budget.note(header.distinct)
+        budget.sizes.append(header.distinct)
     return Sites(out[: header.distinct], budget=budget, index=index)
 
 

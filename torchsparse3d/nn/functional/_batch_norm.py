@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._eager import is_eager
 from ...backend import batch_norm as native
 from ...backend.batch_norm import Statistics
 from ._amp import wants_grad
@@ -35,7 +36,7 @@ def batch_norm(
 
 
 def _has_kernel(feats: Tensor, gamma: Tensor | None, statistics: Statistics) -> bool:
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if not is_eager():
         return False
     held = gamma if gamma is not None else statistics.mean
     return feats.is_cuda or (feats.is_cpu and (held is None or held.element_size() > 2))
@@ -82,8 +83,11 @@ class _BatchNorm(torch.autograd.Function):
         if torch.is_grad_enabled():
             grads = _differentiable_grads(grad, feats, gate, saved, gamma, from_batch, relu)
         else:
-            grads = native.batch_norm_grad(
-                grad.contiguous(), feats, gate, count, saved, from_batch, relu, gamma, beta
+            feats_grad = torch.empty_like(feats)
+            norm = (count, saved, from_batch, relu, gamma, beta)
+            grads = (
+                feats_grad,
+                *native.batch_norm_grad(grad.contiguous(), feats, gate, *norm, feats_grad, None),
             )
         needed = [g if need else None for g, need in zip(grads, ctx.needs_input_grad)]
         return (*needed, None, None, None)
@@ -97,7 +101,7 @@ def _differentiable_grads(
     gamma: Tensor | None,
     from_batch: bool,
     relu: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
+) -> tuple[Tensor | None, ...]:
     """The kernel's gradients in torch ops, for a backward pass that is itself differentiated."""
     mean, inverse, scale, beta = saved
     grad, feats = grad.to(saved.dtype), feats.to(saved.dtype)

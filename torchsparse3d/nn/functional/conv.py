@@ -58,8 +58,9 @@ class ConvSettings(NamedTuple):
                 )
         elif self.off_centre:
             raise ValueError(
-                f"a layer that keeps its input's voxels needs padding {self.window.centred_padding()}"
-                f", got {self.window.padding}; use generative=True or target= for another"
+                f"a layer that keeps its input's voxels needs padding "
+                f"{self.window.centred_padding()}, got {self.window.padding}; use generative=True "
+                "or target= for another"
             )
         return voxels.through(
             self.window, self.transposed, self.generative, self.output_padding, wanted
@@ -121,6 +122,14 @@ def conv_input(
     feats: Tensor, weight: Tensor, bias: Tensor | None, settings: ConvSettings
 ) -> Tensor:
     """Checks the operands against each other, and casts the features if autocast is on."""
+    dtype = check_conv(feats, feats.shape[1], weight, bias, settings)[1]
+    return feats if feats.dtype == dtype else feats.to(dtype)
+
+
+def check_conv(
+    like: Tensor, channels: int, weight: Tensor, bias: Tensor | None, settings: ConvSettings
+) -> tuple[int, torch.dtype]:
+    """The output's channels and dtype, for an input with the device and dtype of `like`."""
     shape, groups = weight.shape, settings.groups
     if shape[2:] != settings.window.kernel or shape[0] % groups or not shape[0] * shape[1]:
         raise ValueError(
@@ -130,24 +139,26 @@ def conv_input(
     inputs, outputs = shape[1] * groups, shape[0]
     if settings.transposed:
         inputs, outputs = outputs, inputs
-    if feats.shape[1] != inputs:
+    if channels != inputs:
         raise ValueError(
-            f"x has {feats.shape[1]} channels, but weight of shape {list(shape)} with "
+            f"x has {channels} channels, but weight of shape {list(shape)} with "
             f"groups={groups} takes {inputs}"
         )
-    if bias is not None or weight.device != feats.device:
+    if bias is not None or weight.device != like.device:
         if bias is not None:
             check_tensor("bias", bias, (outputs,))
-        check_same_device(x=feats, weight=weight, bias=bias)
-    if feats.dtype not in FLOATS:
-        raise TypeError(f"x must have floating-point features, got dtype {feats.dtype}")
-    dtype = autocast_dtype(feats)
-    if dtype is not None and weight.dtype != torch.float64:
-        return feats if feats.dtype == dtype else feats.to(dtype)
-    for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and tensor.dtype != feats.dtype:
-            raise TypeError(f"{name} has dtype {tensor.dtype}, but x has {feats.dtype}")
-    return feats
+        check_same_device(x=like, weight=weight, bias=bias)
+    dtype = like.dtype
+    if dtype not in FLOATS:
+        raise TypeError(f"x must have floating-point features, got dtype {dtype}")
+    cast = autocast_dtype(like)
+    if cast is not None and weight.dtype != torch.float64:
+        return outputs, cast
+    if weight.dtype != dtype:
+        raise TypeError(f"weight has dtype {weight.dtype}, but x has {dtype}")
+    if bias is not None and bias.dtype != dtype:
+        raise TypeError(f"bias has dtype {bias.dtype}, but x has {dtype}")
+    return outputs, dtype
 
 
 def convolve(
@@ -195,33 +206,32 @@ class _Convolve(torch.autograd.Function):
         feats, weight = ctx.saved_tensors
         kernel_map, groups, bias_dtype = ctx.layer
         needs_feats, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        feats_grad = weight_grad = bias_grad = None
+        grads: list[Tensor | None] = [None] * 5
         grad = grad.contiguous()
         if needs_weight:
-            arguments = (feats, grad, weight.shape, weight.dtype, kernel_map, groups)
-            compute = _WeightGrad.apply if wants_grad(feats, grad) else _weight_grad
-            weight_grad = compute(*arguments)
+            compute = _WeightGrad.apply if wants_grad(feats, grad) else weight_grad
+            grads[1] = compute(feats, grad, weight.detach(), kernel_map, groups)
         if needs_feats:
-            feats_grad = convolve(grad, weight, None, kernel_map.reversed(), groups)
+            grads[0] = convolve(grad, weight, None, kernel_map.reversed(), groups)
         if needs_bias:
-            count = kernel_map.outputs.count
-            if count is not None:
-                grad = grad.where((torch.arange(len(grad), device=grad.device) < count)[:, None], 0)
-            bias_grad = grad.sum(0, dtype=accumulator_dtype(grad.dtype)).to(bias_dtype)
-        return feats_grad, weight_grad, bias_grad, None, None
+            grads[2] = bias_grad(grad, kernel_map, bias_dtype)
+        return tuple(grads)
 
 
-def _weight_grad(
-    feats: Tensor,
-    grad: Tensor,
-    shape: torch.Size,
-    dtype: torch.dtype,
-    kernel_map: KernelMap,
-    groups: int,
+def bias_grad(grad: Tensor, kernel_map: KernelMap, dtype: torch.dtype) -> Tensor:
+    count = kernel_map.outputs.count
+    if count is not None:
+        grad = grad.where((torch.arange(len(grad), device=grad.device) < count)[:, None], 0)
+    return grad.sum(0, dtype=accumulator_dtype(grad.dtype)).to(dtype)
+
+
+def weight_grad(
+    feats: Tensor, grad: Tensor, like: Tensor, kernel_map: KernelMap, groups: int
 ) -> Tensor:
+    """In the shape and dtype of `like`."""
     entries, mirrored, _ = kernel_map.table()
     result = conv_weight_grad(
-        feats, grad, entries, list(shape), dtype, groups, kernel_map.transposed
+        feats, grad, entries, list(like.shape), like.dtype, groups, kernel_map.transposed
     )
     return result.flip(2, 3, 4) if mirrored else result
 
@@ -230,8 +240,8 @@ class _WeightGrad(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, feats: Tensor, grad: Tensor, *layer: Any) -> Tensor:
         ctx.save_for_backward(feats, grad)
-        ctx.layer = layer[2:]
-        return _weight_grad(feats, grad, *layer)
+        ctx.layer = layer[1:]
+        return weight_grad(feats, grad, *layer)
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
@@ -242,4 +252,4 @@ class _WeightGrad(torch.autograd.Function):
             feats_grad = convolve(grad, weight, None, kernel_map.reversed(), groups)
         if ctx.needs_input_grad[1]:
             grad_grad = convolve(feats, weight, None, kernel_map, groups)
-        return feats_grad, grad_grad, None, None, None, None
+        return feats_grad, grad_grad, None, None, None

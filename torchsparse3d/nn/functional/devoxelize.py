@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._checks import INTEGERS, Length3, check_choice, check_same_device, check_tensor
+from ..._eager import never_compiled
 from ...geometry import POINTWISE, CoordinateSet
 from ...tensor import SparseTensor, voxels_of
 from ._grid import Grid, check_points, int32_queries
@@ -14,7 +15,7 @@ from ._links import Links
 _CORNERS = POINTWISE._replace(kernel=(2, 2, 2))
 
 
-@torch.compiler.disable
+@never_compiled
 def devoxelize(
     x: SparseTensor,
     points: Tensor,
@@ -62,7 +63,7 @@ def voxel_centers(
     return ((cells + 0.5) * size + low).to(dtype).to(x.device)
 
 
-@torch.compiler.disable
+@never_compiled
 def lookup(x: SparseTensor, coords: Tensor) -> Tensor:
     """int64 `[Q]`: the row of x that holds each of `coords` `[Q, 4]`, or -1."""
     voxels = voxels_of(x)

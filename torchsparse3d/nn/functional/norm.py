@@ -15,7 +15,7 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> SparseTensor:
-    """Normalises each group of channels over the voxels of each sample; `weight` and `bias` are `[C]`."""
+    """Normalises each group of channels over each sample. `weight` and `bias` are `[C]`."""
     voxels = voxels_of(x)
     check_tensor("x.feats", x.feats, ("N", "C"))
     channels = x.feats.shape[1]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._checks import Size3, check_tensor
+from ..._eager import never_compiled
 from ...geometry import CoordinateSet, Window
 from ...tensor import SparseTensor, on_voxels, voxels_of
 from ._links import Links
@@ -51,7 +52,7 @@ def global_max_pool(x: SparseTensor) -> Tensor:
     return sample_links(_floating_voxels(x), mean=False).scatter_max(x.feats)
 
 
-@torch.compiler.disable
+@never_compiled
 def sample_links(voxels: CoordinateSet, mean: bool) -> Links:
     """Links each row to its sample."""
     voxels.sites.index()
@@ -69,7 +70,7 @@ def _floating_voxels(x: SparseTensor) -> CoordinateSet:
     return voxels
 
 
-@torch.compiler.disable
+@never_compiled
 def _windows(
     x: SparseTensor,
     kernel_size: Size3,

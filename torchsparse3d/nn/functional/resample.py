@@ -11,6 +11,7 @@ from ..._checks import (
     check_same_device,
     check_tensor,
 )
+from ..._eager import never_compiled
 from ...geometry import Sites, Window
 from ...tensor import SparseTensor, on_voxels, voxels_of
 from ._grid import Grid
@@ -19,7 +20,7 @@ from .conv import ConvSettings
 from .devoxelize import trilinear_links
 
 
-@torch.compiler.disable
+@never_compiled
 def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
     """The rows of x where `keep`, bool `[N]`, is set. The link to the finer level stays."""
     voxels = voxels_of(x)
@@ -33,7 +34,7 @@ def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
     return on_voxels(x.feats.index_select(0, rows.to(x.device)), kept)
 
 
-@torch.compiler.disable
+@never_compiled
 def upsample(
     x: SparseTensor,
     scale_factor: Size3 = 2,

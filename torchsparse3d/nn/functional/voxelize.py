@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._checks import Length3, as_int, check_choice, check_same_device, check_tensor
+from ..._eager import never_compiled
 from ...geometry import CoordinateSet, Sites
 from ...geometry.coordinate_set import UNIT
 from ...geometry.sites import distinct_sites
@@ -20,7 +21,7 @@ class Voxelized(NamedTuple):
     point_to_voxel: Tensor
 
 
-@torch.compiler.disable
+@never_compiled
 def voxelize(
     points: Tensor,
     feats: Tensor,

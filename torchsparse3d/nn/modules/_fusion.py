@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from ..._eager import is_eager
 from ...geometry import CoordinateSet, KernelMap
 from ...tensor import SparseTensor, feats_in_order_of, on_voxels, voxels_of
-from ..functional._amp import wants_grad
-from ..functional.conv import NO_EPILOGUE, conv_input, convolve, convolve_and_finish
+from ..functional._amp import autocast_dtype, wants_grad
+from ..functional._chain import Link, run_chain
+from ..functional.conv import NO_EPILOGUE, check_conv, conv_input, convolve, convolve_and_finish
 from ._hooks import is_plain
 from .conv import Conv3d
-from .norm import BatchNorm, checked_tensors, normalize
+from .norm import BatchNorm, checked_tensors, normalize, statistics_of
 from .rowwise import ReLU
 
 
@@ -46,6 +49,57 @@ def find_block(layers: Sequence[Any], start: int) -> Block | None:
     return Block(conv, norm, relu, end + relu)
 
 
+def run_blocks(
+    blocks: Sequence[Block], x: SparseTensor, shortcut: SparseTensor | None = None
+) -> SparseTensor:
+    """Consecutive blocks, each with a convolution and a norm. `shortcut` joins the last."""
+    feats = x._feats
+    if torch.is_grad_enabled() and is_eager() and (feats.is_cuda or _is_wide_on_cpu(feats)):
+        return _run_as_chain(blocks, x, shortcut)
+    for block in blocks[:-1]:
+        x = run_block(block, x)
+    return run_block(blocks[-1], x, shortcut)
+
+
+def _is_wide_on_cpu(feats: Tensor) -> bool:
+    return feats.is_cpu and feats.element_size() > 2 and autocast_dtype(feats) is None
+
+
+def _run_as_chain(
+    blocks: Sequence[Any], x: SparseTensor, shortcut: SparseTensor | None
+) -> SparseTensor:
+    voxels, feats = voxels_of(x), x._feats
+    channels = feats.shape[1]
+    links, parameters = [], []
+    for conv, norm, relu, _ in blocks:
+        weight, bias, settings = conv.weight, conv.bias, conv._settings
+        channels, dtype = check_conv(feats, channels, weight, bias, settings)
+        gamma, beta, mean, variance = checked_tensors(norm, channels, feats)
+        voxels, kernel_map = settings.route(voxels, None)
+        links.append(Link(kernel_map, settings.groups, statistics_of(norm, mean, variance), relu))
+        parameters += (weight, bias, gamma, beta)
+    residual = _residual(shortcut, voxels)
+    feats = feats if feats.dtype == dtype else feats.to(dtype)
+    if residual is None or residual.dtype == dtype:
+        return on_voxels(run_chain(feats, links, parameters, residual), voxels)
+    links[-1] = links[-1]._replace(relu=False)
+    return on_voxels(
+        finish(run_chain(feats, links, parameters, None), voxels, None, residual, relu), voxels
+    )
+
+
+def whole_blocks(layers: Sequence[Any], start: int) -> list[Block]:
+    """The consecutive blocks from `start` that have both a convolution and a norm."""
+    blocks = []
+    while start < len(layers):
+        block = find_block(layers, start)
+        if block is None or block.conv is None or block.norm is None:
+            break
+        blocks.append(block)
+        start = block.end
+    return blocks
+
+
 def run_block(block: Block, x: SparseTensor, shortcut: SparseTensor | None = None) -> SparseTensor:
     """`shortcut`, on the output's voxels, is added before the ReLU."""
     conv, norm, relu, _ = block
@@ -71,7 +125,7 @@ def convolve_block(
     residual: Tensor | None,
     relu: bool,
 ) -> Tensor:
-    """One kernel if the statistics are fixed and no gradient is wanted; else one more for the rest."""
+    """One kernel if the statistics are fixed and no gradient is wanted, and two otherwise."""
     if (norm is None or not norm.training) and (residual is None or residual.dtype == feats.dtype):
         affine = NO_EPILOGUE[:5]
         if norm is not None:

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..._checks import Size3, as_triple
 from ...tensor import SparseTensor, voxels_of
-from ._fusion import find_block, is_plain_relu, run_block
+from ._fusion import find_block, is_plain_relu, run_block, run_blocks, whole_blocks
 from ._hooks import is_plain
 from .conv import Conv3d
 from .norm import BatchNorm
@@ -35,6 +35,8 @@ def _run(layers: Sequence[Any], x: Any) -> Any:
         position += 1
         if not isinstance(x, SparseTensor):
             x = layer(x)
+        elif blocks := whole_blocks(layers, position - 1):
+            x, position = run_blocks(blocks, x), blocks[-1].end
         elif (block := find_block(layers, position - 1)) is not None:
             x, position = run_block(block, x), block.end
         elif type(layer) in _ROWWISE_WITH_PARAMETERS:
@@ -94,9 +96,9 @@ class ResidualBlock(nn.Module):
     def forward(self, x: SparseTensor) -> SparseTensor:
         voxels_of(x)
         body, shortcut, relu = self.body, self.shortcut(x), self.relu
-        if is_plain(body, Sequential) and is_plain_relu(relu) and len(body) >= 2:
-            layers = list(body._modules.values())
-            last = find_block(layers, len(layers) - 2)
-            if last is not None and last.end == len(layers) and not last.relu:
-                return run_block(last._replace(relu=True), _run(layers[:-2], x), shortcut)
+        if is_plain(body, Sequential) and is_plain_relu(relu):
+            blocks = whole_blocks(list(body._modules.values()), 0)
+            if blocks and blocks[-1].end == len(body) and not blocks[-1].relu:
+                blocks[-1] = blocks[-1]._replace(relu=True)
+                return run_blocks(blocks, x, shortcut)
         return relu(body(x) + shortcut)

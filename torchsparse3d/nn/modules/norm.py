@@ -78,11 +78,25 @@ def checked_tensors(norm: Any, channels: int, feats: Tensor) -> tuple[Any, ...]:
     """A BatchNorm1d's weight, bias, running mean and running variance, if they suit the input."""
     if channels != norm.num_features:
         raise ValueError(f"x has {channels} channels, but the batch norm has {norm.num_features}")
-    tensors = (norm.weight, norm.bias, norm.running_mean, norm.running_var)
+    try:  # a tenth of the time of Module.__getattr__
+        own, running = norm._parameters, norm._buffers
+        tensors = (own["weight"], own["bias"], running["running_mean"], running["running_var"])
+    except KeyError:
+        tensors = (norm.weight, norm.bias, norm.running_mean, norm.running_var)
     held = tensors[0] if tensors[0] is not None else tensors[2]
     if held is not None and held.device != feats.device:
         raise ValueError(f"the batch norm is on device {held.device}, but x is on {feats.device}")
     return tensors
+
+
+def statistics_of(norm: Any, mean: Tensor | None, variance: Tensor | None) -> Statistics:
+    momentum = -1.0 if norm.momentum is None else norm.momentum
+    if norm.training and not norm.track_running_stats:
+        return Statistics(None, None, None, momentum, norm.eps, True)
+    from_batch = norm.training or mean is None
+    return Statistics(
+        mean, variance, norm._buffers["num_batches_tracked"], momentum, norm.eps, from_batch
+    )
 
 
 def normalize(
@@ -92,13 +106,9 @@ def normalize(
     if feats.dtype not in FLOATS:
         raise TypeError(f"x must have floating-point features, got dtype {feats.dtype}")
     gamma, beta, mean, variance = checked_tensors(norm, feats.shape[1], feats)
-    from_batch = norm.training or mean is None
-    batches = norm.num_batches_tracked
-    if norm.training and not norm.track_running_stats:
-        mean = variance = batches = None
-    momentum = -1.0 if norm.momentum is None else norm.momentum
-    statistics = Statistics(mean, variance, batches, momentum, norm.eps, from_batch)
-    return batch_norm(feats, count, gamma, beta, statistics, residual, relu)
+    return batch_norm(
+        feats, count, gamma, beta, statistics_of(norm, mean, variance), residual, relu
+    )
 
 
 class GroupNorm(nn.GroupNorm):

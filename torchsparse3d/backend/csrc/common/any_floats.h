@@ -4,6 +4,11 @@
 
 namespace ts3d {
 
+template <typename To, typename From>
+TS3D_HD To convert(From value) {
+  return To(Accumulator<From>(value));
+}
+
 // A small tensor of any floating dtype: parameters keep their own under autocast.
 struct AnyFloats {
   void* data = nullptr;
@@ -18,14 +23,22 @@ struct AnyFloats {
 
   TS3D_HD explicit operator bool() const { return data != nullptr; }
 
+  // Calls `use` with the typed pointer. Several loads under one such branch can overlap.
+  template <typename Use>
+  TS3D_HD void with_elements(Use&& use) const {
+    if (dtype == DType::Float32) return use(static_cast<const float*>(data));
+#ifdef __CUDACC__
+    if (dtype == DType::Float16) return use(static_cast<const __half*>(data));
+    if (dtype == DType::BFloat16) return use(static_cast<const __nv_bfloat16*>(data));
+#endif
+    use(static_cast<const double*>(data));
+  }
+
   template <typename T>
   TS3D_HD T get(int64_t i) const {
-    if (dtype == DType::Float32) return T(static_cast<const float*>(data)[i]);
-#ifdef __CUDACC__
-    if (dtype == DType::Float16) return T(float(static_cast<const __half*>(data)[i]));
-    if (dtype == DType::BFloat16) return T(float(static_cast<const __nv_bfloat16*>(data)[i]));
-#endif
-    return T(static_cast<const double*>(data)[i]);
+    T value;
+    with_elements([&](const auto* elements) { value = convert<T>(elements[i]); });
+    return value;
   }
 
   template <typename T>

@@ -90,13 +90,14 @@ struct NormBackward {
   const T *out_grad, *x;
   const T* out;  // tells where ReLU cut. Null without a residual: x then tells it
   T *x_grad, *residual_grad;
+  T* out_again;  // gets the forward output of a layer with no residual, or is null
   AnyFloats gamma_grad, beta_grad;
   bool from_batch, relu;
   NormStatistics<Sum> saved;
 
   NormBackward(const Array& out_grad, const Array& x, const Array& out, const Array& count,
                const Array& saved, bool from_batch, bool relu, const Array& x_grad,
-               const Array& residual_grad, const Array& gamma_grad, const Array& beta_grad)
+               const Array& residual_grad, const Array& gamma_grad, const Array& beta_grad, const Array& out_again)
       : rows(x.size(0), count),
         channels(int(x.size(1))),
         out_grad(out_grad.as<T>({rows.capacity, channels})),
@@ -104,7 +105,8 @@ struct NormBackward {
         out(out.optional<T>({rows.capacity, channels})),
         x_grad(x_grad.as<T>({rows.capacity, channels})),
         residual_grad(residual_grad.optional<T>({rows.capacity, channels})),
-        gamma_grad(gamma_grad, channels),
+        out_again(out_again.optional<T>({rows.capacity, channels})),
+ gamma_grad(gamma_grad, channels),
         beta_grad(beta_grad, channels),
         from_batch(from_batch),
         relu(relu),

@@ -38,6 +38,18 @@ struct Weight {
     if (input >= inputs || output >= outputs) return T(0);
     return values.get<T>(offset(group, input, output) + (mirrored ? taps - 1 - tap : tap));
   }
+
+  // The same for consecutive inputs.
+  template <int kCount>
+  TS3D_HD void run_at(int group, int tap, int input, int output, float (&run)[kCount]) const {
+    const int first = offset(group, input, output) + (mirrored ? taps - 1 - tap : tap);
+    const int step = transposed ? outputs * taps : taps;
+    const int present = output < outputs ? inputs - input : 0;
+    values.with_elements([&](const auto* elements) {
+      for (int i = 0; i < kCount; ++i) run[i] = convert<float>(elements[i < present ? first + i * step : 0]);
+    });
+    for (int i = 0; i < kCount; ++i) run[i] = i < present ? run[i] : 0;
+  }
 };
 
 // A bias and then a batch norm with fixed statistics, folded into out = scale * sum + shift.
@@ -58,10 +70,20 @@ struct OutputAffine {
 
   template <typename T>
   TS3D_HD void fold(int channel, T& scale, T& shift) const {
-    scale = gamma.get_or(channel, T(1));
-    if (variance) scale /= std::sqrt(variance.get<T>(channel) + T(epsilon));
-    shift = (bias.get_or(channel, T(0)) - mean.get_or(channel, T(0))) * scale +
-            beta.get_or(channel, T(0));
+    const T b = bias.get_or(channel, T(0));
+ T g, offset, m, v;
+    const DType type = gamma.dtype;
+    if (gamma && beta && mean && variance && beta.dtype == type && mean.dtype == type && variance.dtype == type) {
+      gamma.with_elements([&](const auto* elements) {
+        const auto at = [&](const AnyFloats& all) { return convert<T>(static_cast<decltype(elements)>(all.data)[channel]); };
+        g = at(gamma), offset = at(beta), m = at(mean), v = at(variance);
+      });
+    } else {
+      g = gamma.get_or(channel, T(1)), offset = beta.get_or(channel, T(0));
+      m = mean.get_or(channel, T(0)), v = variance.get_or(channel, T(1));
+    }
+    scale = variance ? g / std::sqrt(v + T(epsilon)) : g;
+    shift = (b - m) * scale + offset;
   }
 };
 

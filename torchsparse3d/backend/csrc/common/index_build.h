@@ -49,11 +49,18 @@ struct IndexBuild {
   TS3D_HD void for_each_site(int64_t row, Visit&& visit) const {
     const Voxel voxel = source[row];
     if (makes_set && voxel.at[0] < 0) return;
-    window.for_each_site(voxel, [&](int, int64_t x, int64_t y, int64_t z) {
-      const bool outside = uint64_t(x) >= uint64_t(clip[0]) || uint64_t(y) >= uint64_t(clip[1]) ||
-                           uint64_t(z) >= uint64_t(clip[2]);
-      if (clip[0] == 0 || !outside) visit(int64_t(voxel.at[0]), x, y, z);
-    });
+    const auto kept = [&](int axis, int64_t at) { return !clip[axis] || uint64_t(at) < uint64_t(clip[axis]); };
+    int64_t x = 0, y = 0;
+    window.for_each_site(
+        voxel,
+        [&](int64_t column_x, int64_t column_y) {
+          x = column_x;
+          y = column_y;
+          return kept(0, x) && kept(1, y);
+        },
+        [&](int, int64_t z) {
+          if (kept(2, z)) visit(int64_t(voxel.at[0]), x, y, z);
+        });
   }
 
   TS3D_HD void survey(int64_t row, Survey& seen) const {

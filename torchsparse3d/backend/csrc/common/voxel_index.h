@@ -84,11 +84,31 @@ class IndexReader {
 
   // The row that holds a coordinate, or -1.
   TS3D_HD int32_t find(int64_t batch, int64_t x, int64_t y, int64_t z) {
-    const int64_t at[4] = {batch, x, y, z};
-    bool inside = depth_ > 0;
-    for (int i = 0; i < 4; ++i) inside &= uint64_t(at[i] - low_[i]) <= span_[i];
-    if (!inside) return -1;
-    const uint64_t cell = key(batch, x, y, z);
+    return enter_column(batch, x, y) ? find_in_column(z) : -1;
+  }
+
+  // Calls `found(tap, row)` for each indexed voxel that a window links `voxel` to.
+  template <typename Found>
+  TS3D_HD void for_each_neighbor(const Voxel& voxel, const Window& window, Found&& found) {
+    window.for_each_site(
+        voxel, [&](int64_t x, int64_t y) { return enter_column(voxel.at[0], x, y); },
+        [&](int tap, int64_t z) {
+          const int32_t row = find_in_column(z);
+          if (row >= 0) found(tap, row);
+        });
+  }
+
+ private:
+  TS3D_HD bool holds(int axis, int64_t at) const { return uint64_t(at - low_[axis]) <= span_[axis]; }
+
+  TS3D_HD bool enter_column(int64_t batch, int64_t x, int64_t y) {
+    column_key_ = key(batch, x, y, low_[3]);
+    return (depth_ > 0) & holds(0, batch) & holds(1, x) & holds(2, y);
+  }
+
+  TS3D_HD int32_t find_in_column(int64_t z) {
+    if (!holds(3, z)) return -1;
+    const uint64_t cell = column_key_ + uint32_t(z - low_[3]);
     if (cell >> 6 != leaf_key_) {
       leaf_key_ = cell >> 6;
       leaf_ = nodes_[cell >> 6 * depth_];
@@ -102,7 +122,6 @@ class IndexReader {
     return row_of_rank_ ? row_of_rank_[rank] : rank;
   }
 
- private:
   static TS3D_HD int32_t child(const IndexNode node, int bit) {
     return node.first + count_bits(node.bits & ((uint64_t(1) << bit) - 1));
   }
@@ -112,7 +131,7 @@ class IndexReader {
   int depth_;
   int32_t low_[4];
   uint32_t span_[4];
-  uint64_t leaf_key_ = ~uint64_t(0);
+  uint64_t column_key_ = 0, leaf_key_ = ~uint64_t(0);
   IndexNode leaf_ = {};
 };
 

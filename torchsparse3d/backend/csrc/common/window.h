@@ -2,6 +2,7 @@
 #pragma once
 
 #include <climits>
+#include <numeric>
 
 #include "common/array.h"
 
@@ -30,11 +31,18 @@ struct Rows {
   }
 };
 
+// The taps of one axis that link a coordinate to the other side: an arithmetic progression.
+struct AxisTaps {
+  int first;
+  int64_t site;  // where the first leads
+};
+
 struct Window {
   static constexpr int kMaxTaps = 1 << 15;
 
   int32_t kernel[3], stride[3], padding[3], dilation[3];
-  bool toward_fine;  // the direction in which `step` solves the equation
+  int32_t tap_step[3], site_step[3];  // from one linking tap to the next
+  bool toward_fine;                   // the direction in which the equation is solved
 
   Window(const Ints& values, bool toward_fine) : toward_fine(toward_fine) {
     for (int axis = 0; axis < 3; ++axis) {
@@ -45,38 +53,41 @@ struct Window {
       stride[axis] = int32_t(values[3 + axis]);
       padding[axis] = int32_t(values[6 + axis]);
       dilation[axis] = int32_t(values[9 + axis]);
+      const int common = std::gcd(stride[axis], dilation[axis]);
+      tap_step[axis] = toward_fine ? 1 : stride[axis] / common;
+      site_step[axis] = toward_fine ? dilation[axis] : -dilation[axis] / common;
     }
     TS3D_REQUIRE(values[0] * values[1] * values[2] <= kMaxTaps);
   }
 
   TS3D_HD int taps() const { return kernel[0] * kernel[1] * kernel[2]; }
 
-  // The coordinate on the other side of a tap. False where the stride leaves none.
-  TS3D_HD bool step(int axis, int64_t from, int tap, int64_t& to) const {
-    const int64_t offset = int64_t(dilation[axis]) * tap - padding[axis];
-    if (toward_fine) {
-      to = stride[axis] * from + offset;
-      return true;
+  // `first` is past the kernel where the stride leaves no link.
+  TS3D_HD AxisTaps along(int axis, int64_t from) const {
+    if (toward_fine) return {0, stride[axis] * from - padding[axis]};
+    int64_t scaled = from + padding[axis];
+    if (stride[axis] == 1) return {0, scaled};
+    if (stride[axis] == 2 && dilation[axis] == 1) return {int(scaled & 1), scaled >> 1};
+    for (int tap = 0; tap < kernel[axis]; ++tap, scaled -= dilation[axis]) {
+      const int64_t site = scaled / stride[axis];
+      if (site * stride[axis] == scaled) return {tap, site};
     }
-    const int64_t scaled = from - offset;
-    if (stride[axis] <= 2) {
-      to = scaled >> (stride[axis] - 1);
-      return (scaled & (stride[axis] - 1)) == 0;
-    }
-    to = scaled / stride[axis];
-    return to * stride[axis] == scaled;
+    return {kernel[axis], 0};
   }
 
-  // Calls `visit(tap, x, y, z)` for each site that a voxel is linked to, taps ascending.
-  template <typename Visit>
-  TS3D_HD void for_each_site(const Voxel& voxel, Visit&& visit) const {
-    int64_t x, y, z;
-    for (int i = 0; i < kernel[0]; ++i) {
-      if (!step(0, voxel.at[1], i, x)) continue;
-      for (int j = 0; j < kernel[1]; ++j) {
-        if (!step(1, voxel.at[2], j, y)) continue;
-        for (int k = 0; k < kernel[2]; ++k) {
-          if (step(2, voxel.at[3], k, z)) visit((i * kernel[1] + j) * kernel[2] + k, x, y, z);
+  // The sites that a voxel is linked to, taps ascending: `column(x, y)` is called for each column
+  // and, unless it returns false, `visit(tap, z)` for each site in it.
+  template <typename Column, typename Visit>
+  TS3D_HD void for_each_site(const Voxel& voxel, Column&& column, Visit&& visit) const {
+    const AxisTaps a = along(0, voxel.at[1]), b = along(1, voxel.at[2]), c = along(2, voxel.at[3]);
+    int64_t x = a.site;
+    for (int i = a.first; i < kernel[0]; i += tap_step[0], x += site_step[0]) {
+      int64_t y = b.site;
+      for (int j = b.first; j < kernel[1]; j += tap_step[1], y += site_step[1]) {
+        if (!column(x, y)) continue;
+        int64_t z = c.site;
+        for (int k = c.first; k < kernel[2]; k += tap_step[2], z += site_step[2]) {
+          visit((i * kernel[1] + j) * kernel[2] + k, z);
         }
       }
     }

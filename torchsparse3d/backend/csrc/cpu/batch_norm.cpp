@@ -101,14 +101,18 @@ void backward(const NormBackward<T>& p) {
       for (int c = 0; c < channels; ++c) {
         p.x_grad[at + c] = s.scale[c] * (grad[c] - offset[c] - slope[c] * (x[c] - s.mean[c]));
       }
+      if (!p.out_again) continue;
+      T* __restrict out = p.out_again + at;
+      const T floor = p.relu ? 0 : -INFINITY;
+      for (int c = 0; c < channels; ++c) out[c] = larger((x[c] - s.mean[c]) * s.scale[c] + s.beta[c], floor);
     }
   });
 }
 
-// The workspace is for CUDA alone.
+
 void batch_norm(const Context&, Array x, Array count, Array gamma, Array beta, Array mean,
                 Array variance, Array batches, double momentum, double epsilon, bool from_batch,
-                Array residual, bool relu, Array out, Array saved, Array) {
+                Array residual, bool relu, Array out, Array saved) {
   dispatch_real(x.dtype, [&](auto type) {
     forward(NormForward<typename decltype(type)::type>(x, count, gamma, beta, mean, variance,
                                                        batches, momentum, epsilon, from_batch,
@@ -119,17 +123,13 @@ TS3D_EXPORT(batch_norm);
 
 void batch_norm_grad(const Context&, Array out_grad, Array x, Array out, Array count, Array saved,
                      bool from_batch, bool relu, Array x_grad, Array residual_grad,
-                     Array gamma_grad, Array beta_grad, Array) {
+                     Array gamma_grad, Array beta_grad, Array out_again) {
   dispatch_real(x.dtype, [&](auto type) {
     backward(NormBackward<typename decltype(type)::type>(out_grad, x, out, count, saved, from_batch,
-                                                         relu, x_grad, residual_grad, gamma_grad,
-                                                         beta_grad));
+                                                         relu, x_grad, residual_grad, gamma_grad, beta_grad, out_again));
   });
 }
 TS3D_EXPORT(batch_norm_grad);
-
-int64_t batch_norm_workspace_bytes(const Context&, int64_t) { return 0; }
-TS3D_EXPORT(batch_norm_workspace_bytes);
 
 }  // namespace
 }  // namespace ts3d

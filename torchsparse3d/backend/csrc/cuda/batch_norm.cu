@@ -193,13 +193,14 @@ __device__ __forceinline__ void for_each_gated_row(const NormBackward<T>& p,
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
       if (i + b >= share.rows) break;
-      Sum gated[kWidth], centred[kWidth];
+      Sum gated[kWidth], centred[kWidth], outputs[kWidth];
 #pragma unroll
       for (int c = 0; c < kWidth; ++c) {
         centred[c] = Sum(x[b].at[c]) - mean[c];
         const Sum output = p.out ? Sum(out[b].at[c]) : fma(centred[c], scale[c], beta[c]);
         gated[c] = p.relu && output <= 0 ? Sum(0) : Sum(grad[b].at[c]);
-      }
+ outputs[c] = p.relu ? relu(output) : output; }
+ if (backwards && p.out_again) store_narrowed(p.out_again + offset(i + b), outputs);
       use(offset(i + b), gated, centred, scale);
     }
   }
@@ -253,16 +254,17 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-template <typename Problem>
-Parameters<Problem> lay_out(const Problem& problem, int64_t channels, Workspace& space) {
-  return {problem, space.take<double>(2 * channels * kMaxBlocks), space.take<double>(2 * channels)};
-}
-
 // Takes the kernel with 16-byte accesses if the channel count and every pointer allow it.
+// Returns 0, or does nothing and returns the bytes that the workspace must have.
 template <typename T, typename Problem>
-void run(const Context& context, const Problem& problem, const Array& workspace,
+int64_t run(const Context& context, const Problem& problem, const Array& workspace,
          std::initializer_list<const void*> pointers, void (*wide)(Parameters<Problem>),
          void (*narrow)(Parameters<Problem>)) {
+  const auto lay_out = [&](Workspace& space) {
+    const int64_t sums = 2 * int64_t(problem.channels);
+    return Parameters<Problem>{problem, space.take<double>(sums * kMaxBlocks), space.take<double>(sums)};
+  };
+  if (const int64_t needed = bytes_missing(workspace, lay_out)) return needed;
   bool aligned = problem.channels * sizeof(T) % 16 == 0;
   for (const void* pointer : pointers) aligned &= is_aligned(pointer);
   const auto kernel = aligned ? wide : narrow;
@@ -271,42 +273,40 @@ void run(const Context& context, const Problem& problem, const Array& workspace,
   const int64_t wanted = problem.rows.capacity * problem.channels / (16 * kThreads) + 1;
   Workspace space(workspace);
   launch_cooperative(context, kernel, int(smaller<int64_t>(most, wanted)), kThreads, 0,
-                     lay_out(problem, problem.channels, space));
+                     lay_out(space));
+ return 0;
 }
 
-void batch_norm(const Context& context, Array x, Array count, Array gamma, Array beta, Array mean,
+int64_t batch_norm(const Context& context, Array x, Array count, Array gamma, Array beta, Array mean,
                 Array variance, Array batches, double momentum, double epsilon, bool from_batch,
                 Array residual, bool relu, Array out, Array saved, Array workspace) {
+  int64_t needed = 0;
   dispatch_floating(x.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     const NormForward<T> problem(x, count, gamma, beta, mean, variance, batches, momentum, epsilon,
                                  from_batch, residual, relu, out, saved);
-    run<T>(context, problem, workspace, {x.data, residual.data, out.data, saved.data},
+    needed = run<T>(context, problem, workspace, {x.data, residual.data, out.data, saved.data},
            forward_kernel<T, 16 / sizeof(T)>, forward_kernel<T, 1>);
   });
+  return needed;
 }
 TS3D_EXPORT(batch_norm);
 
-void batch_norm_grad(const Context& context, Array out_grad, Array x, Array out, Array count,
+int64_t batch_norm_grad(const Context& context, Array out_grad, Array x, Array out, Array count,
                      Array saved, bool from_batch, bool relu, Array x_grad, Array residual_grad,
-                     Array gamma_grad, Array beta_grad, Array workspace) {
+                     Array gamma_grad, Array beta_grad, Array out_again, Array workspace) {
+  int64_t needed = 0;
   dispatch_floating(x.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     const NormBackward<T> problem(out_grad, x, out, count, saved, from_batch, relu, x_grad,
-                                  residual_grad, gamma_grad, beta_grad);
-    run<T>(context, problem, workspace,
-           {out_grad.data, x.data, out.data, saved.data, x_grad.data, residual_grad.data},
+                                  residual_grad, gamma_grad, beta_grad, out_again);
+    needed = run<T>(context, problem, workspace,
+           {out_grad.data, x.data, out.data, saved.data, x_grad.data, residual_grad.data, out_again.data},
            backward_kernel<T, 16 / sizeof(T)>, backward_kernel<T, 1>);
   });
+  return needed;
 }
 TS3D_EXPORT(batch_norm_grad);
-
-int64_t batch_norm_workspace_bytes(const Context&, int64_t channels) {
-  Workspace space;
-  lay_out(0, channels, space);
-  return space.used();
-}
-TS3D_EXPORT(batch_norm_workspace_bytes);
 
 }  // namespace
 }  // namespace ts3d

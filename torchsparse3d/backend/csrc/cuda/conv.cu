@@ -28,8 +28,9 @@ void pad(const Context& context, const void* rows, int64_t runs, int channels, i
          static_cast<const Bits*>(rows), count, channels, width, static_cast<Bits*>(padded));
 }
 
-ConvKernel choose_kernel(const Context& context, const ConvShape& p, bool tensor_cores) {
-  if (!tensor_cores) return scalar_conv();
+ConvKernel choose_kernel(const Context& context, const ConvShape& p, bool allow_tf32) {
+ if (!suits_tensor_cores(p.dtype, allow_tf32, p.weight)) return scalar_conv();
+ if (is_narrow(p) && !tuning(0)) return narrow_conv(p);
   const int least = tuning(7) ? tuning(7) : 48;
   const bool wide = p.weight.inputs >= least && p.weight.outputs >= least;
   const bool hopper = use_hopper(context) && element_bytes(p.dtype) == 2 && p.weight.groups == 1;
@@ -38,7 +39,6 @@ ConvKernel choose_kernel(const Context& context, const ConvShape& p, bool tensor
 
 // The kernel for a problem, and its parts of the workspace.
 struct Plan {
-  bool tensor_cores;
   ConvKernel kernel;
   PaddedFeatures features;
   void *packed, *affine;
@@ -46,25 +46,15 @@ struct Plan {
 
   Plan(const Context& context, const ConvShape& shape, const Array& x, bool allow_tf32,
        Workspace& space)
-      : tensor_cores(suits_tensor_cores(shape.dtype, allow_tf32, shape.weight)),
-        kernel(choose_kernel(context, shape, tensor_cores)),
-        features(space, x, shape.weight.groups, tensor_cores),
+      : kernel(choose_kernel(context, shape, allow_tf32)),
+        features(space, x, shape.weight.groups, kernel.channels_per_load),
         packed(space.take<uint8_t>(kernel.packed_bytes(context, shape))),
         affine(space.take<double>(2 * round_up(shape.weight.out_channels(), 8))),
         tile_counter(space.take<int>(1)) {}
 };
 
-int64_t conv_workspace_bytes(const Context& context, Array x, Array weight, int64_t rows,
-                             int64_t groups, bool transposed, bool allow_tf32) {
-  Workspace space;
-  const ConvShape shape{x.dtype, Weight(weight, groups, transposed, false),
-                        round_up(rows, kSlotMultiple)};
-  Plan(context, shape, x, allow_tf32, space);
-  return space.used();
-}
-TS3D_EXPORT(conv_workspace_bytes);
-
-void conv(const Context& context, Array x, Array weight_array, Array table, int64_t groups,
+// Returns 0, or does nothing and returns the bytes that the workspace must have.
+int64_t conv(const Context& context, Array x, Array weight_array, Array table, int64_t groups,
           bool transposed, bool mirrored, bool allow_tf32, Array bias, Array gamma, Array beta,
           Array mean, Array variance, double epsilon, Array residual, bool relu, Array out,
           Array workspace) {
@@ -77,10 +67,12 @@ void conv(const Context& context, Array x, Array weight_array, Array table, int6
     out.as<T>({rows, channels});
     residual.optional<T>({rows, channels});
   });
-  if (rows == 0) return;
+  if (rows == 0) return 0;
   const ConvShape shape{x.dtype, weight, round_up(rows, kSlotMultiple)};
+  const auto lay_out = [&](Workspace& space) { return Plan(context, shape, x, allow_tf32, space); };
+  if (const int64_t needed = bytes_missing(workspace, lay_out)) return needed;
   Workspace space(workspace);
-  const Plan plan(context, shape, x, allow_tf32, space);
+  const Plan plan = lay_out(space);
   const OutputAffine affine(channels, bias, gamma, beta, mean, variance, epsilon);
   const bool aligned = weight.outputs % 8 == 0 && is_aligned(out.data) && is_aligned(residual.data);
   const Epilogue epilogue{out.data, residual.data,  affine.is_identity() ? nullptr : plan.affine,
@@ -89,6 +81,7 @@ void conv(const Context& context, Array x, Array weight_array, Array table, int6
   plan.kernel.run(context, {shape, plan.features.prepare(context), affine,
                             ConvTable::view(table, rows, weight.taps), epilogue, plan.packed,
                             plan.tile_counter});
+ return 0;
 }
 TS3D_EXPORT(conv);
 
@@ -96,10 +89,11 @@ TS3D_EXPORT(conv);
 
 int tuning(int key) { return knobs[key]; }
 
-PaddedFeatures::PaddedFeatures(Workspace& space, const Array& rows, int groups, bool wanted)
+PaddedFeatures::PaddedFeatures(Workspace& space, const Array& rows, int groups, int channels_per_load)
     : rows_(rows), groups_(groups), channels_(int(rows.size(1) / groups)), padded_(nullptr) {
-  width_ = wanted ? int(round_up(channels_, 8)) : channels_;
-  if (wanted && (width_ != channels_ || !is_aligned(rows.data))) {
+  width_ = channels_;
+ if (channels_per_load > 1 && (channels_ % channels_per_load || !is_aligned(rows.data))) {
+ width_ = int(round_up(channels_, 8));
     padded_ = space.take<uint8_t>(rows.size(0) * groups * width_ * element_bytes(rows.dtype));
   }
 }
@@ -109,7 +103,7 @@ Features PaddedFeatures::prepare(const Context& context) const {
     const auto run = element_bytes(rows_.dtype) == 2 ? pad<uint16_t> : pad<uint32_t>;
     run(context, rows_.data, rows_.size(0) * groups_, channels_, width_, padded_);
   }
-  return {padded_ ? padded_ : rows_.data, width_, int64_t(groups_) * width_};
+  return {padded_ ? padded_ : rows_.data, width_, groups_ * width_};
 }
 
 }  // namespace ts3d

@@ -15,7 +15,7 @@ namespace ts3d {
 struct Features {
   const void* data;
   int width;
-  int64_t stride;
+  int stride;
 };
 
 struct Epilogue {
@@ -101,42 +101,46 @@ struct ConvProblem : ConvShape {
   int* tile_counter;  // zeroed by packing, for kernels that hand out tiles as they go
 };
 
-// Casts and packs the weight, and folds the affine. `Layout::vectors(weight)` counts the 16-byte
-// vectors of one tap. `layout.pack(weight, tap, i, out)` writes vector i of that tap.
+// Casts and packs the weight; the first blocks fold the affine instead. `layout.vectors(weight)`
+// counts the pieces of one tap, and `layout.pack(weight, tap, i, out)` writes piece i of that tap.
 template <typename Sum, typename Layout>
-__global__ void pack_kernel(ConvProblem p, Layout layout, int count) {
-  const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i == 0) *p.tile_counter = 0;
-  if (p.epilogue.affine && i < p.epilogue.channels) {
-    Sum* scale = static_cast<Sum*>(p.epilogue.affine) + i;
-    p.affine.fold(i, *scale, scale[round_up(p.epilogue.channels, 8)]);
+__global__ void pack_kernel(ConvProblem p, Layout layout, int first, int count) {
+  allow_next_kernel();
+  const int thread = blockIdx.x * blockDim.x + threadIdx.x, i = thread - first;
+  if (thread == 0) *p.tile_counter = 0;
+  if (i < 0 && thread < p.epilogue.channels) {
+    Sum* scale = static_cast<Sum*>(p.epilogue.affine) + thread;
+    p.affine.fold(thread, *scale, scale[round_up(p.epilogue.channels, 8)]);
   }
   // Taps vary fastest, as they do in the source.
-  if (i < count) layout.pack(p.weight, i % p.weight.taps, i / p.weight.taps, p.packed);
+  if (i >= 0 && i < count) layout.pack(p.weight, i % p.weight.taps, i / p.weight.taps, p.packed);
 }
 
 template <typename Sum, typename Layout>
 void pack_weight(const Context& context, const ConvProblem& p, Layout layout) {
   const int64_t count = layout.vectors(p.weight) * p.weight.taps;
   require(count <= INT32_MAX / 2, "the weight is too large");
-  const int64_t threads = larger<int64_t>(count, p.epilogue.channels);
-  launch(context, pack_kernel<Sum, Layout>, dim3(ceil_div(threads, 256)), 256, 0, p, layout,
-         int(count));
+  const int first = p.epilogue.affine ? int(round_up(p.epilogue.channels, 256)) : 0;
+  launch(context, pack_kernel<Sum, Layout>, dim3(ceil_div(first + count, 256)), 256, 0, p, layout,
+         first, int(count));
 }
 
 struct ConvKernel {
+  int channels_per_load;  // a group's input channels are padded to a multiple of this
   int64_t (*packed_bytes)(const Context&, const ConvShape&);
   void (*run)(const Context&, const ConvProblem&);
 };
 
 ConvKernel scalar_conv();  // any dtype and shape, without tensor cores
 ConvKernel mma_conv();     // sm_80 and newer
+ConvKernel narrow_conv(const ConvShape& shape);  // if is_narrow
+bool is_narrow(const ConvShape& shape);
 ConvKernel hopper_conv();  // sm_90, 16-bit, one group
 
-// Copies rows into `padded`, each group's channels zero-padded to a multiple of 8, unless they are
-// a multiple already. Tensor-core kernels then need only whole 16-byte loads.
+// Copies rows into `padded`, each group's channels zero-padded to a multiple of 8, unless they
+// come in whole, aligned loads of `channels_per_load` already.
 struct PaddedFeatures {
-  PaddedFeatures(Workspace& space, const Array& rows, int groups, bool wanted);
+  PaddedFeatures(Workspace& space, const Array& rows, int groups, int channels_per_load);
   Features prepare(const Context& context) const;
 
  private:

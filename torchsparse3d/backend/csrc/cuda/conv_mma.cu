@@ -32,12 +32,9 @@ struct FragmentLayout {
     const int input = within / (tiles * 32) * kChunk + i % 4 * kPerLane;
     const int output = block % blocks * tiles * 8 + tile_channel(within / 4 % (tiles * 8), tiles);
     float values[kPerLane];
-#pragma unroll
-    for (int j = 0; j < kPerLane; ++j) {
-      values[j] = weight.at<float>(block / blocks, tap, input + j, output);
-      values[j] = __uint_as_float(as_operand<T>(__float_as_uint(values[j])));
-    }
-    const int64_t position = int64_t(block * weight.taps + tap) * per_block + within;
+weight.run_at(block / blocks, tap, input, output, values);
+    for (float& value : values) value = __uint_as_float(as_operand<T>(__float_as_uint(value)));
+const int64_t position = int64_t(block * weight.taps + tap) * per_block + within;
     store_narrowed(static_cast<T*>(packed) + position * kPerLane, values);
   }
 };
@@ -73,7 +70,7 @@ __global__ void __launch_bounds__(32 * kWarps) conv_mma_kernel(const Parameters 
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const auto* source =
-          reinterpret_cast<const uint4*>(x + neighbors[r] * p.x.stride + chunk * kChunk);
+          reinterpret_cast<const uint4*>(x + int64_t(neighbors[r]) * p.x.stride + chunk * kChunk);
       rows[r] = inside && neighbors[r] >= 0 ? __ldg(source) : uint4{};
     }
   };
@@ -86,11 +83,12 @@ __global__ void __launch_bounds__(32 * kWarps) conv_mma_kernel(const Parameters 
   load_neighbors(tap, neighbors);
   load_neighbors(next_tap, next_neighbors);
   gather(neighbors, 0, incoming);
+ wait_for_previous_kernel();
   while (tap >= 0) {
     uint4 a[kRows], b[kTiles];
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      b[tile] = __ldg(weights + ((tap * p.chunks + chunk) * kTiles + tile) * 32);
+      b[tile] = weights[((tap * p.chunks + chunk) * kTiles + tile) * 32];
     }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
@@ -131,9 +129,9 @@ void launch_tiles(const Context& context, const ConvProblem& p, FragmentLayout<T
       p.x, static_cast<const uint4*>(p.packed), p.table, p.epilogue, layout.blocks, layout.chunks};
   // Two bundles a warp halve the weight traffic, but only pay once every multiprocessor is full.
   const int64_t warps = p.table.bundles * layout.blocks * p.weight.groups;
-  const bool paired = tuning(0) ? tuning(0) == 2 : warps >= 32 * context.multiprocessors;
+  const bool paired = warps >= 18 * context.multiprocessors;
   const dim3 grid(p.table.bundles / (kWarps * (paired ? 2 : 1)) * layout.blocks, p.weight.groups);
-  launch(context, paired ? conv_mma_kernel<T, kTiles, 2> : conv_mma_kernel<T, kTiles, 1>, grid,
+  launch_early(context, paired ? conv_mma_kernel<T, kTiles, 2> : conv_mma_kernel<T, kTiles, 1>, grid,
          32 * kWarps, 0, parameters);
 }
 
@@ -157,6 +155,6 @@ void run(const Context& context, const ConvProblem& p) {
 
 }  // namespace
 
-ConvKernel mma_conv() { return {packed_bytes, run}; }
+ConvKernel mma_conv() { return {8, packed_bytes, run}; }
 
 }  // namespace ts3d

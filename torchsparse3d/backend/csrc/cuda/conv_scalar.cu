@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads) conv_scalar_kernel(const ConvProblem
       load_widened(weights + input * width, w);
 #pragma unroll
       for (int s = 0; s < kSlots; ++s) {
-        const Sum value = neighbors.at[s] >= 0 ? Sum(x[neighbors.at[s] * p.x.stride + input]) : 0;
+        const Sum value = neighbors.at[s] >= 0 ? Sum(x[int64_t(neighbors.at[s]) * p.x.stride + input]) : 0;
 #pragma unroll
         for (int c = 0; c < kChannels; ++c) sums[s][c] = fma(value, w[c], sums[s][c]);
       }
@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kThreads)
       const int tap = 32 * word + __ffs(mask) - 1;
       const int32_t neighbor = p.table.neighbors[tap * p.table.slots + slot];
       if (neighbor < 0) continue;
-      const T* source = static_cast<const T*>(p.x.data) + neighbor * p.x.stride + first;
+      const T* source = static_cast<const T*>(p.x.data) + int64_t(neighbor) * p.x.stride + first;
       Sum values[kDepthwiseChannels], w[kDepthwiseChannels];
       if (aligned) {
         load_widened(source, values);
@@ -129,6 +129,6 @@ void run(const Context& context, const ConvProblem& p) {
 
 }  // namespace
 
-ConvKernel scalar_conv() { return {packed_bytes, run}; }
+ConvKernel scalar_conv() { return {1, packed_bytes, run}; }
 
 }  // namespace ts3d

@@ -9,6 +9,7 @@
 #include "cuda/conv_table.cuh"
 
 namespace ts3d {
+int tuning(int);
 namespace {
 
 constexpr int kThreads = 512, kWarps = kThreads / 32;
@@ -38,7 +39,7 @@ struct Parameters {
   IndexStorage index;
   ConvTable table;
   Scratch scratch;
-  int segment_blocks;
+  int segment_blocks; int stop;
 };
 
 // The signature bits that a neighbour in direction (x, y, z), each -1, 0 or 1, sets. From the top:
@@ -87,10 +88,8 @@ __device__ void find_neighbors(const Parameters& p, int begin, int end, int key_
       for (; word < limit; ++word, mask = 0)
         p.scratch.row_masks[word * p.rows.capacity + row] = mask;
     };
-    p.window.for_each_site(voxel, [&](int tap, int64_t x, int64_t y, int64_t z) {
-      const int32_t neighbor = reader.find(voxel.at[0], x, y, z);
-      if (neighbor < 0) return;
-      *found++ = neighbor;
+    reader.for_each_neighbor(voxel, p.window, [&](int tap, int32_t neighbor) {
+*found++ = neighbor;
       store_masks_before(tap / 32);
       mask |= 1u << tap % 32;
       signature |= tap < 128 ? signatures[tap] : tap_signature(p.window, tap);
@@ -215,14 +214,16 @@ __global__ void __launch_bounds__(kThreads, 2) conv_table_kernel(const Parameter
   const int begin = int(smaller<int64_t>(int64_t(blockIdx.x) * share, count));
   const int key_bits = smaller(p.table.taps, int(kSignatureBits));
   find_neighbors(p, begin, int(smaller<int64_t>(int64_t(begin) + share, count)), key_bits);
-  int2 *from = p.scratch.items[0], *to = p.scratch.items[1];
+  if (p.stop == 1) return;
+ int2 *from = p.scratch.items[0], *to = p.scratch.items[1];
   for (int shift = 0; shift < key_bits; shift += kDigitBits) {
     sort_pass(p, from, to, shift, share, count);
     int2* sorted = to;
     to = from;
     from = sorted;
   }
-  write_slots(p, from, count);
+  if (p.stop == 2) return;
+ write_slots(p, from, count); if (p.stop == 3) return;
   cooperative_groups::this_grid().sync();
   list_bundles(p.table);
 }
@@ -243,7 +244,7 @@ void conv_table(const Context& context, Array queries, Array count, Ints window_
   const int64_t rows = queries.size(0);
   const auto kernel = reinterpret_cast<const void*>(conv_table_kernel);
   const int most = smaller(kMaxBlocks, resident_blocks(context, kernel, kThreads, 0));
-  const int blocks = int(smaller<int64_t>(most, larger<int64_t>(rows / kThreads + 1, 32)));
+  const int blocks = int(smaller<int64_t>(most, larger<int64_t>(rows / (tuning(10) ? tuning(10) : kThreads) + 1, 32)));
   Workspace space(scratch);
   const Parameters parameters{voxels_of(queries),
                               Rows(rows, count),
@@ -251,7 +252,7 @@ void conv_table(const Context& context, Array queries, Array count, Ints window_
                               IndexStorage(index, permuted_rows),
                               ConvTable::view(table, rows, window.taps()),
                               Scratch(space, rows, window.taps()),
-                              int(ceil_div(blocks, rows / kSegmentRows + 1))};
+                              int(ceil_div(blocks, rows / (tuning(9) ? tuning(9) * 1024 : kSegmentRows) + 1)), tuning(8)};
   launch_cooperative(context, conv_table_kernel, blocks, kThreads, 0, parameters);
 }
 TS3D_EXPORT(conv_table);

@@ -62,12 +62,7 @@ class TapCursor {
     return word_ * 32 + bit;
   }
 
-  // Bit b is set if bundle b uses the tap that `next` has just returned.
-  __device__ unsigned users(int tap) const {
-    return __ballot_sync(kFullWarp, own_ >> (tap & 31) & 1);
-  }
-
- private:
+  private:
   const uint32_t* masks_;
   int count_, word_ = -1;
   uint32_t own_ = 0, pending_ = 0;

@@ -21,8 +21,19 @@ int resident_blocks(const Context& context, const void* kernel, int threads, int
 // Whether the kernels in hopper/ may run: on sm_90, unless the sm_80 path is forced.
 bool use_hopper(const Context& context);
 
+// Whether this device runs code that was compiled for sm_90 or newer.
+bool can_launch_early(const Context& context);
+
 inline cudaStream_t stream_of(const Context& context) {
   return static_cast<cudaStream_t>(context.stream);
+}
+
+// 0 if `workspace` has room for what `lay_out(Workspace&)` takes, else the size that it needs.
+template <typename LayOut>
+int64_t bytes_missing(const Array& workspace, LayOut&& lay_out) {
+  Workspace measured;
+  lay_out(measured);
+  return measured.used() > workspace.numel() ? measured.used() : 0;
 }
 
 inline bool is_aligned(const void* pointer, int bytes = 16) {
@@ -38,6 +49,32 @@ void launch(const Context& context, void (*kernel)(Parameters...), dim3 grid, di
   }
   kernel<<<grid, block, shared_bytes, stream_of(context)>>>(arguments...);
   check_cuda(cudaGetLastError());
+}
+
+// Like `launch`, but the kernel may start as soon as the one before it calls `allow_next_kernel`.
+// Its threads must call `wait_for_previous_kernel` before they touch anything that one writes.
+template <typename Parameters>
+void launch_early(const Context& context, void (*kernel)(Parameters), dim3 grid, dim3 block,
+                  int shared_bytes, Parameters parameters) {
+  if (shared_bytes > 32 * 1024) {
+    allow_shared_memory(context, reinterpret_cast<const void*>(kernel), shared_bytes);
+  }
+  cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {grid, block, size_t(shared_bytes), stream_of(context), &early, can_launch_early(context)};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, parameters));
+}
+
+__device__ __forceinline__ void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // For kernels that synchronise their whole grid: `blocks` must not exceed resident_blocks.

@@ -61,6 +61,8 @@ void describe_device(Context& context) {
   std::tie(context.multiprocessors, context.capability) = found->second;
 }
 
+__global__ void probe_kernel() {}
+
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device) : device_(device) {
@@ -89,6 +91,19 @@ void check_cuda(cudaError_t status) {
 }
 
 bool use_hopper(const Context& context) { return context.capability == 90 && !sm80_path_forced; }
+
+bool can_launch_early(const Context& context) {
+  if (CUDART_VERSION < 12030 || sm80_path_forced) return false;  // graphs need 12.3 to capture it
+  static std::map<int, int> versions;
+  const std::lock_guard<std::mutex> lock(cache_mutex);
+  int& version = versions[context.device];
+  if (version == 0) {
+    cudaFuncAttributes attributes;
+    check_cuda(cudaFuncGetAttributes(&attributes, probe_kernel));
+    version = attributes.ptxVersion;
+  }
+  return version >= 90;
+}
 
 void allow_shared_memory(const Context& context, const void* kernel, int bytes) {
   static std::map<std::pair<const void*, int>, int> allowed;

@@ -4,39 +4,50 @@
 namespace ts3d {
 namespace {
 
-// A block sums 32 elements of up to 32 taps, a tap a warp, and turns them so that taps are fastest.
-template <typename Sum>
-__global__ void __launch_bounds__(1024) sum_partials_kernel(WeightGradProblem p, AnyFloats out) {
-  __shared__ Sum tile[32][33];
+// A block sums 32 * kWidth elements of up to 32 taps, a tap a warp, and turns them so that taps
+// are fastest.
+template <typename Sum, int kWidth>
+__global__ void __launch_bounds__(1024, 2) sum_partials_kernel(WeightGradProblem p, AnyFloats out) {
+  __shared__ Sum tile[32][32 * kWidth + 1];
   const int first_tap = blockIdx.y * 32, taps = smaller(32, p.table.taps - first_tap);
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, tap = first_tap + warp;
-  const int64_t first = int64_t(blockIdx.x) * 32, elements = p.elements();
-  if (warp < taps && first + lane < elements) {
+  const int warp = threadIdx.x / 32, own = threadIdx.x % 32 * kWidth, tap = first_tap + warp;
+  const int64_t first = int64_t(blockIdx.x) * 32 * kWidth, elements = p.elements();
+  if (warp < taps && first + own < elements) {
     const int begin = p.table.tap_starts[tap], end = p.table.tap_starts[tap + 1];
     const int length = p.slice_length(), last = end > begin ? (end - 1) / length : -1;
-    const Sum* partials = static_cast<const Sum*>(p.partials) + tap * elements + first + lane;
-    Sum sum = 0;
-#pragma unroll 8
-    for (int slice = begin / length; slice <= last; ++slice) sum += partials[slice * elements];
-    tile[lane][warp] = sum;
+    const Sum* partials = static_cast<const Sum*>(p.partials) + tap * elements + first + own;
+    Sum sums[kWidth] = {};
+#pragma unroll(kWidth == 1 ? 8 : 4)
+    for (int slice = begin / length; slice <= last; ++slice) {
+      const auto values = load_vector<kWidth>(partials + slice * elements);
+      for (int i = 0; i < kWidth; ++i) sums[i] += values.at[i];
+    }
+    for (int i = 0; i < kWidth; ++i) tile[warp][own + i] = sums[i];
   }
   __syncthreads();
-  const int element = threadIdx.x / taps, own_tap = threadIdx.x % taps;
-  if (element < 32 && first + element < elements) {
-    out.set((first + element) * p.table.taps + first_tap + own_tap, tile[element][own_tap]);
+  const int own_tap = threadIdx.x % taps;
+  for (int i = threadIdx.x / taps; warp < taps && i < 32 * kWidth && first + i < elements; i += 32) {
+    out.set((first + i) * p.table.taps + first_tap + own_tap, tile[own_tap][i]);
   }
+}
+
+void sum_partials(const Context& context, const WeightGradProblem& p, AnyFloats out) {
+  const bool is_double = p.dtype == DType::Float64;
+  const bool wide = !is_double && p.elements() % 4 == 0 && p.elements() >= 8192;
+  const auto kernel = is_double ? sum_partials_kernel<double, 1> : wide ? sum_partials_kernel<float, 4> : sum_partials_kernel<float, 1>;
+  const dim3 grid(ceil_div(p.elements(), wide ? 128 : 32), ceil_div(p.table.taps, 32));
+  launch(context, kernel, grid, 32 * smaller(p.table.taps, 32), 0, p, out);
 }
 
 WeightGradKernel choose_kernel(const Context& context, const WeightGradProblem& p,
                                bool tensor_cores) {
   if (!tensor_cores) return scalar_weight_grad();
-  const int least = tuning(7) ? tuning(7) : 48;
-  const bool wide = p.lefts >= least && p.rights >= least && p.rights % 2 == 0;
-  const bool hopper = use_hopper(context) && element_bytes(p.dtype) == 2 && p.groups == 1;
+  const bool wide = smaller(p.lefts, p.rights) >= 32 && larger(p.lefts, p.rights) >= 48 && p.rights % 2 == 0;
+const bool hopper = use_hopper(context) && element_bytes(p.dtype) == 2 && p.groups == 1;
   return hopper && wide ? hopper_weight_grad() : mma_weight_grad();
 }
 
-// With no workspace, returns the bytes that it needs and does nothing else.
+// Returns 0, or does nothing and returns the bytes that the workspace must have.
 int64_t conv_weight_grad(const Context& context, Array x, Array out_grad, Array table,
                          int64_t groups, bool transposed, bool allow_tf32, Array weight_grad,
                          Array workspace) {
@@ -61,20 +72,20 @@ int64_t conv_weight_grad(const Context& context, Array x, Array out_grad, Array 
   const int64_t worthwhile = p.table.bundles * smaller(weight.taps, 8) / 16;
   p.slices = int(larger<int64_t>(1, smaller<int64_t>(kernel.slices(context, p), worthwhile)));
 
-  Workspace space = workspace ? Workspace(workspace) : Workspace();
-  const PaddedFeatures left(space, transposed ? x : out_grad, p.groups, tensor_cores);
-  const PaddedFeatures right(space, transposed ? out_grad : x, p.groups, tensor_cores);
-  const bool is_double = x.dtype == DType::Float64;
-  p.partials = space.take<uint8_t>((p.slices + weight.taps) * p.elements() * (is_double ? 8 : 4));
-  if (workspace) {
-    p.left = left.prepare(context);
-    p.right = right.prepare(context);
-    kernel.run(context, p);
-    launch(context, is_double ? sum_partials_kernel<double> : sum_partials_kernel<float>,
-           dim3(ceil_div(p.elements(), 32), ceil_div(weight.taps, 32)),
-           32 * smaller(weight.taps, 32), 0, p, weight.values);
-  }
-  return space.used();
+  const auto lay_out = [&](Workspace& space) {
+    p.partials = space.take<uint8_t>((p.slices + weight.taps) * p.elements() * larger(element_bytes(p.dtype), 4));
+    const int per_load = tensor_cores ? 8 : 1;
+    return std::pair{PaddedFeatures(space, transposed ? x : out_grad, p.groups, per_load),
+                     PaddedFeatures(space, transposed ? out_grad : x, p.groups, per_load)};
+  };
+  if (const int64_t needed = bytes_missing(workspace, lay_out)) return needed;
+  Workspace space(workspace);
+  const auto [left, right] = lay_out(space);
+  p.left = left.prepare(context);
+  p.right = right.prepare(context);
+  kernel.run(context, p);
+  sum_partials(context, p, weight.values);
+  return 0;
 }
 TS3D_EXPORT(conv_weight_grad);
 

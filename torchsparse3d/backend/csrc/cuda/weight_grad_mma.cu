@@ -16,14 +16,14 @@ struct Operand {
   static constexpr int kWords = kCount * sizeof(T) / 4;
   Vector<uint32_t, kWords> rows[4];
 
-  __device__ __forceinline__ void load(const T* channels, int64_t stride, bool inside,
+  __device__ __forceinline__ void load(const T* channels, int stride, bool inside,
                                        int32_t pair_rows, int first_lane) {
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
       const int32_t row = __shfl_sync(kFullWarp, pair_rows, first_lane + 4 * r + threadIdx.x % 4);
       rows[r] = {};
       if (inside && row >= 0) {
-        rows[r] = *reinterpret_cast<const Vector<uint32_t, kWords>*>(channels + row * stride);
+        rows[r] = *reinterpret_cast<const Vector<uint32_t, kWords>*>(channels + int64_t(row) * stride);
       }
     }
   }
@@ -145,7 +145,7 @@ int slices(const Context& context, const WeightGradProblem& p) {
   const Choice choice = choose(p);
   const int blocks =
       resident_blocks(context, reinterpret_cast<const void*>(choice.kernel), 32 * kWarps, 0);
-  return smaller(blocks, (tuning(4) ? tuning(4) : 6) * context.multiprocessors) /
+  return smaller(blocks, 6 * context.multiprocessors) /
          (choice.tiles * p.groups);
 }
 

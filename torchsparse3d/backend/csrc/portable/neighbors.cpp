@@ -17,10 +17,7 @@ void neighbors(const Context& context, Array queries, Array count, Ints window_v
     for (int tap = 0; tap < window.taps(); ++tap) own[tap * rows.capacity] = -1;
     if (row >= rows.count()) return;
     IndexReader reader(*storage.header, storage);
-    const Voxel voxel = voxels[row];
-    window.for_each_site(voxel, [&](int tap, int64_t x, int64_t y, int64_t z) {
-      own[tap * rows.capacity] = reader.find(voxel.at[0], x, y, z);
-    });
+    reader.for_each_neighbor(voxels[row], window, [&](int tap, int32_t neighbor) { own[tap * rows.capacity] = neighbor; });
   };
   for_each(context, rows.capacity, fill_row, 1024);
 }

@@ -1,8 +1,8 @@
 // Convolution on wgmma. A persistent block takes tiles of 64 to 256 slots by 64 to 128 output
-// channels from a counter. One producer warpgroup fills a ring of stages, each one tap by two or
-// three panels of input channels: rows by gathering copies, the weight by one bulk copy. Each
-// consumer warpgroup owns 64 slots and sits out the taps that they lack. Tall tiles matter because
-// the weight is read from L2 once per tile.
+// channels from a counter. A stage is one tap by two or three panels of input channels: the rows
+// come by gathering copies, the weight by one bulk copy. Each consumer warpgroup owns 64 slots and
+// sits out the taps that they lack. Tall tiles matter because the weight is read from L2 once a
+// tile. Row 8j + q of a consumer's panel is its slot 8q + j, so that a lane's indices are adjacent.
 #include "cuda/conv.cuh"
 #include "cuda/hopper/wgmma.cuh"
 
@@ -54,11 +54,8 @@ struct PanelLayout {
     const int panel = i / 4 / tiling.columns % panels, block = i / 4 / tiling.columns / panels;
     const int output = block * tiling.columns + tile_channel(column, 4);
     float values[8];
-#pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      values[j] = weight.at<float>(0, tap, panel * kPanelChannels + piece * 8 + j, output);
-    }
-    const int64_t start = (int64_t(block * weight.taps + tap) * panels + panel) * tiling.columns;
+weight.run_at(0, tap, panel * kPanelChannels + piece * 8, output, values);
+const int64_t start = (int64_t(block * weight.taps + tap) * panels + panel) * tiling.columns;
     store_narrowed(
         static_cast<T*>(packed) + start * kPanelChannels + panel_offset(column, piece) / 2, values);
   }
@@ -74,129 +71,152 @@ struct Parameters {
   int* tile_counter;
 };
 
-// What a stage holds. A tile with no tap still takes one stage, so that its rows get the bias.
-struct StageNote {
-  int tile;        // -1 when the work is done
-  uint16_t users;  // bit b: bundle b of the tile uses this tap
-  uint16_t ends_tile;
-};
+// A stage's note is its tile (-1 when the work is done) and these flags. A tile with no tap still
+// takes one stage, so that its rows get the bias.
+constexpr int kEndsTile = 1 << 16;  // below it, bit b: bundle b of the tile uses this tap
 
-struct Shared {
-  Pipeline pipeline;
-  StageNote notes[kMaxStages];
-  int next_tiles[2];
-};
-
-template <int kPanels>
-__device__ __forceinline__ void produce(const Parameters& p, Shared& shared) {
-  const int consumers = p.tiling.consumers, weight_bytes = p.tiling.weight_bytes();
-  // A thread copies one piece of rows `own_row` and `own_row + 32` of each consumer.
-  const int own_row = threadIdx.x / 4, piece = threadIdx.x % 4;
-  const uint16_t* x = static_cast<const uint16_t*>(p.x.data);
-  RingPosition ring;
-
-  const auto open_stage = [&](StageNote note, const uint8_t* weights) {
-    shared.pipeline.empty[ring.stage].wait(ring.parity ^ 1);
-    const uint32_t base = stage_memory() + ring.stage * p.tiling.stage_bytes();
-    if (threadIdx.x == 0) {
-      Barrier& full = shared.pipeline.full[ring.stage];
-      shared.notes[ring.stage] = note;
-      full.arrive_expecting(weights ? weight_bytes : 0);
-      if (weights) copy_bulk(base, weights, weight_bytes, full);
-    }
-    return base + weight_bytes + panel_offset(own_row, piece);
-  };
-  const auto close_stage = [&] {
-    shared.pipeline.full[ring.stage].arrive_after_copies();
-    ring.advance(p.stages);
-  };
-
-  for (int tile = blockIdx.x, turn = 0; tile < p.tiles; turn ^= 1) {
-    int next_tile;
-    if (threadIdx.x == 0) next_tile = gridDim.x + atomicAdd(p.tile_counter, 1);
-    const int block = tile % p.tiling.column_blocks;
-    const int64_t slot = int64_t(tile / p.tiling.column_blocks) * consumers * kConsumerRows;
-    TapCursor cursor(p.table, slot / kBundle, consumers * kConsumerRows / kBundle);
-    int32_t incoming[2 * kMaxConsumers];
-    unsigned next_users = 0;
-    const auto look_ahead = [&] {
-      const int tap = cursor.next(p.table);
-      if (tap < 0) return tap;
-      next_users = cursor.users(tap);
-      const int32_t* entries = p.table.neighbors + tap * p.table.slots + slot + own_row;
-#pragma unroll
-      for (int i = 0; i < 2 * kMaxConsumers; ++i) {
-        if (next_users >> (i / 2 * 4) & 15) incoming[i] = __ldg(entries + 32 * i);
-      }
-      return tap;
-    };
-
-    int tap = look_ahead();
-    if (tap < 0) {
-      open_stage({tile, 0, 1}, nullptr);
-      close_stage();
-    }
-    while (tap >= 0) {
-      const unsigned users = next_users;
-      int32_t neighbors[2 * kMaxConsumers];
-#pragma unroll
-      for (int i = 0; i < 2 * kMaxConsumers; ++i) neighbors[i] = incoming[i];
-      const uint8_t* weights =
-          p.packed + int64_t(block * p.table.taps + tap) * p.tiling.steps * weight_bytes;
-      tap = look_ahead();
-      for (int step = 0; step < p.tiling.steps; ++step, weights += weight_bytes) {
-        const bool ends_tile = tap < 0 && step + 1 == p.tiling.steps;
-        const uint32_t target = open_stage({tile, uint16_t(users), ends_tile}, weights);
-        const int channel = step * kPanels * kPanelChannels + piece * 8;
-#pragma unroll
-        for (int i = 0; i < 2 * kMaxConsumers; ++i) {
-          if (!(users >> (i / 2 * 4) & 15)) continue;
-          const uint16_t* source = x + larger(neighbors[i], 0) * p.x.stride + channel;
-#pragma unroll
-          for (int panel = 0; panel < kPanels; ++panel) {
-            copy_piece(
-                target + (i / 2 * kPanels + panel) * kRowPanelBytes + i % 2 * kRowPanelBytes / 2,
-                source + panel * kPanelChannels,
-                neighbors[i] >= 0 && channel + panel * kPanelChannels < p.x.width);
-          }
-        }
-        close_stage();
-      }
-    }
-    if (threadIdx.x == 0) shared.next_tiles[turn] = next_tile;
-    asm volatile("bar.sync 1, %0;" ::"n"(kWarpgroup) : "memory");
-    tile = shared.next_tiles[turn];
-  }
-  open_stage({-1, 0, 1}, nullptr);
-  close_stage();
-  asm volatile("cp.async.wait_all;" ::: "memory");
+__device__ __forceinline__ bool consumer_takes_part(int flags, int consumer) {
+  return flags >> 4 * consumer & 15;
 }
 
+template <int kPanels>
+class Producer {
+ public:
+  __device__ Producer(const Parameters& p, const Pipeline& pipeline, int stage)
+      : p_(p), pipeline_(pipeline), stage_(stage), turn_(stage) {}
+
+  __device__ __forceinline__ void run() {
+    __shared__ int next_tiles[2];
+    for (int tile = blockIdx.x, side = 0; tile < p_.tiles; side ^= 1) {
+      fill_tile(tile);
+      if (threadIdx.x == 0) {
+        wait_for_previous_kernel();
+        next_tiles[side] = gridDim.x + atomicAdd(p_.tile_counter, 1);
+      }
+      asm volatile("bar.sync 1, %0;" ::"r"(32 * p_.stages) : "memory");
+      tile = next_tiles[side];
+    }
+    if (turn_ == 0) fill_note_only(-1);
+  }
+
+ private:
+  // `turn_` counts the stages, from the start of the current run, until this warp's next one.
+  __device__ __forceinline__ void fill_tile(int tile) {
+    const int lane = threadIdx.x & 31, steps = p_.tiling.steps;
+    const int row_block = unsigned(tile) / unsigned(p_.tiling.column_blocks);
+    const int block = tile - row_block * p_.tiling.column_blocks;
+    const int64_t slot = int64_t(row_block) * p_.tiling.consumers * kConsumerRows;
+    const auto bundle_mask = [&](int word) {
+      const uint32_t* masks = p_.table.masks + word * p_.table.bundles + slot / kBundle;
+      return lane < 4 * p_.tiling.consumers ? __ldg(masks + lane) : 0;
+    };
+    int last_word = p_.table.mask_words - 1;
+    while (last_word > 0 && !__any_sync(kFullWarp, bundle_mask(last_word))) --last_word;
+
+    for (int word = 0; word <= last_word; ++word) {
+      const uint32_t own = bundle_mask(word), taps = __reduce_or_sync(kFullWarp, own);
+      const int rank = taps >> lane & 1 ? __popc(taps & ((1u << lane) - 1)) : -1;
+      const int count = taps == 0 && last_word == 0 ? 1 : __popc(taps) * steps;
+      for (; turn_ < count; turn_ += p_.stages) {
+        if (taps == 0) {
+          fill_note_only(tile);
+          continue;
+        }
+        const int ordinal = unsigned(turn_) / unsigned(steps), step = turn_ - ordinal * steps;
+        const int bit = __ffs(__ballot_sync(kFullWarp, rank == ordinal)) - 1, tap = 32 * word + bit;
+        const int flags = __ballot_sync(kFullWarp, own >> bit & 1) |
+                          (word == last_word && turn_ + 1 == count ? kEndsTile : 0);
+        const int64_t piece = int64_t(block * p_.table.taps + tap) * steps + step;
+        fill(tile, flags, p_.table.neighbors + tap * p_.table.slots + slot, step,
+             p_.packed + piece * p_.tiling.weight_bytes());
+      }
+      turn_ -= count;
+    }
+  }
+
+  __device__ __forceinline__ void fill(int tile, int flags, const int32_t* entries, int step,
+                                       const uint8_t* weights) {
+    const int lane = threadIdx.x & 31, weight_bytes = p_.tiling.weight_bytes();
+    int4 neighbors[kMaxConsumers][2];
+#pragma unroll
+    for (int c = 0; c < kMaxConsumers; ++c) {
+      if (!consumer_takes_part(flags, c)) continue;
+      const int4* own = reinterpret_cast<const int4*>(entries + c * kConsumerRows + lane / 4 * 8);
+      neighbors[c][0] = __ldg(own);
+      neighbors[c][1] = __ldg(own + 1);
+    }
+    const int channel = step * kPanels * kPanelChannels + lane % 4 * 8;
+    const char* x = static_cast<const char*>(p_.x.data) + 2 * channel;
+    const int row_bytes = 2 * p_.x.stride;
+    bool inside[kPanels];
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) inside[panel] = channel + panel * kPanelChannels < p_.x.width;
+    const uint32_t base = pipeline_.memory(stage_, p_.tiling.stage_bytes());
+    const uint32_t target = base + weight_bytes + panel_offset(lane / 4, lane % 4);
+
+    open(tile, flags);
+    wait_for_previous_kernel();
+    if (lane == 0) {
+      pipeline_.full(stage_).arrive_expecting(weight_bytes);
+      copy_bulk(base, weights, weight_bytes, pipeline_.full(stage_));
+    }
+#pragma unroll
+    for (int c = 0; c < kMaxConsumers; ++c) {
+      if (!consumer_takes_part(flags, c)) continue;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const int4 four = neighbors[c][j / 4];
+        const int32_t row = j % 4 == 0 ? four.x : j % 4 == 1 ? four.y : j % 4 == 2 ? four.z : four.w;
+        const char* source = x + int64_t(row) * row_bytes;
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          copy_piece(target + (c * kPanels + panel) * kRowPanelBytes + j * 8 * kPanelRowBytes,
+                     source + panel * kPanelRowBytes, row >= 0 && inside[panel]);
+        }
+      }
+    }
+    pipeline_.publish(stage_);
+  }
+
+  __device__ __forceinline__ void fill_note_only(int tile) {
+    open(tile, kEndsTile);
+    if ((threadIdx.x & 31) == 0) pipeline_.full(stage_).arrive();
+    pipeline_.publish(stage_);
+  }
+
+  __device__ __forceinline__ void open(int tile, int flags) {
+    pipeline_.empty(stage_).wait(parity_);
+    parity_ ^= 1;
+    if ((threadIdx.x & 31) == 0) pipeline_.write_note(stage_, tile, flags);
+  }
+
+  const Parameters& p_;
+  const Pipeline pipeline_;
+  const int stage_;
+  int turn_, parity_ = 1;
+};
+
 template <typename T, int kTiles, int kPanels>
-__device__ __forceinline__ void consume(const Parameters& p, Shared& shared, int consumer) {
+__device__ __forceinline__ void consume(const Parameters& p, const Pipeline& pipeline, int consumer) {
   constexpr int kWeightPanelBytes = 8 * kTiles * kPanelRowBytes;
-  const int own_row = consumer * kConsumerRows + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
   RingPosition ring;
+  wait_for_previous_kernel();
   while (true) {
-    shared.pipeline.full[ring.stage].wait(ring.parity);
-    const int tile = shared.notes[ring.stage].tile;
+    pipeline.full(ring.stage).wait(ring.parity);
+    const int tile = pipeline.read_note(ring.stage, 0);
     if (tile < 0) return;
-    const int32_t* rows =
-        p.table.rows + own_row +
-        int64_t(tile / p.tiling.column_blocks) * p.tiling.consumers * kConsumerRows;
-    const int32_t upper_row = __ldg(rows), lower_row = __ldg(rows + 8);
+    const int row_block = unsigned(tile) / unsigned(p.tiling.column_blocks);
+    const int64_t slot = (int64_t(row_block) * p.tiling.consumers + consumer) * kConsumerRows +
+                         threadIdx.x % 32 / 4 * 8 + threadIdx.x / 32 % 4 * 2;
+    const int2 rows = __ldg(reinterpret_cast<const int2*>(p.table.rows + slot));
 
     float sums[kTiles][4] = {};
-    for (bool ends_tile = false; !ends_tile; ring.advance(p.stages)) {
-      shared.pipeline.full[ring.stage].wait(ring.parity);
-      const StageNote note = shared.notes[ring.stage];
-      // The shuffle tells the compiler that the branch is uniform.
-      const int flags = __shfl_sync(kFullWarp, note.users << 1 | note.ends_tile, 0);
-      ends_tile = flags & 1;
-      if (flags >> (1 + 4 * consumer) & 15) {
-        const uint32_t base = stage_memory() + ring.stage * p.tiling.stage_bytes();
-        const uint64_t b = panel_descriptor(base, 16);
-        const uint64_t a = b + (kPanels * (kWeightPanelBytes + consumer * kRowPanelBytes) >> 4);
+    for (int flags = 0; !(flags & kEndsTile); ring.advance(p.stages)) {
+      const uint64_t b = panel_descriptor(pipeline.memory(ring.stage, p.tiling.stage_bytes()), 16);
+      const uint64_t a = b + (kPanels * (kWeightPanelBytes + consumer * kRowPanelBytes) >> 4);
+      pipeline.full(ring.stage).wait(ring.parity);
+      flags = pipeline.read_note(ring.stage, 1);
+      if (consumer_takes_part(flags, consumer)) {
         begin_wgmma(sums);
 #pragma unroll
         for (int k = 0; k < 2 * kPanels; ++k) {
@@ -205,24 +225,24 @@ __device__ __forceinline__ void consume(const Parameters& p, Shared& shared, int
         }
         finish_wgmma(sums);
       }
-      shared.pipeline.release(ring.stage);
+      pipeline.release(ring.stage);
     }
-    const int first = tile % p.tiling.column_blocks * 8 * kTiles;
-    p.epilogue.store_tiles<T>(upper_row, 0, 0, first, sums);
-    p.epilogue.store_tiles<T>(lower_row, 1, 0, first, sums);
+    const int first = (tile - row_block * p.tiling.column_blocks) * 8 * kTiles;
+    p.epilogue.store_tiles<T>(rows.x, 0, 0, first, sums);
+    p.epilogue.store_tiles<T>(rows.y, 1, 0, first, sums);
   }
 }
 
 template <typename T, int kTiles, int kPanels>
-__global__ void __launch_bounds__((1 + kMaxConsumers) * kWarpgroup, 1)
+__global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, 1)
     conv_wgmma_kernel(const __grid_constant__ Parameters p) {
-  __shared__ Shared shared;
-  shared.pipeline.init(p.stages, kWarpgroup + 1);
-  const int warpgroup = __shfl_sync(kFullWarp, threadIdx.x / kWarpgroup, 0);
-  if (warpgroup == 0) {
-    produce<kPanels>(p, shared);
-  } else {
-    consume<T, kTiles, kPanels>(p, shared, warpgroup - 1);
+  const Pipeline pipeline(p.stages, p.tiling.consumers, 2);
+  const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
+  const int consumer = warp / 4 - Pipeline::producer_warpgroups(p.stages);
+  if (consumer >= 0) {
+    consume<T, kTiles, kPanels>(p, pipeline, consumer);
+  } else if (warp < p.stages) {
+    Producer<kPanels>(p, pipeline, warp).run();
   }
 }
 
@@ -233,9 +253,8 @@ int64_t packed_bytes(const Context& context, const ConvShape& p) {
 void run(const Context& context, const ConvProblem& p) {
   const Tiling tiling(context, p);
   const int blocks_per_multiprocessor = tuning(3) ? tuning(3) : 1;
-  const int room = kMaxSharedBytes / blocks_per_multiprocessor - 3 * 1024;
-  const int stages = smaller(kMaxStages, room / tiling.stage_bytes());
-  const int64_t tiles = p.table.slots / (tiling.consumers * kConsumerRows) * tiling.column_blocks;
+  const int stages = smaller(tuning(3) ? 4 : 8, Pipeline::stages_that_fit(tiling.stage_bytes(), tiling.consumers, blocks_per_multiprocessor));
+const int64_t tiles = p.table.slots / (tiling.consumers * kConsumerRows) * tiling.column_blocks;
   TS3D_REQUIRE(tiles < INT32_MAX / 2);
   const Parameters parameters{p.x,        static_cast<const uint8_t*>(p.packed),
                               p.table,    p.epilogue,
@@ -248,13 +267,12 @@ void run(const Context& context, const ConvProblem& p) {
     pack_weight<float>(context, p, PanelLayout<T>{tiling});
     const auto kernel =
         tiling.panels == 2 ? conv_wgmma_kernel<T, kTiles, 2> : conv_wgmma_kernel<T, kTiles, 3>;
-    launch(context, kernel, grid, (1 + tiling.consumers) * kWarpgroup,
-           stages * tiling.stage_bytes() + 1024, parameters);
+    launch_early(context, kernel, grid, (Pipeline::producer_warpgroups(stages) + tiling.consumers) * kWarpgroup, stages * tiling.stage_bytes() + Pipeline::kOverhead, parameters);
   });
 }
 
 }  // namespace
 
-ConvKernel hopper_conv() { return {packed_bytes, run}; }
+ConvKernel hopper_conv() { return {8, packed_bytes, run}; }
 
 }  // namespace ts3d

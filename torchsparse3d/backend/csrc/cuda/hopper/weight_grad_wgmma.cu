@@ -1,6 +1,6 @@
 // The weight gradient on wgmma, with pairs as k. A block owns up to 256 left by 128 right channels,
-// 64 left ones to a consumer warpgroup. A stage holds four bundles of both operands, each gathered
-// by one producer warp, which fetches its row numbers a batch of stages ahead.
+// 64 left ones to a consumer warpgroup. A stage holds four bundles of both operands. Its
+// producer fetches the bundle numbers two turns ahead, and the row numbers one.
 #include "cuda/hopper/wgmma.cuh"
 #include "cuda/weight_grad.cuh"
 
@@ -10,7 +10,7 @@ namespace {
 constexpr int kMaxConsumers = 4;
 constexpr int kStageBundles = 4;
 constexpr int kPanelBytes = kStageBundles * kBundle * kPanelRowBytes;
-constexpr int kBatch = 4;
+
 
 struct Tiling {
   int columns, column_blocks, consumers, row_blocks, blocks_per_multiprocessor, stages;
@@ -18,98 +18,88 @@ struct Tiling {
   explicit Tiling(const WeightGradProblem& p)
       : columns(wgmma_columns(p.rights)),
         column_blocks(int(ceil_div(p.rights, columns))),
-        row_blocks(int(ceil_div(p.lefts, 64 * (tuning(6) ? tuning(6) : kMaxConsumers)))) {
+        row_blocks(int(ceil_div(p.lefts, 64 * kMaxConsumers))) {
     consumers = int(ceil_div(p.lefts, 64 * row_blocks));
-    blocks_per_multiprocessor = tuning(5) ? tuning(5) : consumers == 1 ? 2 : 1;
-    const int room = kMaxSharedBytes / blocks_per_multiprocessor - 3 * 1024;
-    stages = smaller(kMaxStages, room / stage_bytes());
+    blocks_per_multiprocessor = tuning(5) ? tuning(5) : 1;
+    stages = smaller(tuning(5) ? 4 : 8, Pipeline::stages_that_fit(stage_bytes(), consumers, blocks_per_multiprocessor));
   }
 
-  __host__ __device__ int stage_bytes() const {
+__host__ __device__ int stage_bytes() const {
     return (columns / kPanelChannels + 2 * consumers) * kPanelBytes;
   }
 };
 
 template <int kRightPanels>
 __device__ __forceinline__ void produce(const WeightGradProblem& p, const Tiling& tiling,
-                                        Pipeline& pipeline, int first_left, int first_right) {
-  const int warp = threadIdx.x / 32, own_pair = threadIdx.x % 32 / 4, piece = threadIdx.x % 4;
+                                        const Pipeline& pipeline, int stage, int first_left,
+                                        int first_right) {
+  const int lane = threadIdx.x % 32, own_pair = lane / 4, piece = lane % 4;
   const int own_left = first_left + 8 * piece, own_right = first_right + 8 * piece;
-  const uint16_t* left = static_cast<const uint16_t*>(p.left.data) + own_left;
-  const uint16_t* right = static_cast<const uint16_t*>(p.right.data) + own_right;
-  // Panels past the last left channel stay as they are: they feed only sums that are not stored.
-  const int left_panels = smaller(
-      2 * tiling.consumers, (p.left.width - first_left + kPanelChannels - 1) / kPanelChannels);
-  RingPosition ring;
-
-  const auto fill_stage = [&](int32_t rows) {
-    rows = complete_pairs(rows);
-    pipeline.empty[ring.stage].wait(ring.parity ^ 1);
-    const uint32_t base = stage_memory() + ring.stage * tiling.stage_bytes();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int pair = own_pair + 8 * half;
-      const int32_t left_row = __shfl_sync(kFullWarp, rows, pair);
-      const int32_t right_row = __shfl_sync(kFullWarp, rows, kBundle + pair);
-      const uint32_t target = base + panel_offset(warp * kBundle + pair, piece);
-      const uint16_t* source = right + larger(right_row, 0) * p.right.stride;
-#pragma unroll
-      for (int panel = 0; panel < kRightPanels; ++panel) {
-        copy_piece(target + panel * kPanelBytes, source + panel * kPanelChannels,
-                   right_row >= 0 && own_right + panel * kPanelChannels < p.right.width);
-      }
-      source = left + larger(left_row, 0) * p.left.stride;
-#pragma unroll
-      for (int panel = 0; panel < 2 * kMaxConsumers; ++panel) {
-        if (panel >= left_panels) break;
-        copy_piece(target + (kRightPanels + panel) * kPanelBytes, source + panel * kPanelChannels,
-                   left_row >= 0 && own_left + panel * kPanelChannels < p.left.width);
-      }
-    }
-    pipeline.full[ring.stage].arrive_after_copies();
-    ring.advance(tiling.stages);
-  };
+  const char* left = static_cast<const char*>(p.left.data) + 2 * own_left;
+  const char* right = static_cast<const char*>(p.right.data) + 2 * own_right;
+  const int left_bytes = 2 * p.left.stride, right_bytes = 2 * p.right.stride;
+  // Pieces past the last channel stay as they are: they feed only sums that are not stored.
+  const int left_panels = smaller(2 * tiling.consumers, (p.left.width - own_left + kPanelChannels - 1) / kPanelChannels);
+  const int right_panels = (p.right.width - own_right + kPanelChannels - 1) / kPanelChannels;
+  const uint32_t target = pipeline.memory(stage, tiling.stage_bytes()) + panel_offset(own_pair, piece);
+  int turn = stage, parity = 1;  // `turn` counts stages, from the start of the run
 
   p.for_each_run(blockIdx.y, [&](int tap, int begin, int end) {
-    int32_t bundles[kBatch], incoming[kBatch];
-    int fetched = begin + warp;
-    const auto look_ahead = [&] {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i, fetched += kStageBundles) {
-        incoming[i] = p.load_pair_rows(tap, bundles[i]);
-        bundles[i] = fetched < end ? __ldg(p.table.tap_bundles + fetched) : -1;
-      }
+    const auto bundle_of = [&](int turn) {
+      const int64_t position = begin + int64_t(turn) * kStageBundles + piece;
+      return position < end ? __ldg(p.table.tap_bundles + position) : -1;
     };
+    int32_t rows[kStageBundles];
+    const auto load_rows = [&](int32_t bundles) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) bundles[i] = -1;
-    look_ahead();
-    look_ahead();
-    for (int position = begin; position < end; position += kBatch * kStageBundles) {
-      int32_t rows[kBatch];
+      for (int b = 0; b < kStageBundles; ++b) rows[b] = p.load_pair_rows(tap, __shfl_sync(kFullWarp, bundles, b));
+    };
+    const int count = (end - begin + kStageBundles - 1) / kStageBundles;
+    int32_t next_bundles = bundle_of(turn + tiling.stages);
+    load_rows(bundle_of(turn));
+    for (; turn < count; turn += tiling.stages, parity ^= 1) {
+      int32_t left_rows[2 * kStageBundles], right_rows[2 * kStageBundles];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) rows[i] = incoming[i];
-      look_ahead();
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (position + i * kStageBundles < end) fill_stage(rows[i]);
+      for (int i = 0; i < 2 * kStageBundles; ++i) {
+        left_rows[i] = __shfl_sync(kFullWarp, rows[i / 2], i % 2 * 8 + own_pair);
+        right_rows[i] = __shfl_sync(kFullWarp, rows[i / 2], kBundle + i % 2 * 8 + own_pair);
       }
+      load_rows(next_bundles);
+      next_bundles = bundle_of(turn + 2 * tiling.stages);
+      pipeline.empty(stage).wait(parity);
+#pragma unroll
+      for (int i = 0; i < 2 * kStageBundles; ++i) {
+        const bool present = (left_rows[i] | right_rows[i]) >= 0;
+        const uint32_t own_target = target + i * 8 * kPanelRowBytes;
+        const char* source = right + int64_t(right_rows[i]) * right_bytes;
+#pragma unroll
+        for (int panel = 0; panel < kRightPanels; ++panel) {
+          if (panel < right_panels) copy_piece(own_target + panel * kPanelBytes, source + panel * kPanelRowBytes, present);
+        }
+        source = left + int64_t(left_rows[i]) * left_bytes;
+#pragma unroll
+        for (int panel = 0; panel < 2 * kMaxConsumers; ++panel) {
+          if (panel < left_panels) copy_piece(own_target + (kRightPanels + panel) * kPanelBytes, source + panel * kPanelRowBytes, present);
+        }
+      }
+      pipeline.publish(stage);
     }
+    turn -= count;
   });
-  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 template <typename T, int kTiles>
 __device__ __forceinline__ void consume(const WeightGradProblem& p, const Tiling& tiling,
-                                        Pipeline& pipeline, int consumer, int first_left,
+                                        const Pipeline& pipeline, int consumer, int first_left,
                                         int first_right) {
   RingPosition ring;
   p.for_each_run(blockIdx.y, [&](int tap, int begin, int end) {
     float sums[kTiles][4] = {};
     const int stages = __shfl_sync(kFullWarp, (end - begin + kStageBundles - 1) / kStageBundles, 0);
     for (int i = 0; i < stages; ++i, ring.advance(tiling.stages)) {
-      pipeline.full[ring.stage].wait(ring.parity);
+      pipeline.full(ring.stage).wait(ring.parity);
       const uint64_t b =
-          panel_descriptor(stage_memory() + ring.stage * tiling.stage_bytes(), kPanelBytes);
+          panel_descriptor(pipeline.memory(ring.stage, tiling.stage_bytes()), kPanelBytes);
       const uint64_t a = b + ((kTiles / 4 + 2 * consumer) * kPanelBytes >> 4);
       begin_wgmma(sums);
 #pragma unroll
@@ -138,17 +128,17 @@ __device__ __forceinline__ void consume(const WeightGradProblem& p, const Tiling
 }
 
 template <typename T, int kTiles>
-__global__ void __launch_bounds__((1 + kMaxConsumers) * kWarpgroup, 1)
+__global__ void __launch_bounds__(kMaxWarpgroups * kWarpgroup, 1)
     weight_grad_wgmma_kernel(const __grid_constant__ WeightGradProblem p, const Tiling tiling) {
-  __shared__ Pipeline pipeline;
-  pipeline.init(tiling.stages, kWarpgroup);
+  const Pipeline pipeline(tiling.stages, tiling.consumers, 1);
   const int first_left = blockIdx.x / tiling.column_blocks * 64 * tiling.consumers;
   const int first_right = blockIdx.x % tiling.column_blocks * 8 * kTiles;
-  const int warpgroup = __shfl_sync(kFullWarp, threadIdx.x / kWarpgroup, 0);
-  if (warpgroup == 0) {
-    produce<kTiles / 4>(p, tiling, pipeline, first_left, first_right);
-  } else {
-    consume<T, kTiles>(p, tiling, pipeline, warpgroup - 1, first_left, first_right);
+  const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
+  const int consumer = warp / 4 - Pipeline::producer_warpgroups(tiling.stages);
+  if (consumer >= 0) {
+    consume<T, kTiles>(p, tiling, pipeline, consumer, first_left, first_right);
+  } else if (warp < tiling.stages) {
+    produce<kTiles / 4>(p, tiling, pipeline, warp, first_left, first_right);
   }
 }
 
@@ -165,7 +155,7 @@ void run(const Context& context, const WeightGradProblem& p) {
     using T = typename decltype(type)::type;
     launch(context, weight_grad_wgmma_kernel<T, decltype(tile_count)::value>,
            dim3(tiling.row_blocks * tiling.column_blocks, p.slices),
-           (1 + tiling.consumers) * kWarpgroup, tiling.stages * tiling.stage_bytes() + 1024, p,
+           (Pipeline::producer_warpgroups(tiling.stages) + tiling.consumers) * kWarpgroup, tiling.stages * tiling.stage_bytes() + Pipeline::kOverhead, p,
            tiling);
   });
 }

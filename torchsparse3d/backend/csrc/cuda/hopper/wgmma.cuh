@@ -10,7 +10,7 @@
 namespace ts3d {
 
 constexpr int kPanelChannels = 32, kPanelRowBytes = 64;
-constexpr int kWarpgroup = 128;
+constexpr int kWarpgroup = 128, kMaxWarpgroups = 5;
 constexpr int kMaxSharedBytes = 227 * 1024;
 constexpr int kMaxStages = 8;
 
@@ -23,61 +23,97 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
-class Barrier {
- public:
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+// Keeps the compiler from recomputing an address, from special registers, at every use.
+__device__ __forceinline__ uint32_t kept_in_register(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+struct Barrier {
+  uint32_t address;
+
+  __device__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
   }
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  __device__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
   // Arrives, and makes the phase wait for this many bytes of bulk copies too.
-  __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
-                 "r"(bytes)
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
   }
-  // Arrives when this thread's earlier copy_piece calls have landed.
-  __device__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
-                 : "memory");
-  }
-  __device__ void wait(int parity) {
+  __device__ void wait(int parity) const {
     uint32_t done;
     do {
       asm volatile(
           "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
           " selp.u32 %0, 1, 0, p; }"
           : "=r"(done)
-          : "r"(address()), "r"(parity)
+          : "r"(address), "r"(parity)
           : "memory");
     } while (!done);
   }
-  __device__ uint32_t address() const { return shared_address(&state_); }
-
- private:
-  uint64_t state_;
 };
 
-// A ring of stages between one producer warpgroup and the consumer warpgroups.
-struct Pipeline {
-  Barrier full[kMaxStages], empty[kMaxStages];
+// A ring of stages in dynamic shared memory. Producer warp s fills stage s, every time round, so
+// its waits for indices and rows overlap those of the others. The producer warps come first in the
+// block, in whole warpgroups; the consumer warpgroups follow.
+class Pipeline {
+ public:
+  // The dynamic shared memory beside the stages: their alignment, barriers and notes.
+  static constexpr int kOverhead = 2048;
+
+  static int stages_that_fit(int stage_bytes, int consumers, int blocks = 1) {
+    const int warps = 4 * (kMaxWarpgroups - consumers), room = kMaxSharedBytes / blocks - 2 * kOverhead;
+    return smaller(smaller(kMaxStages, warps), room / stage_bytes);
+  }
+  static TS3D_HD int producer_warpgroups(int stages) { return (stages + 3) / 4; }
 
   // Every thread of the block must call it.
-  __device__ void init(int stages, int producer_arrivals) {
+  __device__ Pipeline(int stages, int consumers, int producer_arrivals) {
+    extern __shared__ uint8_t dynamic_shared[];
+    base_ = kept_in_register((shared_address(dynamic_shared) + 1023) & ~1023u);
     if (threadIdx.x < stages) {
-      full[threadIdx.x].init(producer_arrivals);
-      empty[threadIdx.x].init((blockDim.x - kWarpgroup) / 32);
+      full(threadIdx.x).init(producer_arrivals);
+      empty(threadIdx.x).init(4 * consumers);
     }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
   }
 
-  // A consumer warp is done with a stage.
-  __device__ void release(int stage) {
-    __syncwarp();
-    if ((threadIdx.x & 31) == 0) empty[stage].arrive();
+  __device__ Barrier full(int stage) const { return {base_ + 8 * stage}; }
+  __device__ Barrier empty(int stage) const { return {base_ + 8 * (kMaxStages + stage)}; }
+  __device__ uint32_t memory(int stage, int stage_bytes) const { return base_ + 1024 + stage * stage_bytes; }
+
+  // Two words that tell the consumers what a stage holds.
+  __device__ void write_note(int stage, int first, int second) const {
+    asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(note(stage)), "r"(first), "r"(second) : "memory");
   }
+  __device__ int read_note(int stage, int word) const {
+    int value;
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(note(stage) + 4 * word) : "memory");
+    return __shfl_sync(kFullWarp, value, 0);  // shows the compiler that branches on it are uniform
+  }
+
+  // A producer warp waits for its copies, shows them to the tensor cores, and arrives once.
+  __device__ void publish(int stage) const {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncwarp();
+    if ((threadIdx.x & 31) == 0) full(stage).arrive();
+  }
+
+  // A consumer warp is done with a stage.
+  __device__ void release(int stage) const {
+    __syncwarp();
+    if ((threadIdx.x & 31) == 0) empty(stage).arrive();
+  }
+
+ private:
+  __device__ uint32_t note(int stage) const { return base_ + 8 * (2 * kMaxStages + stage); }
+
+  uint32_t base_;
 };
 
 struct RingPosition {
@@ -91,12 +127,6 @@ struct RingPosition {
   }
 };
 
-// The start of dynamic shared memory, aligned for the swizzle. Launch with 1 KiB to spare.
-__device__ __forceinline__ uint32_t stage_memory() {
-  extern __shared__ uint8_t dynamic_shared[];
-  return (shared_address(dynamic_shared) + 1023) & ~1023u;
-}
-
 // Copies 16 bytes, or writes zeros and reads nothing.
 __device__ __forceinline__ void copy_piece(uint32_t target, const void* source, bool present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
@@ -105,11 +135,11 @@ __device__ __forceinline__ void copy_piece(uint32_t target, const void* source, 
 }
 
 __device__ __forceinline__ void copy_bulk(uint32_t target, const void* source, int bytes,
-                                          Barrier& barrier) {
+                                          Barrier barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(target),
-      "l"(source), "r"(bytes), "r"(barrier.address())
+      "l"(source), "r"(bytes), "r"(barrier.address)
       : "memory");
 }
 
@@ -128,7 +158,6 @@ __device__ __forceinline__ void pin_registers(float (&sums)[kTiles][4]) {
 
 template <int kTiles>
 __device__ __forceinline__ void begin_wgmma(float (&sums)[kTiles][4]) {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   pin_registers(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }

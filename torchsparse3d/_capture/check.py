@@ -1,0 +1,104 @@
+"""Makes sure, before a graph is trusted, that no op of the module reads padding rows."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..geometry.budget import Budget
+from .padded import Outputs, PaddedInput, flatten, gradients, measure, tensors_of
+from .state import ModuleState, copy_all
+
+# Padding changes the order of some sums, and a deep network magnifies their rounding.
+_TOLERANCE = {torch.float16: 0.03, torch.bfloat16: 0.2, torch.float32: 0.02, torch.float64: 1e-6}
+_SEED_SCALE = 2.0**-10  # keeps fp16 gradients finite
+
+
+def check_against_eager(
+    module: nn.Module, state: ModuleState, padded: PaddedInput, capacities: list[int]
+) -> Any:
+    """Runs the example plainly, and then with NaN in all padding. Returns the plain result."""
+    example = padded.example
+    example = example.replace_feats(
+        example.feats.detach().requires_grad_(padded.leaf.requires_grad)
+    )
+    generator = torch.cuda.default_generators[example.device.index]
+    start, offset = [buffer.clone() for buffer in state.buffers()], generator.get_offset()
+    eager, counts = measure(module, example)
+    is_random = generator.get_offset() != offset
+    expected = tensors_of(eager)
+    seeds = [torch.randn_like(t) * _SEED_SCALE if t.requires_grad else None for t in expected]
+    expected_grads = gradients(expected, seeds, [example.feats, *state.parameters()])
+    expected_buffers = [buffer.clone() for buffer in state.buffers()]
+    copy_all(state.buffers(), start)
+
+    padded.load(example)
+    with _uninitialised_memory_is_nan():
+        result = module(padded.tensor(Budget(capacities[1:])))
+        outputs = Outputs(result, eager, capacities)
+        padded_seeds = [
+            None if s is None else torch.full_like(t, math.nan)
+            for t, s in zip(outputs.tensors, seeds)
+        ]
+        for target, seed in zip(outputs.trimmed(padded_seeds, counts), seeds):
+            if seed is not None:
+                target.copy_(seed)
+        grads = gradients(outputs.tensors, padded_seeds, [padded.leaf, *state.parameters()])
+    if grads[0] is not None:
+        grads[0] = grads[0][: counts[0]]
+
+    for ours, theirs in zip(flatten(result)[0], flatten(eager)[0]):
+        if isinstance(theirs, int | float) and ours != theirs:
+            raise _reads_padding("a number that it returns")
+    _compare("result", outputs.trimmed(outputs.tensors, counts), expected, not is_random)
+    _compare("buffer", state.buffers(), expected_buffers, not is_random)
+    _compare("gradient", grads, expected_grads, False)
+    return _without_graph(eager)
+
+
+def _without_graph(result: Any) -> Any:
+    return [tensor.detach() for tensor in tensors_of(result)]
+
+
+@contextlib.contextmanager
+def _uninitialised_memory_is_nan() -> Iterator[None]:
+    settings: Any = torch.utils.deterministic
+    before = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    fills = settings.fill_uninitialized_memory
+    torch._C._set_deterministic_algorithms(True, warn_only=warn_only or not before)
+    settings.fill_uninitialized_memory = True
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*[Dd]eterministic")
+            yield
+    finally:
+        torch._C._set_deterministic_algorithms(before, warn_only=warn_only)
+        settings.fill_uninitialized_memory = fills
+
+
+def _compare(what: str, actual: list[Any], expected: list[Any], by_value: bool) -> None:
+    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    for position, (ours, theirs) in enumerate(zip(actual, expected)):
+        if theirs is None or not theirs.is_floating_point() or not theirs.isfinite().all():
+            continue
+        tolerance = _TOLERANCE[autocast or theirs.dtype]
+        if not ours.isfinite().all() or (by_value and _differ(ours, theirs, tolerance)):
+            raise _reads_padding(f"{what} {position}")
+
+
+def _differ(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    ours, theirs = ours.detach().double(), theirs.detach().double()
+    return bool((ours - theirs).norm() > tolerance * (theirs.norm() + 1e-3 * theirs.numel() ** 0.5))
+
+
+def _reads_padding(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"this module cannot be captured: {what} depends on padding rows. Some op works across the "
+        "rows of `feats` without knowing how many are in use, such as `feats.mean(0)`, or a plain "
+        "BatchNorm1d or Linear outside torchsparse3d's Sequential. Use the layers of torchsparse3d.nn"
+    )

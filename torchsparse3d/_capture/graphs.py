@@ -1,0 +1,206 @@
+"""The forward and backward graphs of a module in one mode."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..backend.index import Status, parse_header
+from ..geometry.budget import Budget
+from ..geometry.sites import within_limits
+from ..tensor import SparseTensor
+from .check import check_against_eager
+from .padded import Outputs, PaddedInput, capacities_for, gradients, measure
+from .state import ModuleState, copy_all
+
+
+class _Ticket:
+    """Held by the autograd node whose activations are the ones in the graph's memory."""
+
+
+class Graphs:
+    def __init__(
+        self,
+        module: nn.Module,
+        state: ModuleState,
+        examples: list[SparseTensor],
+        headroom: float,
+        input_grad: bool,
+    ) -> None:
+        self._held = [tensor.data for tensor in state.parameters()]  # keeps their addresses theirs
+        self._buffers = state.buffers()
+        self._call = 0
+        self._awaiting_backward: weakref.ref[_Ticket] | None = None
+        self._stream: torch.cuda.Stream | None = None
+        with _capture_modes(), state.borrowed() as leaves:
+            with torch.no_grad():
+                self.capacities = capacities_for(
+                    [measure(module, x)[1] for x in examples], headroom
+                )
+            self._input = PaddedInput(examples[0], self.capacities[0], input_grad)
+            eager = check_against_eager(module, state, self._input, self.capacities)
+            self._budget = Budget(self.capacities[1:])
+            self._budget.streams = [torch.cuda.Stream(priority=-1) for _ in range(3)]
+            self._capture_stream = torch.cuda.Stream()
+            self._backups = [b.clone() for b in self._buffers] if state.is_training() else []
+            self._record_forward(module, eager)
+            self._record_backward(leaves)
+
+    @contextlib.contextmanager
+    def _recording(self, graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
+        with torch.cuda.graph(graph, pool, self._capture_stream, "thread_local"):
+            for stream in self._budget.streams:
+                stream.wait_stream(self._capture_stream)
+            try:
+                yield
+            finally:
+                for stream in self._budget.streams:
+                    self._capture_stream.wait_stream(stream)
+
+    def _record_forward(self, module: nn.Module, eager: Any) -> None:
+        self._forward = torch.cuda.CUDAGraph()
+        self._report = torch.zeros(
+            16 * len(self.capacities) + 2, dtype=torch.int32, device="cpu"
+        ).pin_memory()
+        self._reported = torch.cuda.Event(external=True)
+        with self._recording(self._forward):
+            if self._backups:
+                copy_all(self._backups, self._buffers)
+            result = module(self._input.tensor(self._budget))
+            # The host gets the row counts as soon as the sets exist, while the layers still run.
+            with torch.cuda.stream(self._budget.streams[0]):
+                words = [index.header_words() for index in self._budget.indexes]
+                self._report.copy_(torch.cat([*words, self._input.words]), non_blocking=True)
+                self._reported.record()
+        self.outputs = Outputs(result, eager, self.capacities)
+        self._results = [tensor.detach() for tensor in self.outputs.tensors]
+
+    def _record_backward(self, leaves: list[Tensor]) -> None:
+        tensors = self.outputs.tensors
+        self.differentiable = [tensor.requires_grad for tensor in tensors]
+        if not any(self.differentiable):
+            return
+        self._seeds = [torch.zeros_like(t) if t.requires_grad else None for t in tensors]
+        self._seed_is_zero = [True] * len(tensors)
+        self._backward = torch.cuda.CUDAGraph()
+        with self._recording(self._backward, self._forward.pool()):
+            self._grads = gradients(tensors, self._seeds, [self._input.leaf, *leaves])
+
+    def is_busy(self) -> bool:
+        """Whether a backward pass may still want the activations of the last call."""
+        return self._awaiting_backward is not None and self._awaiting_backward() is not None
+
+    def replay(self, x: SparseTensor) -> list[int] | None:
+        """The row count of each set. None, with nothing changed, if x does not fit or is invalid."""
+        voxels, example = x._voxels, self._input.example
+        if voxels.rows > self.capacities[0]:
+            return None
+        generator = torch.cuda.default_generators[x.device.index]
+        offset = generator.get_offset() if self._backups else None
+        self._follow_current_stream()
+        self._call = self._call % 2**30 + 1
+        self._input.load(x, self._call)
+        self._forward.replay()
+        self._reported.synchronize()
+        words = self._report.tolist()
+        if words[-1] != self._call:
+            torch.cuda.current_stream(x.device).synchronize()
+            words = self._report.tolist()
+        headers = [
+            parse_header(words[first : first + 16]) for first in range(0, len(words) - 2, 16)
+        ]
+        own = headers[0]
+        if (
+            all(header.status == Status.OK for header in headers)
+            and own.distinct == voxels.rows
+            and within_limits(own, example.spatial_shape, example.batch_size)
+            and (voxels.known_batch_size is not None or own.high[0] + 1 == example.batch_size)
+        ):
+            voxels.known_batch_size = example.batch_size
+            return [header.distinct for header in headers]
+        if offset is not None:
+            copy_all(self._buffers, self._backups)
+            generator.set_offset(offset)
+        return None
+
+    def _follow_current_stream(self) -> None:
+        # The buffers are shared between calls, so a call on a new stream waits for the last one.
+        device = self._input.feats.get_device()
+        if self._stream is None or self._stream.cuda_stream != torch._C._cuda_getCurrentRawStream(
+            device
+        ):
+            torch.cuda.synchronize(device)
+            self._stream = torch.cuda.current_stream(device)
+
+    def results(self, counts: list[int], feats: Tensor, parameters: list[Tensor]) -> Any:
+        """Copies of the last replay's tensors, tied to `feats` and the parameters by autograd."""
+        if any(self.differentiable):
+            return _Replayed.apply(self, counts, feats, *parameters)
+        return self.copied_results(counts)
+
+    def copied_results(self, counts: list[int]) -> tuple[Tensor, ...]:
+        return tuple([tensor.clone() for tensor in self.outputs.trimmed(self._results, counts)])
+
+    def issue_ticket(self) -> tuple[_Ticket, int]:
+        ticket = _Ticket()
+        self._awaiting_backward = weakref.ref(ticket)
+        return ticket, self._call
+
+    def replay_backward(self, call: int, counts: list[int], grads: Any) -> list[Tensor | None]:
+        if call != self._call:
+            raise RuntimeError(
+                "this captured module was called again after a first backward pass, so the "
+                "activations for a second one are gone"
+            )
+        self._awaiting_backward = None
+        for position, (seed, grad) in enumerate(
+            zip(self.outputs.trimmed(self._seeds, counts), grads)
+        ):
+            if seed is not None and grad is not None:
+                seed.copy_(grad)
+            elif (whole := self._seeds[position]) is not None and not self._seed_is_zero[position]:
+                whole.zero_()
+            self._seed_is_zero[position] = grad is None
+        self._backward.replay()
+        feats_grad, *static = self._grads
+        present = [grad for grad in static if grad is not None]
+        copies = iter(torch._foreach_mul(present, 1) if present else ())
+        feats_grad = None if feats_grad is None else feats_grad[: counts[0]].clone()
+        return [feats_grad, *(None if grad is None else next(copies) for grad in static)]
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, graphs: Graphs, counts: list[int], feats: Tensor, *parameters: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.graphs, ctx.counts = graphs, counts
+        ctx.ticket, ctx.call = graphs.issue_ticket()
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*parameters)
+        results = graphs.copied_results(counts)
+        ctx.mark_non_differentiable(*(t for t, d in zip(results, graphs.differentiable) if not d))
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("a captured module has no second derivatives; call the plain module")
+        _ = ctx.saved_tensors  # raises, as in eager mode, if a parameter was changed in place
+        return None, None, *ctx.graphs.replay_backward(ctx.call, ctx.counts, grads)
+
+
+@contextlib.contextmanager
+def _capture_modes() -> Iterator[None]:
+    """The caller's modes, without inference tensors or autocast's cache of cast weights."""
+    grad, autocast = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
+    dtype = torch.get_autocast_dtype("cuda")
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad),
+        torch.autocast("cuda", dtype, autocast, cache_enabled=False),
+    ):
+        yield

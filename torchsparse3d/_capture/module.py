@@ -1,0 +1,149 @@
+"""The captured module: picks or makes the graphs for a call, or runs it eagerly."""
+
+import math
+import threading
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._eager import never_compiled
+from ..tensor import SparseTensor, on_voxels, voxels_of
+from .graphs import Graphs
+from .state import ModuleState
+
+_MOST_MODES = 4
+
+
+def capture(
+    module: nn.Module, examples: SparseTensor | Iterable[SparseTensor], *, headroom: float = 1.25
+) -> nn.Module:
+    """A module with the same call, parameters and autograd, replayed from CUDA graphs.
+
+    Map building is part of the graph, and the voxel count may differ from call to call. Results
+    have their true row count and outlive the next call. An input that does not fit changes no
+    state and runs eagerly, with a warning. On other devices the module simply runs.
+
+    Args:
+        module: takes one SparseTensor, and returns tensors and SparseTensors, which may be in
+            tuples, lists and dicts.
+        examples: typical inputs, of one stride, spatial shape and batch size.
+        headroom: each level holds this many times the most voxels that an example gives it.
+
+    The current mode (training, gradients, autocast) is captured now, and others at their first
+    call. That raises `RuntimeError` if an op of the module reads across padding rows.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
+    if not 1 <= headroom < math.inf:
+        raise ValueError(f"headroom must be at least 1, got {headroom}")
+    listed = [examples] if isinstance(examples, SparseTensor) else list(examples)
+    if not listed:
+        raise ValueError("examples must hold at least one SparseTensor")
+    kept = []
+    for position, example in enumerate(listed):
+        example = example[0] if isinstance(example, tuple) and len(example) == 1 else example
+        voxels = voxels_of(example, f"examples[{position}]")
+        own = voxels.with_storage(voxels.sites.coords, voxels.device, None)
+        kept.append(on_voxels(example.feats.detach().clone(), own))
+        if _layout(kept[-1]) != _layout(kept[0]):
+            raise ValueError(
+                "examples must agree in channels, stride, spatial_shape and device, but "
+                f"examples[{position}] has {_layout(kept[-1])} and examples[0] has {_layout(kept[0])}"
+            )
+    captured = Captured(module, kept, headroom)
+    if kept[0].feats.is_cuda:
+        captured._graphs_for(kept[0], captured._state.parameters())
+    return captured
+
+
+class Captured(nn.Module):
+    def __init__(self, module: nn.Module, examples: list[SparseTensor], headroom: float) -> None:
+        super().__init__()
+        # Sharing the module's own tables, instead of holding it as a child, keeps its keys.
+        shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+        self.__dict__.update({name: module.__dict__[name] for name in shared}, _module=module)
+        self.training = module.training
+        self._examples = examples
+        self._headroom = headroom
+        self._forget_graphs()
+
+    def _forget_graphs(self) -> None:
+        self._state = ModuleState(self._module)
+        self._modes: list[tuple[list[Any], Graphs]] = []
+        self._lock = threading.Lock()
+
+    @never_compiled
+    def forward(self, x: SparseTensor) -> Any:
+        voxels = voxels_of(x)
+        feats = x._feats
+        if not feats.is_cuda:
+            return self._module(x)
+        if _layout(x) != _layout(self._examples[0]):
+            return self._eagerly(
+                x, "its channels, stride, spatial_shape or device are not the examples'"
+            )
+        with self._lock:
+            if not self._state.has_same_layers():
+                self._state, self._modes = ModuleState(self._module), []
+            parameters = self._state.parameters()
+            graphs = self._graphs_for(x, parameters)
+            if graphs is None:
+                return self._eagerly(x, "no example has its batch size")
+            if graphs.is_busy():
+                return self._eagerly(x, "the call before it still awaits its backward pass")
+            counts = graphs.replay(x)
+            if counts is not None:
+                return graphs.outputs.rebuild(
+                    graphs.results(counts, feats, parameters), counts, voxels
+                )
+        return self._eagerly(
+            x, "it has more voxels at some level, or other samples, than the examples allow"
+        )
+
+    def _eagerly(self, x: SparseTensor, reason: str) -> Any:
+        out = self._module(x)  # first, because invalid coordinates should raise and not warn
+        warnings.warn(f"a call of a captured module ran eagerly: {reason}", stacklevel=2)
+        return out
+
+    def _graphs_for(self, x: SparseTensor, parameters: list[Tensor]) -> Graphs | None:
+        # Where x has not stated its batch size, the replay checks this guess.
+        samples = x._voxels.known_batch_size
+        samples = self._examples[0].batch_size if samples is None else samples
+        signature = [samples, *self._state.signature(parameters, x._feats)]
+        for known, graphs in self._modes:
+            if known == signature:
+                return graphs
+        examples = [e.to(x.dtype) for e in self._examples if e.batch_size == samples]
+        if not examples:
+            return None
+        del self._modes[_MOST_MODES - 1 :]
+        input_grad = torch.is_grad_enabled() and x._feats.requires_grad
+        with torch.cuda.device(x.device):
+            graphs = Graphs(self._module, self._state, examples, self._headroom, input_grad)
+        self._modes.insert(0, (signature, graphs))
+        return graphs
+
+    def train(self, mode: bool = True) -> "Captured":
+        self._module.train(mode)
+        self.training = mode
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_module" not in self.__dict__:
+            raise AttributeError(name)
+        return getattr(self.__dict__["_module"], name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in self.__dict__.items() if k not in ("_state", "_modes", "_lock")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._forget_graphs()
+
+
+def _layout(x: SparseTensor) -> tuple[Any, ...]:
+    voxels = x._voxels
+    return x._feats.shape[1], voxels.stride, voxels.spatial_shape, voxels.device
