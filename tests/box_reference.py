@@ -76,3 +76,35 @@ def membership(points, boxes, point_batch=None, box_batch=None):
     if point_batch is not None:
         inside &= box_batch[:, None] == point_batch
     return inside, local
+
+
+def roiaware_pool(points, feats, boxes, sizes, mode, **batches):
+    """The pooled features, and which bins are occupied."""
+    inside, local = membership(points, boxes, **batches)
+    counts, sides = torch.tensor(sizes), boxes.double()[:, None, 3:6]
+    bins = ((local + sides / 2) / (sides / counts)).long().clamp(0).minimum(counts - 1)
+    members = {}
+    for box, point in inside.nonzero().tolist():
+        members.setdefault((box, *bins[box, point].tolist()), []).append(point)
+    out = feats.new_zeros(len(boxes), *sizes, feats.shape[1])
+    occupied = torch.zeros(out.shape[:4], dtype=torch.bool)
+    for place, rows in members.items():
+        out[place] = feats[rows].max(0).values if mode == "max" else feats[rows].mean(0)
+        occupied[place] = True
+    return out.movedim(4, 1), occupied
+
+
+def voxel_query(x, query, batch, voxel_size, low, radius, k, window):
+    """Compares every query with every voxel. Returns the rows and the voxels' centres."""
+    coords = x.coords.cpu().long()
+    size = torch.tensor([v * s for v, s in zip(voxel_size, x.stride)], dtype=torch.float64)
+    low, query = torch.tensor(low, dtype=torch.float64), query.double()
+    centres = (coords[:, 1:] + 0.5) * size + low
+    steps = coords[:, 1:] - ((query - low) / size).floor()[:, None]
+    hits = (steps.abs() <= torch.tensor(window)).all(2) & (coords[:, 0] == batch[:, None])
+    hits &= (centres - query[:, None]).norm(dim=2) <= radius
+    backwards, rows = coords.flip(1).tolist(), []
+    for own in hits:
+        found = sorted(own.nonzero()[:, 0].tolist(), key=backwards.__getitem__)[:k] or [-1]
+        rows.append(found + found[:1] * (k - len(found)))
+    return torch.tensor(rows), centres

@@ -38,10 +38,12 @@ def raise_for_scene(boxes: Tensor, point_batch: Tensor | None, box_batch: Tensor
     raise_if_negative("box_batch", box_batch)
 
 
-def frames_of(boxes: Tensor, batch: Tensor | None, fault: Tensor) -> Tensor:
+def frames_of(
+    boxes: Tensor, batch: Tensor | None, fault: Tensor, samples: int = 2**63 - 1
+) -> Tensor:
     """`[R, 8]`: the boxes as the kernels read them."""
     frames = boxes.new_empty(boxes.shape[0], 8)
-    kernels(boxes).box_frames(boxes.contiguous(), batch, frames, fault)
+    kernels(boxes).box_frames(boxes.contiguous(), batch, samples, frames, fault)
     return frames
 
 

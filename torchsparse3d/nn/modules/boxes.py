@@ -1,10 +1,23 @@
 """Layers on boxes and RoIs."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
+from ..._checks import Length3, Size3
+from ...tensor import SparseTensor
 from .. import functional as F
+from .roi_grid_pool import RoIGridPool
 
-__all__ = ["BoxIoU3d", "BoxIoUBEV"]
+__all__ = [
+    "BoxIoU3d",
+    "BoxIoUBEV",
+    "RoIAlign3d",
+    "RoIAwarePool3d",
+    "RoIGridPool",
+    "RoIPointPool3d",
+    "RoIPool3d",
+]
 
 
 class _BoxIoU(nn.Module):
@@ -28,3 +41,110 @@ class BoxIoU3d(_BoxIoU):
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         return F.box_iou3d(a, b, paired=self.paired)
+
+
+class RoIPool3d(nn.Module):
+    """See `functional.roi_pool3d`."""
+
+    def __init__(self, output_size: Size3, spatial_scale: Length3 = 1.0) -> None:
+        super().__init__()
+        self.output_size = output_size
+        self.spatial_scale = spatial_scale
+
+    def forward(self, input: Tensor | SparseTensor, rois: Tensor) -> Tensor:
+        return F.roi_pool3d(input, rois, self.output_size, self.spatial_scale)
+
+    def extra_repr(self) -> str:
+        return f"output_size={self.output_size}, spatial_scale={self.spatial_scale}"
+
+
+class RoIAlign3d(nn.Module):
+    """See `functional.roi_align3d`."""
+
+    def __init__(
+        self,
+        output_size: Size3,
+        spatial_scale: Length3 = 1.0,
+        sampling_ratio: int = -1,
+        aligned: bool = True,
+    ) -> None:
+        super().__init__()
+        self.output_size = output_size
+        self.spatial_scale = spatial_scale
+        self.sampling_ratio = sampling_ratio
+        self.aligned = aligned
+
+    def forward(self, input: Tensor | SparseTensor, rois: Tensor) -> Tensor:
+        return F.roi_align3d(
+            input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"output_size={self.output_size}, spatial_scale={self.spatial_scale}, "
+            f"sampling_ratio={self.sampling_ratio}, aligned={self.aligned}"
+        )
+
+
+class RoIAwarePool3d(nn.Module):
+    """See `functional.roiaware_pool3d`."""
+
+    def __init__(self, output_size: Size3, *, mode: str = "max", sparse: bool = False) -> None:
+        super().__init__()
+        self.output_size = output_size
+        self.mode = mode
+        self.sparse = sparse
+
+    def forward(
+        self,
+        points: Tensor,
+        feats: Tensor,
+        boxes: Tensor,
+        *,
+        point_batch: Tensor | None = None,
+        box_batch: Tensor | None = None,
+    ) -> Any:
+        return F.roiaware_pool3d(
+            points,
+            feats,
+            boxes,
+            self.output_size,
+            mode=self.mode,
+            point_batch=point_batch,
+            box_batch=box_batch,
+            sparse=self.sparse,
+        )
+
+    def extra_repr(self) -> str:
+        return f"output_size={self.output_size}, mode={self.mode!r}, sparse={self.sparse}"
+
+
+class RoIPointPool3d(nn.Module):
+    """See `functional.roipoint_pool3d`."""
+
+    def __init__(self, num_points: int = 512, *, extra_width: Length3 = 0.0) -> None:
+        super().__init__()
+        self.num_points = num_points
+        self.extra_width = extra_width
+
+    def forward(
+        self,
+        points: Tensor,
+        feats: Tensor,
+        boxes: Tensor,
+        *,
+        point_batch: Tensor | None = None,
+        box_batch: Tensor | None = None,
+    ) -> F.RoIPoints:
+        return F.roipoint_pool3d(
+            points,
+            feats,
+            boxes,
+            self.num_points,
+            extra_width=self.extra_width,
+            point_batch=point_batch,
+            box_batch=box_batch,
+        )
+
+    def extra_repr(self) -> str:
+        return f"num_points={self.num_points}, extra_width={self.extra_width}"

@@ -6,20 +6,22 @@ namespace ts3d {
 
 template <typename T>
 void fill_frames(const Context& context, int64_t count, const T* rows, const int64_t* batch,
-                 Box<T>* boxes, int64_t* fault) {
+                 int64_t samples, Box<T>* boxes, int64_t* fault) {
   const auto fill = TS3D_LAMBDA(int64_t i) {
-    if (!all_finite(rows + 7 * i, 7) || (batch && batch[i] < 0)) *fault = 1;
+    if (!all_finite(rows + 7 * i, 7) || (batch && uint64_t(batch[i]) >= uint64_t(samples)))
+      *fault = 1;
     boxes[i] = Box<T>::from_row(rows + 7 * i);
   };
   for_each(context, count, fill);
 }
 
-// Sets `fault` if a box is not finite or its batch index is negative.
-void box_frames(const Context& context, Array boxes, Array batch, Array frames, Array fault) {
+// Sets `fault` if a box is not finite or its batch index is not from 0 to `samples` - 1.
+void box_frames(const Context& context, Array boxes, Array batch, int64_t samples, Array frames,
+                Array fault) {
   const int64_t count = frames.size(0);
   dispatch_real(boxes.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
-    fill_frames(context, count, boxes.as<T>({count, 7}), batch.optional<int64_t>({count}),
+    fill_frames(context, count, boxes.as<T>({count, 7}), batch.optional<int64_t>({count}), samples,
                 boxes_of<T>(frames), fault.as<int64_t>({1}));
   });
 }

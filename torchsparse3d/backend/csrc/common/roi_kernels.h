@@ -1,0 +1,44 @@
+// Small pieces that the RoI kernels share.
+#pragma once
+
+#include "common/array.h"
+
+namespace ts3d {
+
+// The maximum's rule: the first on ties, and a NaN before all.
+template <typename T>
+TS3D_HD bool beats(T value, T best) {
+  return value > best || (value != value && best == best);
+}
+
+// Atomic on CUDA. On the CPU the caller must own the element.
+template <typename T>
+TS3D_HD void add_to(T* total, T value) {
+#ifdef __CUDA_ARCH__
+  atomicAdd(total, value);
+#else
+  *total += value;
+#endif
+}
+
+// Splits a task number into digits, the fastest first. 32-bit division is several times faster.
+struct Digits {
+  int64_t rest;
+
+  TS3D_HD int take(int base) {
+    const int64_t higher = rest >> 32 ? rest / base : int64_t(uint32_t(rest) / uint32_t(base));
+    const int digit = int(rest - higher * base);
+    rest = higher;
+    return digit;
+  }
+};
+
+// The number of bins in a grid, once it is known that `grids` of them can be numbered in int32.
+inline int checked_bins(const Ints& sizes, int64_t grids) {
+  for (int axis = 0; axis < 3; ++axis) TS3D_REQUIRE(sizes[axis] >= 1 && sizes[axis] <= 1024);
+  const int64_t bins = sizes[0] * sizes[1] * sizes[2];
+  TS3D_REQUIRE(grids <= INT32_MAX / bins);
+  return int(bins);
+}
+
+}  // namespace ts3d

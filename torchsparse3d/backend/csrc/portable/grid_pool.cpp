@@ -1,0 +1,150 @@
+// The core of RoI grid pooling, with no [queries, k, channels] tensor:
+//
+//   out[query, level, c] = relu(max over neighbours of feats[row, c] + affine[level, c] . (offset,
+//   1))
+//
+// A query with no neighbour has one of zero features and zero offset.
+#include "common/for_each.h"
+#include "common/roi_kernels.h"
+
+namespace ts3d {
+namespace {
+
+#ifdef __CUDACC__
+constexpr int kRun = 4;
+#else
+constexpr int kRun = 16;
+#endif
+
+// What `winners` holds where it names no slot.
+constexpr uint8_t kNoNeighbour = 254, kCutOff = 255;
+
+}  // namespace
+
+template <typename Real>
+struct Neighbourhoods {
+  int levels, k, channels;
+  int64_t queries, row_count;
+  const int32_t* rows;  // [levels, k, queries]; a list ends at the first number that is no row
+  const Real* offsets;  // [levels, k, queries, 3]
+
+  Neighbourhoods(const Array& rows, const Array& offsets, int64_t row_count, int64_t channels)
+      : levels(int(rows.size(0))),
+        k(int(rows.size(1))),
+        channels(int(channels)),
+        queries(rows.size(2)),
+        row_count(row_count),
+        rows(rows.as<int32_t>({levels, k, queries})),
+        offsets(offsets.as<Real>({levels, k, queries, 3})) {
+    TS3D_REQUIRE(k <= kNoNeighbour && channels <= INT32_MAX);
+  }
+
+  TS3D_HD int64_t entry(int level, int slot, int64_t query) const {
+    return (int64_t(level) * k + slot) * queries + query;
+  }
+  TS3D_HD bool is_row(int32_t row) const { return row >= 0 && row < row_count; }
+};
+
+template <typename T>
+void pool_neighbours(const Context& context, Neighbourhoods<Accumulator<T>> near, const T* feats,
+                     const Accumulator<T>* affine, T* out, uint8_t* winners) {
+  using Sum = Accumulator<T>;
+  const int runs = int(ceil_div(near.channels, kRun));
+  const auto pool = TS3D_LAMBDA(int64_t task) {
+    Digits digits{task};
+    const int channel = digits.take(runs) * kRun, level = digits.take(near.levels);
+    const int64_t query = digits.rest;
+    const int length = smaller(int(kRun), near.channels - channel);
+    Sum terms[4][kRun] = {}, best[kRun] = {};
+    int slots[kRun];
+    for (int i = 0; i < kRun; ++i) {
+      const int64_t own = int64_t(level) * near.channels + channel + smaller(i, length - 1);
+      for (int term = 0; term < 4; ++term) terms[term][i] = affine[4 * own + term];
+      slots[i] = kNoNeighbour;
+    }
+    for (int slot = 0; slot < near.k; ++slot) {
+      const int64_t entry = near.entry(level, slot, query);
+      if (!near.is_row(near.rows[entry])) break;
+      const T* row = feats + int64_t(near.rows[entry]) * near.channels + channel;
+      const Sum* offset = near.offsets + 3 * entry;
+      for (int i = 0; i < kRun && i < length; ++i) {
+        const Sum value = Sum(row[i]) + terms[0][i] * offset[0] + terms[1][i] * offset[1] +
+                          terms[2][i] * offset[2];
+        if (slot == 0 || beats(value, best[i])) best[i] = value, slots[i] = slot;
+      }
+    }
+    const int64_t at = (query * near.levels + level) * near.channels + channel;
+    for (int i = 0; i < kRun && i < length; ++i) {
+      const Sum value = best[i] + terms[3][i];
+      out[at + i] = T(relu(value));
+      winners[at + i] = uint8_t(value <= 0 ? int(kCutOff) : slots[i]);
+    }
+  };
+  for_each(context, near.queries * near.levels * runs, pool, 256);
+}
+
+void grid_pool(const Context& context, Array feats, Array affine, Array rows, Array offsets,
+               Array out, Array winners) {
+  dispatch_floating(feats.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    using Sum = Accumulator<T>;
+    const Neighbourhoods<Sum> near(rows, offsets, feats.size(0), feats.size(1));
+    const auto pooled = {near.queries, int64_t(near.levels) * near.channels};
+    pool_neighbours(context, near, feats.as<T>({near.row_count, near.channels}),
+                    affine.as<Sum>({near.levels, near.channels, 4}), out.as<T>(pooled),
+                    winners.as<uint8_t>(pooled));
+  });
+}
+TS3D_EXPORT(grid_pool);
+
+template <typename T>
+void route_gradients(const Context& context, Neighbourhoods<Accumulator<T>> near, const T* grad,
+                     const uint8_t* winners, int64_t chunks, Accumulator<T>* partial_sums,
+                     Accumulator<T>* feats_grad, int64_t* routes) {
+  using Sum = Accumulator<T>;
+  const int64_t chunk_size = chunks ? ceil_div(near.queries, chunks) : 0;
+  const auto route = TS3D_LAMBDA(int64_t task) {
+    Digits digits{task};
+    const int channel = digits.take(near.channels), level = digits.take(near.levels);
+    const int64_t begin = digits.rest * chunk_size, end = smaller(begin + chunk_size, near.queries);
+    Sum sums[4] = {};
+    for (int64_t query = begin; query < end; ++query) {
+      const int64_t at = (query * near.levels + level) * near.channels + channel;
+      const int slot = winners[at];
+      const Sum value = grad[at];
+      if (slot != kCutOff) sums[3] += value;
+      if (slot >= near.k) continue;
+      const int64_t entry = near.entry(level, slot, query), row = near.rows[entry];
+      if (!near.is_row(row)) continue;
+      for (int axis = 0; axis < 3; ++axis) sums[axis] += value * near.offsets[3 * entry + axis];
+      if (routes) {
+        routes[at] = row;
+      } else {
+        add_to(feats_grad + row * near.channels + channel, value);
+      }
+    }
+    for (int term = 0; term < 4; ++term) partial_sums[4 * task + term] = sums[term];
+  };
+  for_each(context, chunks * near.levels * near.channels, route, 256);
+}
+
+// `partial_sums` [chunks, levels, channels, 4] add up to the gradient of `affine`. The features'
+// is added to `feats_grad` with atomics, unless `routes` is given to receive each winner's row.
+void grid_pool_backward(const Context& context, Array grad, Array winners, Array rows,
+                        Array offsets, Array partial_sums, Array feats_grad, Array routes) {
+  require(routes || context.device >= 0, "the CPU kernel needs routes");
+  dispatch_floating(grad.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    using Sum = Accumulator<T>;
+    const Neighbourhoods<Sum> near(rows, offsets, feats_grad.size(0), feats_grad.size(1));
+    const auto pooled = {near.queries, int64_t(near.levels) * near.channels};
+    const int64_t chunks = partial_sums.size(0);
+    route_gradients(context, near, grad.as<T>(pooled), winners.as<uint8_t>(pooled), chunks,
+                    partial_sums.as<Sum>({chunks, near.levels, near.channels, 4}),
+                    feats_grad.as<Sum>({near.row_count, near.channels}),
+                    routes.optional<int64_t>(pooled));
+  });
+}
+TS3D_EXPORT(grid_pool_backward);
+
+}  // namespace ts3d

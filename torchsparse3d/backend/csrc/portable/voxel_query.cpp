@@ -1,0 +1,148 @@
+// Finds the first k voxels within a radius of each query, one thread a query. The scan has z
+// outermost and x innermost, and looks up only the cells whose centres are inside the ball.
+#include "common/box.h"
+#include "common/for_each.h"
+#include "common/roi_kernels.h"
+#include "common/voxel_index.h"
+
+namespace ts3d {
+
+struct BallScan {
+  IndexStorage index;
+  double low[3], size[3], radius;
+  int window[3], k;
+
+  // `settings` is the window, k, and the bits of seven doubles: low corner, voxel size and radius.
+  BallScan(const Array& words, int64_t permuted_rows, const Ints& settings)
+      : index(words, permuted_rows), k(int(settings[3])) {
+    TS3D_REQUIRE(settings.size == 11 && settings[3] >= 1 && settings[3] <= 1 << 16);
+    for (int axis = 0; axis < 3; ++axis) {
+      TS3D_REQUIRE(settings[axis] >= 0 && settings[axis] <= 64);
+      window[axis] = int(settings[axis]);
+    }
+    std::memcpy(low, settings.values + 4, sizeof(low));
+    std::memcpy(size, settings.values + 7, sizeof(size));
+    std::memcpy(&radius, settings.values + 10, sizeof(radius));
+  }
+
+  // Calls `visit(slot, row, offset from the query to the voxel's centre)`, and returns how often.
+  template <typename T, typename Visit>
+  TS3D_HD int run(int64_t sample, const double (&query)[3], Visit&& visit) const {
+    int64_t cell[3];
+    T home[3], step[3];
+    for (int axis = 0; axis < 3; ++axis) {
+      const double position = std::floor((query[axis] - low[axis]) / size[axis]);
+      if (!(magnitude(position) < 0x1p32)) return 0;
+      cell[axis] = int64_t(position);
+      home[axis] = T((position + 0.5) * size[axis] + low[axis] - query[axis]);
+      step[axis] = T(size[axis]);
+    }
+    IndexReader reader(*index.header, index);
+    const T limit = T(radius) * T(radius);
+    int found = 0;
+    for (int z = -window[2]; z <= window[2]; ++z) {
+      const T dz = home[2] + z * step[2];
+      for (int y = -window[1]; y <= window[1] && dz * dz <= limit; ++y) {
+        const T dy = home[1] + y * step[1], across = std::fma(dy, dy, dz * dz);
+        for (int x = -window[0]; x <= window[0] && across <= limit; ++x) {
+          const T dx = home[0] + x * step[0];
+          if (std::fma(dx, dx, across) > limit) continue;
+          const int32_t row = reader.find(sample, cell[0] + x, cell[1] + y, cell[2] + z);
+          if (row < 0) continue;
+          visit(found, row, dx, dy, dz);
+          if (++found == k) return found;
+        }
+      }
+    }
+    return found;
+  }
+};
+
+template <typename T>
+void query_points(const Context& context, BallScan scan, int64_t count, const T* points,
+                  const int64_t* batch, int64_t* out) {
+  const auto query = TS3D_LAMBDA(int64_t i) {
+    const double point[3] = {points[3 * i], points[3 * i + 1], points[3 * i + 2]};
+    const int64_t sample = batch ? clamped<int64_t>(batch[i], -1, INT32_MAX) : 0;
+    int64_t* rows = out + i * scan.k;
+    const int found =
+        scan.run<T>(sample, point, [&](int slot, int32_t row, T, T, T) { rows[slot] = row; });
+    const int64_t filler = found ? rows[0] : -1;
+    for (int slot = found; slot < scan.k; ++slot) rows[slot] = filler;
+  };
+  for_each(context, count, query, 64);
+}
+
+void voxel_query(const Context& context, Array points, Array batch, Array index,
+                 int64_t permuted_rows, Ints settings, Array out) {
+  const BallScan scan(index, permuted_rows, settings);
+  const int64_t count = points.size(0);
+  dispatch_real(points.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    query_points(context, scan, count, points.as<T>({count, 3}), batch.optional<int64_t>({count}),
+                 out.as<int64_t>({count, scan.k}));
+  });
+}
+TS3D_EXPORT(voxel_query);
+
+template <typename T>
+void query_grids(const Context& context, BallScan scan, const Array& frames, const Array& batch,
+                 const Ints& grid, int64_t level, int32_t first_row, const Array& all_rows,
+                 const Array& all_offsets, const Array& all_moments) {
+  const int64_t count = frames.size(0) * checked_bins(grid, frames.size(0));
+  const int64_t levels = all_rows.size(0), start = level * scan.k * count;
+  TS3D_REQUIRE(level >= 0 && level < levels);
+  const Box<T>* boxes = boxes_of<T>(frames);
+  const int64_t* sample_of = batch.optional<int64_t>({frames.size(0)});
+  int32_t* rows = all_rows.as<int32_t>({levels, scan.k, count}) + start;
+  T* offsets = all_offsets.as<T>({levels, scan.k, count, 3}) + 3 * start;
+  T* moments =
+      all_moments ? all_moments.as<T>({levels, 4, 3, count}) + level * 12 * count : nullptr;
+  const int size_u = grid[0], size_v = grid[1], size_w = grid[2];
+  const auto query = TS3D_LAMBDA(int64_t i) {
+    Digits digits{i};
+    const T w = T(2 * digits.take(size_w) + 1 - size_w) / size_w;
+    const T v = T(2 * digits.take(size_v) + 1 - size_v) / size_v;
+    const T u = T(2 * digits.take(size_u) + 1 - size_u) / size_u;
+    const Box<T> box = boxes[digits.rest];
+    const T along = u * box.half_x, across = v * box.half_y;
+    const double point[3] = {double(box.x) + (along * box.cos - across * box.sin),
+                             double(box.y) + (along * box.sin + across * box.cos),
+                             double(box.z) + w * box.half_z};
+    const int64_t sample = sample_of ? clamped<int64_t>(sample_of[digits.rest], -1, INT32_MAX) : 0;
+    const int found = scan.run<T>(sample, point, [&](int slot, int32_t row, T dx, T dy, T dz) {
+      rows[slot * count + i] = first_row + row;
+      T* offset = offsets + 3 * (slot * count + i);
+      offset[0] = dx, offset[1] = dy, offset[2] = dz;
+    });
+    if (found < scan.k) rows[found * count + i] = -1;
+    if (!moments) return;
+    T sums[4][3] = {};
+    for (int slot = 0; slot < found; ++slot) {
+      const T* offset = offsets + 3 * (slot * count + i);
+      const T repeats = slot ? 1 : scan.k - found + 1;
+      for (int a = 0; a < 3; ++a) {
+        sums[3][a] += repeats * offset[a];
+        for (int b = 0; b < 3; ++b) sums[b][a] += repeats * offset[a] * offset[b];
+      }
+    }
+    for (int m = 0; m < 12; ++m) moments[m * count + i] = sums[m / 3][m % 3];
+  };
+  for_each(context, count, query, 64);
+}
+
+// Queries at the grid points of boxes, for one level of `rows` [levels, k, queries] and `offsets`.
+// A list shorter than k ends with a row of -1. `moments` [levels, 4, 3, queries] receives the sums
+// of the offsets' outer products and of the offsets, as if the first hit filled the unused slots.
+void grid_query(const Context& context, Array frames, Array batch, Ints grid, Array index,
+                int64_t permuted_rows, Ints settings, int64_t level, int64_t first_row, Array rows,
+                Array offsets, Array moments) {
+  const BallScan scan(index, permuted_rows, settings);
+  dispatch_real(frames.dtype, [&](auto type) {
+    query_grids<typename decltype(type)::type>(context, scan, frames, batch, grid, level,
+                                               int32_t(first_row), rows, offsets, moments);
+  });
+}
+TS3D_EXPORT(grid_query);
+
+}  // namespace ts3d

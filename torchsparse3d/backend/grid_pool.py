@@ -1,0 +1,107 @@
+"""Voxel queries, and the fused core of RoI grid pooling (csrc/portable/grid_pool.cpp)."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._native import kernels
+from ._precision import accumulator_dtype, kernel_ready
+from ._registry import operator
+from .index import Index
+
+_QUERIES_PER_THREAD = 32
+
+
+class Ball(NamedTuple):
+    """How to search one level."""
+
+    index: Index
+    window: tuple[int, ...]
+    k: int
+    low: tuple[float, ...]
+    size: tuple[float, ...]
+    radius: float
+
+    def arguments(self) -> tuple[Tensor, int, tuple[int, ...]]:
+        bits = struct.unpack("7q", struct.pack("7d", *self.low, *self.size, self.radius))
+        return *self.index, (*self.window, self.k, *bits)
+
+
+def voxel_query(points: Tensor, batch: Tensor | None, ball: Ball) -> Tensor:
+    """int64 `[Q, k]`, for CPU or CUDA points."""
+    out = points.new_empty(points.shape[0], ball.k, dtype=torch.int64)
+    kernels(points).voxel_query(points, batch, *ball.arguments(), out)
+    return out
+
+
+def grid_query(
+    frames: Tensor,
+    batch: Tensor | None,
+    grid: tuple[int, ...],
+    balls: Sequence[Ball],
+    row_counts: Sequence[int],
+    with_moments: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The neighbours of the boxes' grid points in each level, on the CPU or CUDA.
+
+    Returns their rows in the levels laid end to end, their offsets, and `[levels, 4, 3]`: the sums
+    of the offsets' outer products, then of the offsets.
+    """
+    shape = (len(balls), balls[0].k, frames.shape[0] * math.prod(grid))
+    rows, offsets = frames.new_empty(shape, dtype=torch.int32), frames.new_empty(*shape, 3)
+    moments = frames.new_empty(shape[0], 4, 3, shape[2]) if with_moments else None
+    for level, ball in enumerate(balls):
+        first_row = sum(row_counts[:level])
+        kernels(frames).grid_query(
+            frames, batch, grid, *ball.arguments(), level, first_row, rows, offsets, moments
+        )
+    return rows, offsets, None if moments is None else moments.sum(3)
+
+
+def _empty_pooled(
+    feats: Tensor, affine: Tensor, rows: Tensor, offsets: Tensor
+) -> tuple[Tensor, Tensor]:
+    shape = (rows.shape[2], rows.shape[0] * feats.shape[1])
+    return feats.new_empty(shape), feats.new_empty(shape, dtype=torch.uint8)
+
+
+@operator(fake=_empty_pooled)
+def grid_pool(
+    feats: Tensor, affine: Tensor, rows: Tensor, offsets: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`[Q, levels * C]`, and the slot of each maximum."""
+    ready = kernel_ready(feats)
+    out, winners = _empty_pooled(ready, affine, rows, offsets)
+    kernels(feats).grid_pool(ready, affine.contiguous(), rows, offsets, out, winners)
+    return out.to(feats.dtype), winners
+
+
+def _empty_grads(
+    grad: Tensor, winners: Tensor, rows: Tensor, offsets: Tensor, row_count: int
+) -> tuple[Tensor, Tensor]:
+    channels = grad.shape[1] // rows.shape[0]
+    return grad.new_empty(row_count, channels), offsets.new_empty(rows.shape[0], channels, 4)
+
+
+@operator(fake=_empty_grads)
+def grid_pool_backward(
+    grad: Tensor, winners: Tensor, rows: Tensor, offsets: Tensor, row_count: int
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `feats` and `affine`."""
+    levels, _, queries = rows.shape
+    channels, wide = grad.shape[1] // levels, accumulator_dtype(grad.dtype)
+    ready = kernel_ready(grad)
+    partial_sums = offsets.new_empty(-(-queries // _QUERIES_PER_THREAD), levels, channels, 4)
+    atomic = grad.is_cuda and not torch.are_deterministic_algorithms_enabled()
+    # Without atomics, gradients that reach no voxel go to a spare row.
+    routes = None if atomic else grad.new_full(grad.shape, row_count, dtype=torch.int64)
+    sums = offsets.new_zeros(row_count + (not atomic), channels)
+    kernels(grad).grid_pool_backward(ready, winners, rows, offsets, partial_sums, sums, routes)
+    if routes is not None:
+        sums.scatter_add_(0, routes.view(-1, channels), ready.view(-1, channels).to(wide))
+        sums = sums[:row_count]
+    return sums.to(grad.dtype), partial_sums.sum(0)

@@ -1,0 +1,74 @@
+"""RoI point pooling, as in PointRCNN."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ...._checks import Length3, as_int, check_same_device, check_tensor, per_axis
+from ....backend import pairs as native
+from ....backend.segment import segment_sum
+from .._amp import amp_function, wants_grad
+from ._arguments import as_real, checked_scene, refuse_second_derivative
+from ._pairs import check_output_fits
+
+
+class RoIPoints(NamedTuple):
+    points: Tensor  # [R, S, 3], in the world's frame
+    feats: Tensor  # [R, S, C]
+    indices: Tensor  # int64 [R, S]
+    empty: Tensor  # bool [R]
+
+
+def roipoint_pool3d(
+    points: Tensor,
+    feats: Tensor,
+    boxes: Tensor,
+    num_points: int = 512,
+    *,
+    extra_width: Length3 = 0.0,
+    point_batch: Tensor | None = None,
+    box_batch: Tensor | None = None,
+) -> RoIPoints:
+    """Gathers the first `num_points` of `points` `[P, 3]` in each of `boxes` `[R, 7]`.
+
+    A box with fewer repeats them in order; an empty one gets zeros and indices of -1. `extra_width`
+    is first added to each box's full size. With `point_batch` `[P]` and `box_batch` `[R]`, a box
+    holds only points of its own sample. Gradients reach `points` and `feats` `[P, C]`.
+    """
+    scene = checked_scene(points, boxes, point_batch, box_batch)
+    check_tensor("feats", feats, (points.shape[0], "C"))
+    check_same_device(points=points, feats=feats)
+    slots = as_int("num_points", num_points)
+    check_output_fits(feats if feats.shape[1] > 3 else points, (boxes.shape[0], slots))
+    extra = [as_real("extra_width", w, 0, 1e9) for w in per_axis("extra_width", extra_width)]
+    if any(extra):
+        scene = scene._replace(boxes=scene.boxes + scene.boxes.new_tensor([0, 0, 0, *extra, 0]))
+    offsets, targets, sources = native.box_pairs(*scene, (1, 1, 1))
+    indices, *cycles = native.cycle_points(targets, sources, boxes.shape[0], slots)
+    points, feats = (
+        _gather(values, indices, offsets, *cycles)
+        if wants_grad(values)
+        else _rows_at(values.detach(), indices)
+        for values in (points, feats)
+    )
+    return RoIPoints(points, feats, indices, indices[:, 0] < 0)
+
+
+def _rows_at(values: Tensor, indices: Tensor) -> Tensor:
+    rows = segment_sum(values, indices, None, None, None, indices.numel(), values.dtype)
+    return rows.view(*indices.shape, values.shape[1]).detach()  # not a view, so it can be edited
+
+
+class _RoIPointPool:
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, indices: Tensor, *lists: Tensor) -> Tensor:
+        ctx.save_for_backward(*lists)
+        return _rows_at(values, indices)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("roipoint_pool3d")
+        return native.uncycle(grad, *ctx.saved_tensors), *[None] * 5
+
+
+_gather = amp_function(_RoIPointPool)
