@@ -1,5 +1,6 @@
 """Builds the two native modules. Neither links against torch, so torch is not needed here."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -14,8 +15,15 @@ from build_tools.toolkit import find_toolkit
 
 class BuildWithNinja(build_ext):
     def run(self) -> None:
+        # The Makefile installs first and compiles afterwards, where progress can be seen.
+        if self.editable_mode and os.environ.get("TS3D_COMPILE") == "0":
+            self.extensions = []
+            return
         self.toolkit = find_toolkit()
         if self.toolkit is None:
+            # One left by an earlier build would otherwise go into the wheel.
+            for left_over in Path(self.build_lib).glob("torchsparse3d/backend/_cuda.*"):
+                left_over.unlink()
             self.extensions = [e for e in self.extensions if not e.name.endswith("_cuda")]
         super().run()
 
@@ -23,6 +31,9 @@ class BuildWithNinja(build_ext):
         toolkit = self.toolkit if ext.name.endswith("_cuda") else None
         build_module(Path(self.get_ext_fullpath(ext.name)), toolkit)
 
+
+if sys.platform == "win32":
+    raise SystemExit("torchsparse3d does not build on Windows itself; use WSL")
 
 setup(
     ext_modules=[

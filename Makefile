@@ -1,0 +1,72 @@
+# Each target sets up what it needs in $(VENV). Nothing is installed anywhere else.
+#   make demo       trains the examples at a small size; pictures go to runs/demo/
+#   make test       all tests; those that need a GPU skip without one
+#   make test-gpu   the GPU tests, which fail without one
+#   make build      compiles in place: with CUDA if there is a GPU, or as TS3D_CUDA=0 or 1 says
+#   make lint       ruff, mypy and clang-format; `make format` applies the formatters
+#   make sanitize   the CPU tests under AddressSanitizer and UBSan (Linux, GCC)
+
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?= -n auto --maxprocesses 4
+
+BIN := $(VENV)/bin
+ifeq ($(TS3D_CUDA),)
+override TS3D_CUDA := $(shell $(PYTHON) -m build_tools.environment has-gpu)
+endif
+export TS3D_CUDA
+ifeq ($(TS3D_CUDA),0)
+export CUDA_VISIBLE_DEVICES :=
+endif
+
+EXAMPLES := $(notdir $(basename $(wildcard examples/segment.py examples/detect.py examples/complete.py)))
+NATIVE_SOURCES = $(shell find torchsparse3d -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: help demo test test-gpu build lint format sanitize clean
+.NOTPARALLEL:
+
+help:
+	@sed -n 's/^# \{0,1\}//p' Makefile | head -7
+
+demo: $(VENV)/.with-examples build
+	set -e; for example in $(EXAMPLES); do \
+	  "$(BIN)/python" examples/$$example.py --preset small --out runs/demo/$$example; \
+	done
+	@echo "Pictures:" runs/demo/*/*.png
+
+test: $(VENV)/.with-test build
+	"$(BIN)/python" -m pytest $(PYTEST_ARGS)
+
+test-gpu: $(VENV)/.with-test build
+	TS3D_REQUIRE_GPU=1 "$(BIN)/python" -m pytest -m gpu $(PYTEST_ARGS)
+
+build: export PYTHONPATH := $(abspath $(VENV))/nvcc
+build: $(VENV)/.with-examples
+	@"$(BIN)/python" -m build_tools.environment nvcc "$(VENV)/nvcc"
+	"$(BIN)/python" setup.py --quiet build_ext --inplace
+
+lint: $(VENV)/.with-lint
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	@"$(BIN)/clang-format" --dry-run --Werror $(NATIVE_SOURCES)
+	"$(BIN)/mypy"
+
+format: $(VENV)/.with-lint
+	"$(BIN)/ruff" check --select I --fix .
+	"$(BIN)/ruff" format .
+	@"$(BIN)/clang-format" -i $(NATIVE_SOURCES)
+
+sanitize: $(VENV)/.with-test
+	bash .ci/sanitize "$(BIN)/python" $(PYTEST_ARGS)
+
+clean:
+	rm -rf build dist *.egg-info torchsparse3d/backend/*.so
+
+$(VENV)/.created:
+	$(PYTHON) -m build_tools.environment create "$(VENV)"
+	@touch $@
+
+$(addprefix $(VENV)/.with-,examples test lint): $(VENV)/.with-%: pyproject.toml | $(VENV)/.created
+	@echo "Installing torchsparse3d[$*] into $(VENV)"
+	@TS3D_COMPILE=0 "$(BIN)/python" -m pip install --quiet --no-build-isolation -e ".[$*]"
+	@touch $@
