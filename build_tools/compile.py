@@ -64,7 +64,7 @@ def _user_flags(variable: str) -> list[str]:
 
 def _module_flags(name: str, toolkit: Toolkit | None) -> list[str]:
     fingerprint = runpy.run_path(str(BACKEND / "_fingerprint.py"))["source_fingerprint"](name)
-    architectures = " ".join(f"sm_{a}" for a in toolkit.architectures) if toolkit else ""
+    architectures = toolkit.describe() if toolkit else ""
     return [
         f"-I{sysconfig.get_paths()['include']}",
         f"-DTS3D_MODULE=_{name}",

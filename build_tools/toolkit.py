@@ -38,6 +38,10 @@ class Toolkit:
         newest = self.architectures[-1]
         return [*flags, f"-gencode=arch=compute_{newest},code=compute_{newest}"]
 
+    def describe(self) -> str:
+        targets = " ".join(f"sm_{a}" for a in self.architectures)
+        return f"{targets} and PTX, by nvcc {self.version[0]}.{self.version[1]}"
+
 
 def find_toolkit() -> Toolkit | None:
     """The toolkit to build with. TS3D_CUDA=0 asks for none, and TS3D_CUDA=1 insists on one.

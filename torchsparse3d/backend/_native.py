@@ -51,8 +51,9 @@ def _load_cpu() -> Any:
 class _MissingCuda:
     """Stands in for a CUDA module that did not load, and says why at its first use."""
 
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
+    def __init__(self, summary: str, remedy: str = "") -> None:
+        self.summary = summary
+        self.reason = f"{summary}. {remedy}" if remedy else summary
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -65,8 +66,8 @@ def _load_cuda() -> Any:
         module = _load("cuda")
     except ModuleNotFoundError:
         return _MissingCuda(
-            "torchsparse3d was built without CUDA. Make nvcc 12 or 13 available and rebuild: "
-            f"TS3D_CUDA=1 {_REINSTALL}"
+            "torchsparse3d was built without CUDA",
+            f"Rebuild it: TS3D_CUDA=1 {'make build' if SOURCES.is_dir() else _REINSTALL}",
         )
     except ImportError as error:
         return _MissingCuda(f"the CUDA module did not load: {error}")

@@ -1,0 +1,58 @@
+"""`python -m torchsparse3d`, and the loader's account of a build that will not do."""
+
+import sys
+
+import pytest
+
+from torchsparse3d import __main__ as command
+from torchsparse3d import _self_check
+from torchsparse3d.backend import _native
+from torchsparse3d.nn import functional as F
+
+
+@pytest.fixture(autouse=True)
+def no_options(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["torchsparse3d"])
+
+
+@pytest.mark.parametrize("name", _self_check.CHECKS)
+def test_each_check_passes(device, name):
+    _self_check.CHECKS[name](device)
+
+
+def test_the_report(capsys):
+    assert command.main() == 0
+    report = capsys.readouterr().out
+    assert "CUDA kernels" in report and report.endswith("All checks passed.\n")
+
+
+def test_a_wrong_number_fails_the_command(monkeypatch, capsys):
+    conv3d = F.conv3d
+    monkeypatch.setattr(F, "conv3d", lambda x, weight: conv3d(x, weight * 1.01))
+    assert command.main() == 1
+    report = capsys.readouterr().out
+    assert "FAILED: output: off by 1.0e-02" in report and "failed on cpu" in report
+
+
+def test_a_gpu_that_torch_cannot_use_is_pointed_out(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA L4'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.version.cuda", None)
+    assert "built without CUDA" in command._why_a_gpu_is_unused()
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    assert "driver supports CUDA 13.0" in command._why_a_gpu_is_unused()
+
+
+def test_a_missing_cuda_module_gives_the_command_that_builds_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchsparse3d.backend._cuda", None)
+    with pytest.raises(RuntimeError, match=r"built without CUDA.*TS3D_CUDA=1"):
+        _native._load_cuda().conv()
+
+
+@pytest.mark.skipif(not _native.SOURCES.is_dir(), reason="an installed copy has no sources")
+def test_a_stale_build_is_refused(monkeypatch):
+    monkeypatch.setattr(_native, "source_fingerprint", lambda name: "edited")
+    with pytest.raises(ImportError, match="older than its sources"):
+        _native._load("cpu")

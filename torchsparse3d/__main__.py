@@ -1,0 +1,85 @@
+"""`python -m torchsparse3d`: describes the installation and checks it on every device."""
+
+import argparse
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import torch
+
+from ._self_check import CHECKS
+from ._version import __version__
+from .backend import _native
+
+_INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")  # as in csrc/cpu/parallel.h
+
+
+def _describe_build() -> None:
+    instructions = _INSTRUCTION_SETS[_native.cpu.limit_instruction_set(len(_INSTRUCTION_SETS))]
+    cuda = _native.cuda.architectures if _native.has_cuda() else f"none ({_native.cuda.summary})"
+    lines = {
+        "torchsparse3d": f"{__version__} in {Path(__file__).parent}",
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "torch": f"{torch.__version__} (CUDA {torch.version.cuda or 'none'})",
+        "CPU kernels": f"{instructions}, threads: {torch.get_num_threads()}",
+        "CUDA kernels": cuda,
+    }
+    for name, text in lines.items():
+        print(f"{name:15}{text}")
+
+
+def _devices() -> dict[str, str]:
+    devices = {"cpu": "cpu"}
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        card = torch.cuda.get_device_properties(index)
+        facts = f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
+        devices[f"cuda:{index}"] = f"cuda:{index} ({facts})"
+    other = torch.accelerator.current_accelerator(check_available=True)
+    if other is not None and other.type != "cuda":
+        devices[other.type] = f"{other.type} (through a copy on the CPU)"
+    return devices
+
+
+def _passes(device: str) -> bool:
+    passed = True
+    for name, check in CHECKS.items():
+        try:
+            check(device)
+        except Exception as error:  # the other checks and devices still tell something
+            print(f"  {name:28}FAILED: {error}")
+            passed = False
+        else:
+            print(f"  {name:28}ok")
+    return passed
+
+
+def _why_a_gpu_is_unused() -> str | None:
+    if torch.cuda.is_available() or shutil.which("nvidia-smi") is None:
+        return None
+    if b"GPU" not in subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=False).stdout:
+        return None
+    if torch.version.cuda is None:
+        return "this torch was built without CUDA: install a CUDA build of torch"
+    return (
+        f"torch cannot use it: check that the driver supports CUDA {torch.version.cuda}, "
+        "and that CUDA_VISIBLE_DEVICES does not hide it"
+    )
+
+
+def main() -> int:
+    argparse.ArgumentParser(prog="python -m torchsparse3d", description=__doc__).parse_args()
+    _describe_build()
+    failed = []
+    for device, title in _devices().items():
+        print(f"\n{title}")
+        if not _passes(device):
+            failed.append(device)
+    if reason := _why_a_gpu_is_unused():
+        print(f"\nThis machine has an NVIDIA GPU, but {reason}.")
+    print(f"\nThe self-check failed on {', '.join(failed)}." if failed else "\nAll checks passed.")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
