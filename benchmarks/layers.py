@@ -45,7 +45,7 @@ def compare_layer(
     iterations: int,
     **options: Any,
 ) -> dict[str, Any]:
-    """GPU-busy time on CUDA, and wall time on the CPU."""
+    """GPU-busy time on CUDA, and wall time on the CPU. "With map" is a forward on new voxels."""
     device = voxels.coords.device
     voxels = voxels._replace(
         feats=torch.randn(len(voxels.coords), channels, device=device).to(dtype)
@@ -61,6 +61,7 @@ def compare_layer(
 
     out, forward, both = layer_steps(conv, voxels.ours(), voxels.feats)
     row: dict[str, Any] = {"forward ms": measure(forward), "with backward ms": measure(both)}
+    row["with map ms"] = measure(torch.no_grad()(lambda _: conv(voxels.ours())))
     if peer:
         twin = spconv_peer.convolution(conv, 0)
         threads = torch.get_num_threads()
@@ -68,8 +69,11 @@ def compare_layer(
         theirs, forward, both = layer_steps(twin, spconv_peer.tensor(voxels), voxels.feats)
         torch.set_num_threads(threads)
         row |= {"spconv forward": measure(forward), "spconv with backward": measure(both)}
-        row["forward speed-up"] = row["spconv forward"] / row["forward ms"]
-        row["with backward speed-up"] = row["spconv with backward"] / row["with backward ms"]
+        row["spconv with map"] = measure(
+            torch.no_grad()(lambda _: twin(spconv_peer.tensor(voxels)))
+        )
+        for part in ("forward", "with backward", "with map"):
+            row[f"{part} speed-up"] = row[f"spconv {part}"] / row[f"{part} ms"]
         row["error"] = relative_error(theirs, out)
         require_agreement(f"{channels} channels", row["error"], 0.02)
     return row

@@ -23,14 +23,15 @@ class Engine(NamedTuple):
     make_tensor: Callable[[Voxels], Any]
 
     def __call__(self, voxels: Voxels) -> torch.Tensor:
-        out = self.model(self.make_tensor(voxels))
-        if isinstance(out, tuple):
-            return out[-1].feats
-        return getattr(out, "features", out)
+        return _features(self.model(self.make_tensor(voxels)))
 
     def comparable(self, voxels: Voxels) -> torch.Tensor:
         out = self.model(self.make_tensor(voxels))
-        return spconv_peer.sorted_feats(out) if hasattr(out, "features") else self(voxels)
+        return spconv_peer.sorted_feats(out) if hasattr(out, "features") else _features(out)
+
+
+def _features(out: Any) -> torch.Tensor:
+    return out[-1].feats if isinstance(out, tuple) else getattr(out, "features", out)
 
 
 def make_network(name: str, sample: Voxels) -> nn.Module:

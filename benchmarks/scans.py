@@ -68,3 +68,21 @@ def _second_voxels(clouds: list[torch.Tensor], device: str) -> Voxels:
     ]
     x = ts3.sparse_collate(samples)
     return Voxels(x.feats.to(device), x.coords.to(device), SECOND_SHAPE, len(clouds), True)
+
+
+def indoor_frame(data: Path, device: str) -> Voxels:
+    """A SUN RGB-D depth frame at 2 cm."""
+    path = min((data / "indoor").rglob("*.bin"))
+    return voxelized([torch.from_numpy(np.fromfile(path, np.float32)).view(-1, 6)], 0.02, device)
+
+
+def mesh_surface(data: Path, device: str, side: int = 512) -> Voxels:
+    """The voxels of a mesh's surface in a cube, from ten million random points on it."""
+    vertices, triangles = ts3.data.read_mesh(data / "shapes" / "free_meshes" / "spot.ply")
+    vertices = (vertices - vertices.amin(0)).float().to(device)
+    a, b, c = (vertices * (side - 1) / vertices.max())[triangles].unbind(1)
+    torch.manual_seed(0)
+    faces = torch.multinomial(torch.linalg.cross(b - a, c - a).norm(dim=1), 10**7, True)
+    across, along = torch.rand(2, len(faces), 1, device=device)
+    points = a[faces].lerp(b[faces].lerp(c[faces], across), along.sqrt())
+    return voxelized([points], 1.0, device)

@@ -12,7 +12,7 @@ from torch import nn
 import torchsparse3d as ts3
 import torchsparse3d.nn as spnn
 
-SHAPE = (24, 24, 12)
+SHAPE = (24, 20, 16)
 gpu = pytest.mark.gpu
 
 

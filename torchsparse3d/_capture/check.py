@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..geometry.budget import Budget
-from .padded import Outputs, PaddedInput, flatten, gradients, measure, tensors_of
+from .outputs import Outputs, flatten, tensors_of
+from .padded import PaddedInput, gradients, measure
 from .state import ModuleState, copy_all
 
 # Padding changes the order of some sums, and a deep network magnifies their rounding.
@@ -20,8 +21,11 @@ _SEED_SCALE = 2.0**-10  # keeps fp16 gradients finite
 
 def check_against_eager(
     module: nn.Module, state: ModuleState, padded: PaddedInput, capacities: list[int]
-) -> Any:
-    """Runs the example plainly, and then with NaN in all padding. Returns the plain result."""
+) -> tuple[list[Tensor], bool]:
+    """Runs the example plainly, and then with NaN in all padding.
+
+    Returns the plain result's tensors, and whether a call can change a buffer or the random state.
+    """
     example = padded.example
     example = example.replace_feats(
         example.feats.detach().requires_grad_(padded.leaf.requires_grad)
@@ -57,11 +61,8 @@ def check_against_eager(
     _compare("result", outputs.trimmed(outputs.tensors, counts), expected, not is_random)
     _compare("buffer", state.buffers(), expected_buffers, not is_random)
     _compare("gradient", grads, expected_grads, False)
-    return _without_graph(eager)
-
-
-def _without_graph(result: Any) -> Any:
-    return [tensor.detach() for tensor in tensors_of(result)]
+    has_effects = is_random or not all(map(torch.equal, start, expected_buffers))
+    return [tensor.detach() for tensor in expected], has_effects or state.is_training()
 
 
 @contextlib.contextmanager
@@ -100,5 +101,6 @@ def _reads_padding(what: str) -> RuntimeError:
     return RuntimeError(
         f"this module cannot be captured: {what} depends on padding rows. Some op works across the "
         "rows of `feats` without knowing how many are in use, such as `feats.mean(0)`, or a plain "
-        "BatchNorm1d or Linear outside torchsparse3d's Sequential. Use the layers of torchsparse3d.nn"
+        "BatchNorm1d or Linear outside torchsparse3d's Sequential. Use the layers of "
+        "torchsparse3d.nn"
     )

@@ -13,7 +13,8 @@ from ..geometry.budget import Budget
 from ..geometry.sites import within_limits
 from ..tensor import SparseTensor
 from .check import check_against_eager
-from .padded import Outputs, PaddedInput, capacities_for, gradients, measure
+from .outputs import Outputs
+from .padded import PaddedInput, capacities_for, gradients, measure
 from .state import ModuleState, copy_all
 
 
@@ -30,22 +31,26 @@ class Graphs:
         headroom: float,
         input_grad: bool,
     ) -> None:
-        self._held = [tensor.data for tensor in state.parameters()]  # keeps their addresses theirs
-        self._buffers = state.buffers()
-        self._call = 0
+        # These keep the addresses that the graphs read from going to other tensors.
+        self._held = [tensor.data for tensor in state.parameters()]
+        self._buffers = [tensor.data for tensor in state.buffers()]
+        self._call = self._random_offset = 0
+        self._generator = torch.cuda.default_generators[examples[0].device.index]
         self._awaiting_backward: weakref.ref[_Ticket] | None = None
-        self._stream: torch.cuda.Stream | None = None
+        self._stream: int | None = None
         with _capture_modes(), state.borrowed() as leaves:
             with torch.no_grad():
                 self.capacities = capacities_for(
                     [measure(module, x)[1] for x in examples], headroom
                 )
             self._input = PaddedInput(examples[0], self.capacities[0], input_grad)
-            eager = check_against_eager(module, state, self._input, self.capacities)
+            eager, self._has_effects = check_against_eager(
+                module, state, self._input, self.capacities
+            )
             self._budget = Budget(self.capacities[1:])
             self._budget.streams = [torch.cuda.Stream(priority=-1) for _ in range(3)]
             self._capture_stream = torch.cuda.Stream()
-            self._backups = [b.clone() for b in self._buffers] if state.is_training() else []
+            self._backups = [b.clone() for b in self._buffers] if self._has_effects else []
             self._record_forward(module, eager)
             self._record_backward(leaves)
 
@@ -76,7 +81,6 @@ class Graphs:
                 self._report.copy_(torch.cat([*words, self._input.words]), non_blocking=True)
                 self._reported.record()
         self.outputs = Outputs(result, eager, self.capacities)
-        self._results = [tensor.detach() for tensor in self.outputs.tensors]
 
     def _record_backward(self, leaves: list[Tensor]) -> None:
         tensors = self.outputs.tensors
@@ -93,17 +97,28 @@ class Graphs:
         """Whether a backward pass may still want the activations of the last call."""
         return self._awaiting_backward is not None and self._awaiting_backward() is not None
 
-    def replay(self, x: SparseTensor) -> list[int] | None:
-        """The row count of each set. None, with nothing changed, if x does not fit or is invalid."""
-        voxels, example = x._voxels, self._input.example
-        if voxels.rows > self.capacities[0]:
-            return None
-        generator = torch.cuda.default_generators[x.device.index]
-        offset = generator.get_offset() if self._backups else None
+    def can_start_on_a_guess(self, x: SparseTensor) -> bool:
+        """Whether `start` is harmless even if the call turns out to need other graphs."""
+        return (
+            not (self._has_effects or any(self.differentiable))
+            and x.dtype == self._input.feats.dtype
+        )
+
+    def fits(self, x: SparseTensor) -> bool:
+        return x._voxels.rows <= self.capacities[0]
+
+    def start(self, x: SparseTensor) -> None:
+        """Launches the forward graph on an input that `fits`."""
+        if self._has_effects:
+            self._random_offset = self._generator.get_offset()
         self._follow_current_stream()
         self._call = self._call % 2**30 + 1
         self._input.load(x, self._call)
         self._forward.replay()
+
+    def finish(self, x: SparseTensor) -> list[int] | None:
+        """The row count of each set. None, with nothing changed, if x overflowed or is invalid."""
+        voxels, example = x._voxels, self._input.example
         self._reported.synchronize()
         words = self._report.tolist()
         if words[-1] != self._call:
@@ -121,28 +136,24 @@ class Graphs:
         ):
             voxels.known_batch_size = example.batch_size
             return [header.distinct for header in headers]
-        if offset is not None:
+        if self._has_effects:
             copy_all(self._buffers, self._backups)
-            generator.set_offset(offset)
+            self._generator.set_offset(self._random_offset)
         return None
 
     def _follow_current_stream(self) -> None:
         # The buffers are shared between calls, so a call on a new stream waits for the last one.
         device = self._input.feats.get_device()
-        if self._stream is None or self._stream.cuda_stream != torch._C._cuda_getCurrentRawStream(
-            device
-        ):
+        if self._stream != (current := torch._C._cuda_getCurrentRawStream(device)):
             torch.cuda.synchronize(device)
-            self._stream = torch.cuda.current_stream(device)
+            self._stream = current
 
-    def results(self, counts: list[int], feats: Tensor, parameters: list[Tensor]) -> Any:
-        """Copies of the last replay's tensors, tied to `feats` and the parameters by autograd."""
+    def result(self, counts: list[int], x: SparseTensor, parameters: list[Tensor]) -> Any:
+        """A copy of the last replay's result, tied to x and the parameters by autograd."""
+        tensors, coords = self.outputs.copies(counts)
         if any(self.differentiable):
-            return _Replayed.apply(self, counts, feats, *parameters)
-        return self.copied_results(counts)
-
-    def copied_results(self, counts: list[int]) -> tuple[Tensor, ...]:
-        return tuple([tensor.clone() for tensor in self.outputs.trimmed(self._results, counts)])
+            tensors = _Replayed.apply((self, counts, tensors), x._feats, *parameters)
+        return self.outputs.rebuild(tensors, coords, x._voxels)
 
     def issue_ticket(self) -> tuple[_Ticket, int]:
         ticket = _Ticket()
@@ -174,23 +185,21 @@ class Graphs:
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, graphs: Graphs, counts: list[int], feats: Tensor, *parameters: Tensor
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, replay: Any, feats: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+        graphs, counts, results = replay
         ctx.graphs, ctx.counts = graphs, counts
         ctx.ticket, ctx.call = graphs.issue_ticket()
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*parameters)
-        results = graphs.copied_results(counts)
         ctx.mark_non_differentiable(*(t for t, d in zip(results, graphs.differentiable) if not d))
-        return results
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("a captured module has no second derivatives; call the plain module")
         _ = ctx.saved_tensors  # raises, as in eager mode, if a parameter was changed in place
-        return None, None, *ctx.graphs.replay_backward(ctx.call, ctx.counts, grads)
+        return None, *ctx.graphs.replay_backward(ctx.call, ctx.counts, grads)
 
 
 @contextlib.contextmanager

@@ -44,14 +44,13 @@ def capture(
         raise ValueError("examples must hold at least one SparseTensor")
     kept = []
     for position, example in enumerate(listed):
-        example = example[0] if isinstance(example, tuple) and len(example) == 1 else example
         voxels = voxels_of(example, f"examples[{position}]")
         own = voxels.with_storage(voxels.sites.coords, voxels.device, None)
         kept.append(on_voxels(example.feats.detach().clone(), own))
         if _layout(kept[-1]) != _layout(kept[0]):
             raise ValueError(
                 "examples must agree in channels, stride, spatial_shape and device, but "
-                f"examples[{position}] has {_layout(kept[-1])} and examples[0] has {_layout(kept[0])}"
+                f"examples[{position}] has {_layout(kept[-1])} and the first {_layout(kept[0])}"
             )
     captured = Captured(module, kept, headroom)
     if kept[0].feats.is_cuda:
@@ -73,32 +72,38 @@ class Captured(nn.Module):
     def _forget_graphs(self) -> None:
         self._state = ModuleState(self._module)
         self._modes: list[tuple[list[Any], Graphs]] = []
+        self._latest: Graphs | None = None
         self._lock = threading.Lock()
 
     @never_compiled
     def forward(self, x: SparseTensor) -> Any:
-        voxels = voxels_of(x)
-        feats = x._feats
-        if not feats.is_cuda:
+        voxels_of(x)
+        if not x._feats.is_cuda:
             return self._module(x)
         if _layout(x) != _layout(self._examples[0]):
             return self._eagerly(
                 x, "its channels, stride, spatial_shape or device are not the examples'"
             )
         with self._lock:
+            # Inference is launched first, so that the check of the module's state is overlapped.
+            started = self._latest
+            if started and started.can_start_on_a_guess(x) and started.fits(x):
+                started.start(x)
+            else:
+                started = None
             if not self._state.has_same_layers():
                 self._state, self._modes = ModuleState(self._module), []
             parameters = self._state.parameters()
-            graphs = self._graphs_for(x, parameters)
+            self._latest = graphs = self._graphs_for(x, parameters)
             if graphs is None:
                 return self._eagerly(x, "no example has its batch size")
             if graphs.is_busy():
                 return self._eagerly(x, "the call before it still awaits its backward pass")
-            counts = graphs.replay(x)
-            if counts is not None:
-                return graphs.outputs.rebuild(
-                    graphs.results(counts, feats, parameters), counts, voxels
-                )
+            if graphs.fits(x):
+                if graphs is not started:
+                    graphs.start(x)
+                if (counts := graphs.finish(x)) is not None:
+                    return graphs.result(counts, x, parameters)
         return self._eagerly(
             x, "it has more voxels at some level, or other samples, than the examples allow"
         )
@@ -137,7 +142,8 @@ class Captured(nn.Module):
         return getattr(self.__dict__["_module"], name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in self.__dict__.items() if k not in ("_state", "_modes", "_lock")}
+        graphs = ("_state", "_modes", "_latest", "_lock")
+        return {name: value for name, value in self.__dict__.items() if name not in graphs}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -10,17 +10,7 @@ import torch
 
 from ._fingerprint import SOURCES, source_fingerprint
 
-# In the order of DType in csrc/common/array.h.
-_DTYPES = (
-    torch.float16,
-    torch.bfloat16,
-    torch.float32,
-    torch.float64,
-    torch.int32,
-    torch.int64,
-    torch.uint8,
-    torch.bool,
-)
+_EXCHANGE = torch.Tensor.__dlpack_c_exchange_api__
 _REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir <the torchsparse3d source>"
 
 
@@ -44,7 +34,7 @@ def _load_cpu() -> Any:
     suffix = "dylib" if sys.platform == "darwin" else "so"
     library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{suffix}"))
     hooks = (library.torch_parallel_for, library.torch_get_num_threads)
-    module.initialize(_DTYPES, tuple(ctypes.cast(hook, ctypes.c_void_p).value for hook in hooks))
+    module.initialize(_EXCHANGE, *(ctypes.cast(hook, ctypes.c_void_p).value for hook in hooks))
     return module
 
 
@@ -71,7 +61,7 @@ def _load_cuda() -> Any:
         )
     except ImportError as error:
         return _MissingCuda(f"the CUDA module did not load: {error}")
-    module.initialize(_DTYPES, getattr(torch._C, "_cuda_getCurrentRawStream", None))
+    module.initialize(_EXCHANGE)
     return module
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ._native import cpu, cuda
 from ._precision import widened
@@ -43,33 +44,34 @@ def conv(
     relu: bool,
 ) -> Tensor:
     """relu(batch_norm(conv(x) + bias) + residual), in x's dtype, to which the weight is rounded."""
-    if bias is not None:
-        bias = bias.contiguous()
-    if not x.is_cuda:
-        wide = widened(x)
-        out = _empty_output(wide, weight, table, rows, groups, transposed)
-        affine = map(widened, (bias, gamma, beta, mean, variance))
-        layout = (table, groups, transposed, mirrored)
-        cpu.conv(
-            wide,
-            widened(weight.to(x.dtype)),
-            *layout,
-            *affine,
-            epsilon,
-            widened(residual),
-            relu,
-            out,
-        )
-        return out.to(x.dtype)
-    if residual is not None:
-        residual = residual.contiguous()
-    x, weight = x.contiguous(), weight.contiguous()
-    out = _empty_output(x, weight, table, rows, groups, transposed)
-    tf32 = x.dtype == torch.float32 and convolutions_use_tf32()
-    problem = (x, weight, table, groups, transposed, mirrored, tf32)
-    run_with_workspace(
-        cuda.conv, *problem, bias, gamma, beta, mean, variance, epsilon, residual, relu, out
-    )
+    if x.is_cuda:
+        shape = (rows, weight.shape[1] * groups if transposed else weight.shape[0])
+        epilogue = (gamma, beta, mean, variance, epsilon, residual, relu)
+        return conv_on_cuda(x, weight, bias, shape, (table, groups, transposed, mirrored), epilogue)
+    wide = widened(x)
+    out = _empty_output(wide, weight, table, rows, groups, transposed)
+    problem = (wide, widened(weight.to(x.dtype)), table, groups, transposed, mirrored)
+    affine = [widened(vector) for vector in (bias, gamma, beta, mean, variance)]
+    cpu.conv(*problem, *affine, epsilon, widened(residual), relu, out)
+    return out.to(x.dtype)
+
+
+def conv_on_cuda(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    shape: tuple[int, int],
+    layout: tuple[Tensor, int, bool, bool],
+    epilogue: tuple[Any, ...],
+) -> Tensor:
+    """`conv` without the operator's cost. Its arguments from `gamma` on are the `epilogue`."""
+    out = x.new_empty(shape)
+    tf32 = x.dtype is torch.float32 and convolutions_use_tf32()
+    arguments = (x, weight, *layout, tf32, bias, *epilogue, out)
+    try:
+        run_with_workspace(cuda.conv, *arguments)
+    except ValueError:  # cheaper than asking each tensor first; any other fault is raised again
+        run_with_workspace(cuda.conv, *tree_map_only(Tensor, Tensor.contiguous, arguments))
     return out
 
 

@@ -43,7 +43,8 @@ class _Chain(torch.autograd.Function):
     ) -> Tensor:
         links, adds_input = ctx.layout = layout
         residual = feats if adds_input else other
-        x, kept = feats, []
+        x = feats
+        kept: list[Tensor] = []
         for position, (kernel_map, groups, statistics, relu) in enumerate(links, 1):
             weight, bias, gamma, beta = parameters[
                 _PER_LINK * (position - 1) : _PER_LINK * position
@@ -94,7 +95,8 @@ class _Chain(torch.autograd.Function):
             if out is not None and later_grad is not None:
                 add_weight_grad(position + 1, out, later_grad)
             later_grad = y_grad
-            gate = y = out = gated = None
+            gate = None
+            del y, out, gated
             if needs[first + 1]:
                 grads[first + 1] = bias_grad(y_grad, kernel_map, bias.dtype)
             if position or needs_feats:

@@ -25,6 +25,7 @@ class ConvSettings(NamedTuple):
     generative: bool
     output_padding: Triple
     off_centre: bool  # such padding is refused unless the layer leaves its input's voxels
+    keeps_voxels: bool
 
     @staticmethod
     def checked(
@@ -37,17 +38,25 @@ class ConvSettings(NamedTuple):
             raise ValueError(
                 f"output_padding must be below the stride or the dilation, got {extra}"
             )
-        keeps_voxels = window.stride == UNIT and not generative
-        off_centre = keeps_voxels and window.padding != window.centred_padding()
-        return ConvSettings(
-            window, as_int("groups", groups), bool(transposed), bool(generative), extra, off_centre
+        same_level = window.stride == UNIT and not generative
+        off_centre = same_level and window.padding != window.centred_padding()
+        kind = (
+            bool(transposed),
+            bool(generative),
+            extra,
+            off_centre,
+            same_level and not off_centre,
         )
+        return ConvSettings(window, as_int("groups", groups), *kind)
 
     def route(
         self, voxels: CoordinateSet, target: SparseTensor | None
     ) -> tuple[CoordinateSet, KernelMap]:
         """The layer's output voxels and its links to them."""
         wanted = None
+        if target is None and self.keeps_voxels:
+            sites = voxels.sites
+            return voxels, KernelMap(sites, sites, self.window, self.transposed)
         if target is not None:
             wanted = voxels_of(target, "target")
             if self.generative:

@@ -7,15 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from ..._eager import is_eager
+from ...backend.conv import conv_on_cuda
 from ...geometry import CoordinateSet, KernelMap
 from ...tensor import SparseTensor, feats_in_order_of, on_voxels, voxels_of
 from ..functional._amp import autocast_dtype, wants_grad
 from ..functional._chain import Link, run_chain
 from ..functional.conv import NO_EPILOGUE, check_conv, conv_input, convolve, convolve_and_finish
-from ._hooks import is_plain
+from ._hooks import has_global_hooks, is_plain, is_watched
 from .conv import Conv3d
 from .norm import BatchNorm, checked_tensors, normalize, statistics_of
 from .rowwise import ReLU
+
+_RELUS = (ReLU, nn.ReLU)
 
 
 class Block(NamedTuple):
@@ -33,7 +36,7 @@ def plain_norm(layer: nn.Module) -> nn.Module | None:
 
 
 def is_plain_relu(layer: nn.Module) -> bool:
-    return is_plain(layer, ReLU, nn.ReLU)
+    return is_plain(layer, *_RELUS)
 
 
 def find_block(layers: Sequence[Any], start: int) -> Block | None:
@@ -54,8 +57,12 @@ def run_blocks(
 ) -> SparseTensor:
     """Consecutive blocks, each with a convolution and a norm. `shortcut` joins the last."""
     feats = x._feats
-    if torch.is_grad_enabled() and is_eager() and (feats.is_cuda or _is_wide_on_cpu(feats)):
-        return _run_as_chain(blocks, x, shortcut)
+    if is_eager():
+        if torch.is_grad_enabled():
+            if feats.is_cuda or _is_wide_on_cpu(feats):
+                return _run_as_chain(blocks, x, shortcut)
+        elif feats.is_cuda:
+            return _infer_on_cuda(blocks, x, shortcut)
     for block in blocks[:-1]:
         x = run_block(block, x)
     return run_block(blocks[-1], x, shortcut)
@@ -65,14 +72,40 @@ def _is_wide_on_cpu(feats: Tensor) -> bool:
     return feats.is_cpu and feats.element_size() > 2 and autocast_dtype(feats) is None
 
 
+def _infer_on_cuda(
+    blocks: Sequence[Any], x: SparseTensor, shortcut: SparseTensor | None
+) -> SparseTensor:
+    """`run_block` for each, with the fewest Python calls: the host sets the pace here."""
+    voxels, feats, last = voxels_of(x), x._feats, blocks[-1]
+    channels = feats.shape[1]
+    for block in blocks:
+        conv, norm, relu, _ = block
+        weight, bias, settings = conv._operands()
+        channels, dtype = check_conv(feats, channels, weight, bias, settings)
+        affine = checked_tensors(norm, channels, feats)
+        feats = feats if feats.dtype is dtype else feats.to(dtype)
+        voxels, kernel_map = settings.route(voxels, None)
+        residual = _residual(shortcut, voxels) if block is last else None
+        if norm.training or affine[2] is None or (residual is not None and residual.dtype != dtype):
+            feats = convolve(feats, weight, bias, kernel_map, settings.groups)
+            feats = finish(feats, voxels, norm, residual, relu)
+            continue
+        entries, mirrored, _ = kernel_map.table()
+        layout = (entries, settings.groups, settings.transposed, mirrored)
+        epilogue = (*affine, norm.eps, residual, relu)
+        feats = conv_on_cuda(feats, weight, bias, (voxels.rows, channels), layout, epilogue)
+    return on_voxels(feats, voxels)
+
+
 def _run_as_chain(
     blocks: Sequence[Any], x: SparseTensor, shortcut: SparseTensor | None
 ) -> SparseTensor:
     voxels, feats = voxels_of(x), x._feats
     channels = feats.shape[1]
-    links, parameters = [], []
+    links = []
+    parameters: list[Tensor | None] = []
     for conv, norm, relu, _ in blocks:
-        weight, bias, settings = conv.weight, conv.bias, conv._settings
+        weight, bias, settings = conv._operands()
         channels, dtype = check_conv(feats, channels, weight, bias, settings)
         gamma, beta, mean, variance = checked_tensors(norm, channels, feats)
         voxels, kernel_map = settings.route(voxels, None)
@@ -90,13 +123,18 @@ def _run_as_chain(
 
 def whole_blocks(layers: Sequence[Any], start: int) -> list[Block]:
     """The consecutive blocks from `start` that have both a convolution and a norm."""
-    blocks = []
-    while start < len(layers):
-        block = find_block(layers, start)
-        if block is None or block.conv is None or block.norm is None:
+    blocks: list[Block] = []
+    count = 0 if has_global_hooks() else len(layers)
+    while start + 1 < count and type(conv := layers[start]) is Conv3d and not is_watched(conv):
+        norm = layers[start + 1]
+        if type(norm) is BatchNorm and not is_watched(norm):
+            norm = norm._modules["norm"]
+        if type(norm) is not nn.BatchNorm1d or is_watched(norm):
             break
-        blocks.append(block)
-        start = block.end
+        start += 2
+        relu = start < count and type(layers[start]) in _RELUS and not is_watched(layers[start])
+        start += relu
+        blocks.append(Block(conv, norm, relu, start))
     return blocks
 
 
@@ -107,7 +145,7 @@ def run_block(block: Block, x: SparseTensor, shortcut: SparseTensor | None = Non
     if conv is None:
         residual = _residual(shortcut, voxels)
         return on_voxels(finish(x._feats, voxels, norm, residual, relu), voxels)
-    weight, bias, settings = conv.weight, conv.bias, conv._settings
+    weight, bias, settings = conv._operands()
     feats = conv_input(x._feats, weight, bias, settings)
     out, kernel_map = settings.route(voxels, None)
     layer = (feats, weight, bias, kernel_map, settings.groups)

@@ -4,16 +4,27 @@ from torch import nn
 from torch.nn.modules import module as _module
 
 
-def is_plain(layer: nn.Module, *kinds: type) -> bool:
-    """Whether the layer is exactly one of `kinds`, and no hook would notice a missing call."""
-    return type(layer) in kinds and not (
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-        or _module._global_forward_hooks
+def has_global_hooks() -> bool:
+    return bool(
+        _module._global_forward_hooks
         or _module._global_forward_pre_hooks
         or _module._global_backward_hooks
         or _module._global_backward_pre_hooks
-        or "forward" in layer.__dict__
     )
+
+
+def is_watched(layer: nn.Module) -> bool:
+    """Whether a hook of its own, or a replaced `forward`, would notice a missing call."""
+    own = layer.__dict__
+    return bool(
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
+    )
+
+
+def is_plain(layer: nn.Module, *kinds: type) -> bool:
+    """Whether the layer is exactly one of `kinds`, and no hook would notice a missing call."""
+    return type(layer) in kinds and not is_watched(layer) and not has_global_hooks()

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..._checks import Size3, as_triple
 from ...tensor import SparseTensor, voxels_of
-from ._fusion import find_block, is_plain_relu, run_block, run_blocks, whole_blocks
+from ._fusion import Block, find_block, is_plain_relu, run_block, run_blocks, whole_blocks
 from ._hooks import is_plain
 from .conv import Conv3d
 from .norm import BatchNorm
@@ -95,10 +95,13 @@ class ResidualBlock(nn.Module):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         voxels_of(x)
-        body, shortcut, relu = self.body, self.shortcut(x), self.relu
+        parts: Any = self._modules
+        body, side, relu = parts["body"], parts["shortcut"], parts["relu"]
+        shortcut = _run(list(side._modules.values()), x) if is_plain(side, Sequential) else side(x)
         if is_plain(body, Sequential) and is_plain_relu(relu):
-            blocks = whole_blocks(list(body._modules.values()), 0)
-            if blocks and blocks[-1].end == len(body) and not blocks[-1].relu:
-                blocks[-1] = blocks[-1]._replace(relu=True)
+            layers = list(body._modules.values())
+            blocks = whole_blocks(layers, 0)
+            if blocks and (last := blocks[-1]).end == len(layers) and not last.relu:
+                blocks[-1] = Block(last.conv, last.norm, True, last.end)
                 return run_blocks(blocks, x, shortcut)
         return relu(body(x) + shortcut)

@@ -1,6 +1,7 @@
 """The convolution layer."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -96,8 +97,15 @@ class Conv3d(nn.Module):
             if parameter is not None:
                 nn.init.uniform_(parameter, -bound, bound)
 
+    def _operands(self) -> tuple[Tensor, Tensor | None, ConvSettings]:
+        try:  # a tenth of the time of Module.__getattr__
+            own: Any = self._parameters
+            return own["weight"], own["bias"], self._settings
+        except KeyError:
+            return self.weight, self.bias, self._settings
+
     def forward(self, x: SparseTensor, target: SparseTensor | None = None) -> SparseTensor:
-        return apply_conv(x, self.weight, self.bias, self._settings, target)
+        return apply_conv(x, *self._operands(), target)
 
     def extra_repr(self) -> str:
         defaults = {

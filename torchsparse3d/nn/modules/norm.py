@@ -61,7 +61,7 @@ class BatchNorm(nn.Module):
         else:
             super().__setattr__(name, value)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         for name in _HELD:
             if prefix + name in state:
                 state[f"{prefix}norm.{name}"] = state.pop(prefix + name)

@@ -97,7 +97,8 @@ struct NormBackward {
 
   NormBackward(const Array& out_grad, const Array& x, const Array& out, const Array& count,
                const Array& saved, bool from_batch, bool relu, const Array& x_grad,
-               const Array& residual_grad, const Array& gamma_grad, const Array& beta_grad, const Array& out_again)
+               const Array& residual_grad, const Array& gamma_grad, const Array& beta_grad,
+               const Array& out_again)
       : rows(x.size(0), count),
         channels(int(x.size(1))),
         out_grad(out_grad.as<T>({rows.capacity, channels})),
@@ -106,7 +107,7 @@ struct NormBackward {
         x_grad(x_grad.as<T>({rows.capacity, channels})),
         residual_grad(residual_grad.optional<T>({rows.capacity, channels})),
         out_again(out_again.optional<T>({rows.capacity, channels})),
- gamma_grad(gamma_grad, channels),
+        gamma_grad(gamma_grad, channels),
         beta_grad(beta_grad, channels),
         from_batch(from_batch),
         relu(relu),

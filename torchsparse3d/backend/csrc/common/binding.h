@@ -3,7 +3,7 @@
 //   void scale(const Context& context, Array x, double factor, Array out) { ... }
 //   TS3D_EXPORT(scale);
 //
-// Parameters are Array, Ints, int64_t, double or bool. The result is void, int64_t or Ints.
+// Parameters are Array, Arrays, Ints, int64_t, double or bool. The result is void, int64_t or Ints.
 #pragma once
 
 #include <utility>
@@ -21,14 +21,21 @@ struct Context {
   int capability = 0;  // 90 for sm_90
 };
 
+// A list of tensors.
+struct Arrays {
+  const Array* at;
+  int size;
+};
+
 struct Argument {
   Array array;
+  Arrays arrays;
   Ints ints;
   int64_t integer;
   double real;
 };
 
-enum class Kind { None, Array, Ints, Integer, Real };
+enum class Kind { None, Array, Arrays, Ints, Integer, Real };
 
 struct Export {
   const char* name;
@@ -50,6 +57,7 @@ namespace detail {
 template <typename T>
 constexpr Kind kind_of() {
   if (std::is_same_v<T, Array>) return Kind::Array;
+  if (std::is_same_v<T, Arrays>) return Kind::Arrays;
   if (std::is_same_v<T, Ints>) return Kind::Ints;
   if (std::is_same_v<T, double>) return Kind::Real;
   return std::is_void_v<T> ? Kind::None : Kind::Integer;
@@ -59,6 +67,8 @@ template <typename T>
 T unpack(const Argument& argument) {
   if constexpr (std::is_same_v<T, Array>) {
     return argument.array;
+  } else if constexpr (std::is_same_v<T, Arrays>) {
+    return argument.arrays;
   } else if constexpr (std::is_same_v<T, Ints>) {
     return argument.ints;
   } else if constexpr (std::is_same_v<T, double>) {

@@ -24,14 +24,6 @@ TS3D_HD bool all_finite(const T* values, int count) {
 }
 
 // The position of the lowest set bit, of which there must be one.
-TS3D_HD int lowest_bit(uint32_t bits) {
-#ifdef __CUDA_ARCH__
-  return __ffs(bits) - 1;
-#else
-  return __builtin_ctz(bits);
-#endif
-}
-
 template <typename T>
 struct Vec2 {
   T x, y;

@@ -46,7 +46,8 @@ struct Weight {
     const int step = transposed ? outputs * taps : taps;
     const int present = output < outputs ? inputs - input : 0;
     values.with_elements([&](const auto* elements) {
-      for (int i = 0; i < kCount; ++i) run[i] = convert<float>(elements[i < present ? first + i * step : 0]);
+      for (int i = 0; i < kCount; ++i)
+        run[i] = convert<float>(elements[i < present ? first + i * step : 0]);
     });
     for (int i = 0; i < kCount; ++i) run[i] = i < present ? run[i] : 0;
   }
@@ -71,11 +72,14 @@ struct OutputAffine {
   template <typename T>
   TS3D_HD void fold(int channel, T& scale, T& shift) const {
     const T b = bias.get_or(channel, T(0));
- T g, offset, m, v;
+    T g, offset, m, v;
     const DType type = gamma.dtype;
-    if (gamma && beta && mean && variance && beta.dtype == type && mean.dtype == type && variance.dtype == type) {
+    if (gamma && beta && mean && variance && beta.dtype == type && mean.dtype == type &&
+        variance.dtype == type) {
       gamma.with_elements([&](const auto* elements) {
-        const auto at = [&](const AnyFloats& all) { return convert<T>(static_cast<decltype(elements)>(all.data)[channel]); };
+        const auto at = [&](const AnyFloats& all) {
+          return convert<T>(static_cast<decltype(elements)>(all.data)[channel]);
+        };
         g = at(gamma), offset = at(beta), m = at(mean), v = at(variance);
       });
     } else {

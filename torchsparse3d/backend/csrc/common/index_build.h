@@ -49,7 +49,9 @@ struct IndexBuild {
   TS3D_HD void for_each_site(int64_t row, Visit&& visit) const {
     const Voxel voxel = source[row];
     if (makes_set && voxel.at[0] < 0) return;
-    const auto kept = [&](int axis, int64_t at) { return !clip[axis] || uint64_t(at) < uint64_t(clip[axis]); };
+    const auto kept = [&](int axis, int64_t at) {
+      return !clip[axis] || uint64_t(at) < uint64_t(clip[axis]);
+    };
     int64_t x = 0, y = 0;
     window.for_each_site(
         voxel,

@@ -1,12 +1,13 @@
-// The CPython module. It is the one place where tensors become pointers: it reads them through
-// their Python attributes, so it depends on no torch header, library or version.
+// The CPython module. It is the one place where tensors become pointers.
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
+#include <algorithm>
 #include <memory>
 #include <new>
 
 #include "common/binding.h"
+#include "common/dlpack.h"
 
 namespace ts3d {
 
@@ -38,22 +39,13 @@ T checked(T value) {
   return value;
 }
 
-struct {
-  PyObject *data_ptr, *dtype, *shape, *is_contiguous, *is_right_device, *get_device;
-} names;
-PyObject* dtypes = nullptr;
-PyObject* current_stream = nullptr;
-
-Owned attribute(PyObject* object, PyObject* name) { return owned(PyObject_GetAttr(object, name)); }
-
-Owned method(PyObject* object, PyObject* name) {
-  return owned(PyObject_CallMethodObjArgs(object, name, nullptr));
-}
+const dlpack::Exchange* exchange = nullptr;
 
 int read_sequence(PyObject* sequence, int64_t* values, int capacity) {
   const bool is_tuple = PyTuple_Check(sequence);
-  const Py_ssize_t size = checked(is_tuple ? PyTuple_Size(sequence) : PyList_Size(sequence));
-  require(size <= capacity, "a shape or tuple is too long");
+  require(is_tuple || PyList_Check(sequence), "expected a tuple of integers");
+  const Py_ssize_t size = is_tuple ? PyTuple_Size(sequence) : PyList_Size(sequence);
+  require(size <= capacity, "a tuple is too long");
   for (Py_ssize_t i = 0; i < size; ++i) {
     PyObject* item = is_tuple ? PyTuple_GetItem(sequence, i) : PyList_GetItem(sequence, i);
     values[i] = checked(PyLong_AsLongLong(item));
@@ -64,22 +56,32 @@ int read_sequence(PyObject* sequence, int64_t* values, int capacity) {
 Array read_tensor(PyObject* tensor, int& device) {
   Array array;
   if (tensor == Py_None) return array;
-  require(attribute(tensor, names.is_right_device).get() == Py_True,
+  dlpack::Tensor view;
+  if (exchange->view(tensor, &view)) throw PythonError();
+  const bool on_host = view.device_type == dlpack::kCpu || view.device_type == dlpack::kPinned;
+  require(TS3D_IS_CUDA ? view.device_type == dlpack::kCuda : on_host,
           "tensors are on different devices");
   if (TS3D_IS_CUDA) {
-    const int index = int(checked(PyLong_AsLong(method(tensor, names.get_device).get())));
-    require(device == kNoDevice || device == index, "tensors are on different GPUs");
-    device = index;
+    require(device == kNoDevice || device == view.device, "tensors are on different GPUs");
+    device = view.device;
   }
-  require(method(tensor, names.is_contiguous).get() == Py_True, "a tensor is not contiguous");
-  const Owned dtype = attribute(tensor, names.dtype);
-  for (int i = 0; i < int(DType::Unknown) && array.dtype == DType::Unknown; ++i) {
-    if (PyTuple_GetItem(dtypes, i) == dtype.get()) array.dtype = DType(i);
-  }
-  array.dims = read_sequence(attribute(tensor, names.shape).get(), array.shape, Array::kMaxDims);
-  array.data = checked(PyLong_AsVoidPtr(method(tensor, names.data_ptr).get()));
-  require(array.data || array.numel() == 0, "a tensor has no storage");
+  require(view.dims <= Array::kMaxDims, "a tensor has too many dimensions");
+  array.dtype = view.dtype();
+  array.dims = view.dims;
+  std::copy_n(view.shape, view.dims, array.shape);
+  if (array.numel() == 0) return array;
+  require(view.data != nullptr, "a tensor has no storage");
+  require(view.is_contiguous(), "a tensor is not contiguous");
+  array.data = view.data + view.byte_offset;
   return array;
+}
+
+std::vector<Array> read_tensors(PyObject* list, int& device) {
+  require(PyList_Check(list), "expected a list of tensors");
+  std::vector<Array> arrays(PyList_Size(list));
+  for (size_t i = 0; i < arrays.size(); ++i)
+    arrays[i] = read_tensor(PyList_GetItem(list, i), device);
+  return arrays;
 }
 
 PyObject* to_python(const Ints& result, Kind kind) {
@@ -98,17 +100,22 @@ struct WithoutGil {
 };
 
 PyObject* convert_and_run(const Export& function, PyObject* const* args, Py_ssize_t count) {
-  require(dtypes != nullptr, "the module is not initialised");
+  require(exchange != nullptr, "the module is not initialised");
   require(count == Py_ssize_t(function.parameters.size()) && count <= kMaxParameters,
           "wrong number of arguments");
   alignas(Argument) char storage[kMaxParameters * sizeof(Argument)];  // left uninitialised
   Argument* arguments = reinterpret_cast<Argument*>(storage);
+  std::vector<std::vector<Array>> lists;
   int device = kNoDevice;
   for (Py_ssize_t i = 0; i < count; ++i) {
     Argument& argument = arguments[i];
     switch (function.parameters[i]) {
       case Kind::Array:
         argument.array = read_tensor(args[i], device);
+        break;
+      case Kind::Arrays:
+        lists.push_back(read_tensors(args[i], device));
+        argument.arrays = {lists.back().data(), int(lists.back().size())};
         break;
       case Kind::Ints:
         argument.ints.size = read_sequence(args[i], argument.ints.values, Ints::kMaxSize);
@@ -122,10 +129,8 @@ PyObject* convert_and_run(const Export& function, PyObject* const* args, Py_ssiz
   }
   Context context;
   if (device >= 0) {
-    const Owned index = owned(PyLong_FromLong(device));
-    const Owned stream = owned(PyObject_CallFunctionObjArgs(current_stream, index.get(), nullptr));
     context.device = device;
-    context.stream = checked(PyLong_AsVoidPtr(stream.get()));
+    if (exchange->current_stream(dlpack::kCuda, device, &context.stream)) throw PythonError();
   }
   Ints result;
   {
@@ -150,18 +155,24 @@ PyObject* call(PyObject* position, PyObject* const* args, Py_ssize_t count) {
   return nullptr;
 }
 
-// initialize(dtypes, hooks): `hooks` is the stream getter on CUDA, and two addresses on the CPU.
+// initialize(exchange, *hooks): torch's DLPack capsule, and on the CPU its two thread functions.
 PyObject* initialize(PyObject*, PyObject* args) {
-  PyObject *types, *hooks;
-  if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &types, &hooks)) return nullptr;
-#if TS3D_IS_CUDA
-  current_stream = Py_NewRef(hooks);
-#else
-  unsigned long long parallel_for, thread_count;
-  if (!PyArg_ParseTuple(hooks, "KK", &parallel_for, &thread_count)) return nullptr;
+  PyObject* capsule;
+  unsigned long long parallel_for = 0, thread_count = 0;
+  if (!PyArg_ParseTuple(args, TS3D_IS_CUDA ? "O" : "OKK", &capsule, &parallel_for, &thread_count))
+    return nullptr;
+  auto* found =
+      static_cast<const dlpack::Exchange*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+  while (found && found->major != 1) found = found->older;
+  if (!found || !found->view) {
+    PyErr_SetString(PyExc_ImportError,
+                    "this torch does not offer version 1 of the DLPack interface");
+    return nullptr;
+  }
+  exchange = found;
+#if !TS3D_IS_CUDA
   set_thread_pool(reinterpret_cast<void*>(parallel_for), reinterpret_cast<void*>(thread_count));
 #endif
-  dtypes = Py_NewRef(types);
   Py_RETURN_NONE;
 }
 
@@ -175,16 +186,6 @@ PyObject* create_module() {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, TS3D_STRING(TS3D_MODULE), nullptr, -1,
                                    methods};
   static std::vector<PyMethodDef> functions(exports().size());
-
-  const auto intern = [](const char* name) {
-    return owned(PyUnicode_InternFromString(name)).release();
-  };
-  names = {intern("data_ptr"),
-           intern("dtype"),
-           intern("shape"),
-           intern("is_contiguous"),
-           intern(TS3D_IS_CUDA ? "is_cuda" : "is_cpu"),
-           intern("get_device")};
 
   Owned module = owned(PyModule_Create(&definition));
   checked(PyModule_AddStringConstant(module.get(), "fingerprint", TS3D_FINGERPRINT));

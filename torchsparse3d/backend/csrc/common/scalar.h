@@ -41,6 +41,14 @@ TS3D_HD T relu(T value) {
   return value < T(0) ? T(0) : value;
 }
 
+TS3D_HD int lowest_bit(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __ffs(bits) - 1;
+#else
+  return __builtin_ctz(bits);
+#endif
+}
+
 TS3D_HD int count_bits(uint64_t bits) {
 #ifdef __CUDA_ARCH__
   return __popcll(bits);

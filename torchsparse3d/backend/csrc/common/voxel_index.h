@@ -90,6 +90,8 @@ class IndexReader {
   // Calls `found(tap, row)` for each indexed voxel that a window links `voxel` to.
   template <typename Found>
   TS3D_HD void for_each_neighbor(const Voxel& voxel, const Window& window, Found&& found) {
+    if (window.site_step[2] == 1 && window.kernel[2] <= 32)
+      return for_each_in_runs(voxel, window, found);
     window.for_each_site(
         voxel, [&](int64_t x, int64_t y) { return enter_column(voxel.at[0], x, y); },
         [&](int tap, int64_t z) {
@@ -99,7 +101,9 @@ class IndexReader {
   }
 
  private:
-  TS3D_HD bool holds(int axis, int64_t at) const { return uint64_t(at - low_[axis]) <= span_[axis]; }
+  TS3D_HD bool holds(int axis, int64_t at) const {
+    return uint64_t(at - low_[axis]) <= span_[axis];
+  }
 
   TS3D_HD bool enter_column(int64_t batch, int64_t x, int64_t y) {
     column_key_ = key(batch, x, y, low_[3]);
@@ -111,16 +115,59 @@ class IndexReader {
     const uint64_t cell = column_key_ + uint32_t(z - low_[3]);
     if (cell >> 6 != leaf_key_) {
       leaf_key_ = cell >> 6;
-      leaf_ = nodes_[cell >> 6 * depth_];
-      for (int level = 0; level + 1 < depth_ && leaf_.bits; ++level) {
-        const int position = bit(cell, level);
-        leaf_ = leaf_.bits >> position & 1 ? nodes_[child(leaf_, position)] : IndexNode{};
+      leaf_ = leaf_of(cell);
+    }
+    return leaf_.bits >> (cell & 63) & 1 ? row_of(child(leaf_, cell & 63)) : -1;
+  }
+
+  // Where a column's taps are consecutive cells, one leaf or two hold them, at consecutive ranks.
+  template <typename Found>
+  TS3D_HD void for_each_in_runs(const Voxel& voxel, const Window& window, Found& found) const {
+    const int64_t start = window.along(2, voxel.at[3]).site - low_[3];
+    const int64_t first = larger<int64_t>(start, 0);
+    const int64_t last = smaller<int64_t>(start + window.kernel[2] - 1, span_[3]);
+    if (first > last || depth_ == 0 || !holds(0, voxel.at[0])) return;
+    const int length = int(last - first) + 1;
+    const uint32_t wanted = ~0u >> (32 - length);
+    const uint64_t column_step = (uint64_t(span_[3]) + 1) * window.site_step[1];
+    const int64_t first_y = window.along(1, voxel.at[2]).site;
+    int64_t x = window.along(0, voxel.at[1]).site;
+    for (int i = 0; i < window.kernel[0]; ++i, x += window.site_step[0]) {
+      if (!holds(1, x)) continue;
+      uint64_t cell = key(voxel.at[0], x, low_[2], low_[3] + first) +
+                      uint64_t(first_y - low_[2]) * (uint64_t(span_[3]) + 1);
+      int tap = i * window.kernel[1] * window.kernel[2] + int(first - start);
+      int64_t y = first_y;
+      for (int j = 0; j < window.kernel[1];
+           ++j, y += window.site_step[1], cell += column_step, tap += window.kernel[2]) {
+        if (!holds(2, y)) continue;
+        const IndexNode leaf = leaf_of(cell);
+        const int shift = cell & 63;
+        uint32_t run = uint32_t(leaf.bits >> shift) & wanted;
+        int32_t rank = child(leaf, shift);
+        if (shift + length > 64) {
+          const IndexNode next = leaf_of(cell + 64);
+          if (!run) rank = next.first;
+          run |= uint32_t(next.bits) << (64 - shift) & wanted;
+        }
+        for (; run; run &= run - 1) found(tap + lowest_bit(run), row_of(rank++));
       }
     }
-    if (!(leaf_.bits >> (cell & 63) & 1)) return -1;
-    const int32_t rank = child(leaf_, cell & 63);
-    return row_of_rank_ ? row_of_rank_[rank] : rank;
   }
+
+  // The last-level node of a cell in the bounding box; an empty one if it has none.
+  TS3D_HD IndexNode leaf_of(uint64_t cell) const {
+    int shift = 6 * depth_;
+    IndexNode node = nodes_[cell >> shift];
+    while ((shift -= 6) > 0) {
+      const int position = cell >> shift & 63;
+      if (!(node.bits >> position & 1)) return {};
+      node = nodes_[child(node, position)];
+    }
+    return node;
+  }
+
+  TS3D_HD int32_t row_of(int32_t rank) const { return row_of_rank_ ? row_of_rank_[rank] : rank; }
 
   static TS3D_HD int32_t child(const IndexNode node, int bit) {
     return node.first + count_bits(node.bits & ((uint64_t(1) << bit) - 1));

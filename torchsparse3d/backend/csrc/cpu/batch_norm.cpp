@@ -104,11 +104,11 @@ void backward(const NormBackward<T>& p) {
       if (!p.out_again) continue;
       T* __restrict out = p.out_again + at;
       const T floor = p.relu ? 0 : -INFINITY;
-      for (int c = 0; c < channels; ++c) out[c] = larger((x[c] - s.mean[c]) * s.scale[c] + s.beta[c], floor);
+      for (int c = 0; c < channels; ++c)
+        out[c] = larger((x[c] - s.mean[c]) * s.scale[c] + s.beta[c], floor);
     }
   });
 }
-
 
 void batch_norm(const Context&, Array x, Array count, Array gamma, Array beta, Array mean,
                 Array variance, Array batches, double momentum, double epsilon, bool from_batch,
@@ -126,7 +126,8 @@ void batch_norm_grad(const Context&, Array out_grad, Array x, Array out, Array c
                      Array gamma_grad, Array beta_grad, Array out_again) {
   dispatch_real(x.dtype, [&](auto type) {
     backward(NormBackward<typename decltype(type)::type>(out_grad, x, out, count, saved, from_batch,
-                                                         relu, x_grad, residual_grad, gamma_grad, beta_grad, out_again));
+                                                         relu, x_grad, residual_grad, gamma_grad,
+                                                         beta_grad, out_again));
   });
 }
 TS3D_EXPORT(batch_norm_grad);

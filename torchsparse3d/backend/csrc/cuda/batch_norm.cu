@@ -199,8 +199,9 @@ __device__ __forceinline__ void for_each_gated_row(const NormBackward<T>& p,
         centred[c] = Sum(x[b].at[c]) - mean[c];
         const Sum output = p.out ? Sum(out[b].at[c]) : fma(centred[c], scale[c], beta[c]);
         gated[c] = p.relu && output <= 0 ? Sum(0) : Sum(grad[b].at[c]);
- outputs[c] = p.relu ? relu(output) : output; }
- if (backwards && p.out_again) store_narrowed(p.out_again + offset(i + b), outputs);
+        outputs[c] = p.relu ? relu(output) : output;
+      }
+      if (backwards && p.out_again) store_narrowed(p.out_again + offset(i + b), outputs);
       use(offset(i + b), gated, centred, scale);
     }
   }
@@ -258,11 +259,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 // Returns 0, or does nothing and returns the bytes that the workspace must have.
 template <typename T, typename Problem>
 int64_t run(const Context& context, const Problem& problem, const Array& workspace,
-         std::initializer_list<const void*> pointers, void (*wide)(Parameters<Problem>),
-         void (*narrow)(Parameters<Problem>)) {
+            std::initializer_list<const void*> pointers, void (*wide)(Parameters<Problem>),
+            void (*narrow)(Parameters<Problem>)) {
   const auto lay_out = [&](Workspace& space) {
     const int64_t sums = 2 * int64_t(problem.channels);
-    return Parameters<Problem>{problem, space.take<double>(sums * kMaxBlocks), space.take<double>(sums)};
+    return Parameters<Problem>{problem, space.take<double>(sums * kMaxBlocks),
+                               space.take<double>(sums)};
   };
   if (const int64_t needed = bytes_missing(workspace, lay_out)) return needed;
   bool aligned = problem.channels * sizeof(T) % 16 == 0;
@@ -274,35 +276,37 @@ int64_t run(const Context& context, const Problem& problem, const Array& workspa
   Workspace space(workspace);
   launch_cooperative(context, kernel, int(smaller<int64_t>(most, wanted)), kThreads, 0,
                      lay_out(space));
- return 0;
+  return 0;
 }
 
-int64_t batch_norm(const Context& context, Array x, Array count, Array gamma, Array beta, Array mean,
-                Array variance, Array batches, double momentum, double epsilon, bool from_batch,
-                Array residual, bool relu, Array out, Array saved, Array workspace) {
+int64_t batch_norm(const Context& context, Array x, Array count, Array gamma, Array beta,
+                   Array mean, Array variance, Array batches, double momentum, double epsilon,
+                   bool from_batch, Array residual, bool relu, Array out, Array saved,
+                   Array workspace) {
   int64_t needed = 0;
   dispatch_floating(x.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     const NormForward<T> problem(x, count, gamma, beta, mean, variance, batches, momentum, epsilon,
                                  from_batch, residual, relu, out, saved);
     needed = run<T>(context, problem, workspace, {x.data, residual.data, out.data, saved.data},
-           forward_kernel<T, 16 / sizeof(T)>, forward_kernel<T, 1>);
+                    forward_kernel<T, 16 / sizeof(T)>, forward_kernel<T, 1>);
   });
   return needed;
 }
 TS3D_EXPORT(batch_norm);
 
 int64_t batch_norm_grad(const Context& context, Array out_grad, Array x, Array out, Array count,
-                     Array saved, bool from_batch, bool relu, Array x_grad, Array residual_grad,
-                     Array gamma_grad, Array beta_grad, Array out_again, Array workspace) {
+                        Array saved, bool from_batch, bool relu, Array x_grad, Array residual_grad,
+                        Array gamma_grad, Array beta_grad, Array out_again, Array workspace) {
   int64_t needed = 0;
   dispatch_floating(x.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     const NormBackward<T> problem(out_grad, x, out, count, saved, from_batch, relu, x_grad,
                                   residual_grad, gamma_grad, beta_grad, out_again);
     needed = run<T>(context, problem, workspace,
-           {out_grad.data, x.data, out.data, saved.data, x_grad.data, residual_grad.data, out_again.data},
-           backward_kernel<T, 16 / sizeof(T)>, backward_kernel<T, 1>);
+                    {out_grad.data, x.data, out.data, saved.data, x_grad.data, residual_grad.data,
+                     out_again.data},
+                    backward_kernel<T, 16 / sizeof(T)>, backward_kernel<T, 1>);
   });
   return needed;
 }

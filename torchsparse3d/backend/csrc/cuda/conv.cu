@@ -29,8 +29,8 @@ void pad(const Context& context, const void* rows, int64_t runs, int channels, i
 }
 
 ConvKernel choose_kernel(const Context& context, const ConvShape& p, bool allow_tf32) {
- if (!suits_tensor_cores(p.dtype, allow_tf32, p.weight)) return scalar_conv();
- if (is_narrow(p) && !tuning(0)) return narrow_conv(p);
+  if (!suits_tensor_cores(p.dtype, allow_tf32, p.weight)) return scalar_conv();
+  if (is_narrow(p) && !tuning(0)) return narrow_conv(p);
   const int least = tuning(7) ? tuning(7) : 48;
   const bool wide = p.weight.inputs >= least && p.weight.outputs >= least;
   const bool hopper = use_hopper(context) && element_bytes(p.dtype) == 2 && p.weight.groups == 1;
@@ -55,9 +55,9 @@ struct Plan {
 
 // Returns 0, or does nothing and returns the bytes that the workspace must have.
 int64_t conv(const Context& context, Array x, Array weight_array, Array table, int64_t groups,
-          bool transposed, bool mirrored, bool allow_tf32, Array bias, Array gamma, Array beta,
-          Array mean, Array variance, double epsilon, Array residual, bool relu, Array out,
-          Array workspace) {
+             bool transposed, bool mirrored, bool allow_tf32, Array bias, Array gamma, Array beta,
+             Array mean, Array variance, double epsilon, Array residual, bool relu, Array out,
+             Array workspace) {
   const Weight weight(weight_array, groups, transposed, mirrored);
   const int64_t rows = out.size(0);
   const int channels = weight.out_channels();
@@ -81,7 +81,7 @@ int64_t conv(const Context& context, Array x, Array weight_array, Array table, i
   plan.kernel.run(context, {shape, plan.features.prepare(context), affine,
                             ConvTable::view(table, rows, weight.taps), epilogue, plan.packed,
                             plan.tile_counter});
- return 0;
+  return 0;
 }
 TS3D_EXPORT(conv);
 
@@ -89,11 +89,12 @@ TS3D_EXPORT(conv);
 
 int tuning(int key) { return knobs[key]; }
 
-PaddedFeatures::PaddedFeatures(Workspace& space, const Array& rows, int groups, int channels_per_load)
+PaddedFeatures::PaddedFeatures(Workspace& space, const Array& rows, int groups,
+                               int channels_per_load)
     : rows_(rows), groups_(groups), channels_(int(rows.size(1) / groups)), padded_(nullptr) {
   width_ = channels_;
- if (channels_per_load > 1 && (channels_ % channels_per_load || !is_aligned(rows.data))) {
- width_ = int(round_up(channels_, 8));
+  if (channels_per_load > 1 && (channels_ % channels_per_load || !is_aligned(rows.data))) {
+    width_ = int(round_up(channels_, 8));
     padded_ = space.take<uint8_t>(rows.size(0) * groups * width_ * element_bytes(rows.dtype));
   }
 }

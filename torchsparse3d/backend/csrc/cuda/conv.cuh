@@ -131,8 +131,8 @@ struct ConvKernel {
   void (*run)(const Context&, const ConvProblem&);
 };
 
-ConvKernel scalar_conv();  // any dtype and shape, without tensor cores
-ConvKernel mma_conv();     // sm_80 and newer
+ConvKernel scalar_conv();                        // any dtype and shape, without tensor cores
+ConvKernel mma_conv();                           // sm_80 and newer
 ConvKernel narrow_conv(const ConvShape& shape);  // if is_narrow
 bool is_narrow(const ConvShape& shape);
 ConvKernel hopper_conv();  // sm_90, 16-bit, one group

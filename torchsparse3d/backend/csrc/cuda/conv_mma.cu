@@ -32,9 +32,9 @@ struct FragmentLayout {
     const int input = within / (tiles * 32) * kChunk + i % 4 * kPerLane;
     const int output = block % blocks * tiles * 8 + tile_channel(within / 4 % (tiles * 8), tiles);
     float values[kPerLane];
-weight.run_at(block / blocks, tap, input, output, values);
+    weight.run_at(block / blocks, tap, input, output, values);
     for (float& value : values) value = __uint_as_float(as_operand<T>(__float_as_uint(value)));
-const int64_t position = int64_t(block * weight.taps + tap) * per_block + within;
+    const int64_t position = int64_t(block * weight.taps + tap) * per_block + within;
     store_narrowed(static_cast<T*>(packed) + position * kPerLane, values);
   }
 };
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(32 * kWarps) conv_mma_kernel(const Parameters 
   load_neighbors(tap, neighbors);
   load_neighbors(next_tap, next_neighbors);
   gather(neighbors, 0, incoming);
- wait_for_previous_kernel();
+  wait_for_previous_kernel();
   while (tap >= 0) {
     uint4 a[kRows], b[kTiles];
 #pragma unroll
@@ -131,8 +131,8 @@ void launch_tiles(const Context& context, const ConvProblem& p, FragmentLayout<T
   const int64_t warps = p.table.bundles * layout.blocks * p.weight.groups;
   const bool paired = warps >= 18 * context.multiprocessors;
   const dim3 grid(p.table.bundles / (kWarps * (paired ? 2 : 1)) * layout.blocks, p.weight.groups);
-  launch_early(context, paired ? conv_mma_kernel<T, kTiles, 2> : conv_mma_kernel<T, kTiles, 1>, grid,
-         32 * kWarps, 0, parameters);
+  launch_early(context, paired ? conv_mma_kernel<T, kTiles, 2> : conv_mma_kernel<T, kTiles, 1>,
+               grid, 32 * kWarps, 0, parameters);
 }
 
 int64_t packed_bytes(const Context&, const ConvShape& p) {

@@ -1,7 +1,8 @@
-// Convolution of up to 32 channels in and out, where latency is the cost and arithmetic is not. The
-// whole weight sits in shared memory. A warp streams through its bundles a batch of taps at a time:
-// the batch's rows are all in flight together, straight into A fragments, while the next batch's
-// indices load. Rows g and g + 8 of a tile are slots 2g and 2g + 1, so a lane's indices are one load.
+// Convolution of up to 32 channels in and out, where latency is the cost and arithmetic is not.
+// Each block packs the whole weight into its own shared memory, so a layer is one launch. A warp
+// streams through its bundles a batch of taps at a time: the batch's rows are all in flight
+// together, straight into A fragments, while the next batch's indices load. Rows g and g + 8 of a
+// tile are slots 2g and 2g + 1, so a lane's indices are one load.
 #include "cuda/conv.cuh"
 #include "cuda/mma.cuh"
 
@@ -11,35 +12,44 @@ namespace {
 int tiles_of(const Weight& weight) { return weight.outputs <= 16 ? 2 : 4; }
 int lane_channels_of(const Weight& weight) { return weight.inputs <= 16 ? 4 : 8; }
 
-// [tap, tile, lane, kPerLane input channels]
-template <typename T, int kTiles, int kPerLane>
-struct NarrowLayout {
-  int64_t vectors(const Weight&) const { return kTiles * 32; }
+// The weight is [tap, tile, lane] fragments, with one spare a tap against bank conflicts.
+TS3D_HD constexpr int fragments_per_tap(int tiles) { return 32 * tiles + 1; }
 
-  __device__ void pack(const Weight& weight, int tap, int i, void* packed) const {
-    float values[kPerLane];
-    weight.run_at(0, tap, i % 4 * kPerLane, tile_channel(i / 4, kTiles), values);
-    store_narrowed(static_cast<T*>(packed) + (tap * kTiles * 32 + i) * kPerLane, values);
-  }
-};
-
-struct Parameters {
-  Features x;
-  const uint4* packed;
-  ConvTable table;
-  Epilogue epilogue;
-};
+template <typename T, int kTiles, int kPerLane, int kThreads>
+__device__ __forceinline__ void pack_in_block(const Weight& weight, T* packed) {
+  const unsigned taps = weight.taps, step = weight.transposed ? weight.outputs * taps : taps;
+  const unsigned lanes = kThreads / taps, tap = threadIdx.x % taps;
+  if (threadIdx.x >= lanes * taps) return;
+  weight.values.with_elements([&](const auto* elements) {
+    elements += weight.mirrored ? taps - 1 - tap : tap;
+#pragma unroll 3
+    for (unsigned i = threadIdx.x / taps; i < 32 * kTiles; i += lanes) {
+      const int input = i % 4 * kPerLane, output = tile_channel(i / 4, kTiles);
+      const int present = output < weight.outputs ? weight.inputs - input : 0;
+      const auto* first = elements + weight.offset(0, input, output);
+      float values[kPerLane];
+#pragma unroll
+      for (int k = 0; k < kPerLane; ++k)
+        values[k] = k < present ? convert<float>(__ldg(first + k * step)) : 0;
+      store_narrowed(packed + (tap * fragments_per_tap(kTiles) + i) * kPerLane, values);
+    }
+  });
+}
 
 template <typename T, int kTiles, int kPerLane, int kBatch, int kThreads>
-__global__ void __launch_bounds__(kThreads, 1) conv_narrow_kernel(const Parameters p) {
+__global__ void __launch_bounds__(kThreads, 1)
+    conv_narrow_kernel(const __grid_constant__ ConvProblem p) {
   using Fragment = Vector<uint32_t, kPerLane / 2>;
   extern __shared__ uint4 weights[];
-  const int lane = threadIdx.x & 31, bundles = int(p.table.bundles), step = gridDim.x * kThreads / 32;
+  const int lane = threadIdx.x & 31, bundles = int(p.table.bundles),
+            step = gridDim.x * kThreads / 32;
   const char* x = static_cast<const char*>(p.x.data) + lane % 4 * sizeof(Fragment);
   const int row_bytes = 2 * p.x.stride;
   const bool inside = lane % 4 * kPerLane < p.x.width;
   const uint32_t tap_step = uint32_t(p.table.slots / 2);
-  const auto mask_of = [&](int bundle) { return bundle < bundles ? __ldg(p.table.masks + bundle) : 0; };
+  const auto mask_of = [&](int bundle) {
+    return bundle < bundles ? __ldg(p.table.masks + bundle) : 0;
+  };
   const auto own_pair = [&](const int32_t* entries, int bundle) {
     return reinterpret_cast<const int2*>(entries) + int64_t(bundle) * (kBundle / 2) + lane / 4;
   };
@@ -53,7 +63,8 @@ __global__ void __launch_bounds__(kThreads, 1) conv_narrow_kernel(const Paramete
 #pragma unroll
     for (int i = 0; i < kBatch; ++i, remaining &= remaining - 1) {
       neighbors[i] = {-1, -1};
-      if (inside && remaining) neighbors[i] = __ldg(entries + uint64_t(uint32_t(__ffs(remaining) - 1)) * tap_step);
+      if (inside && remaining)
+        neighbors[i] = __ldg(entries + uint64_t(uint32_t(__ffs(remaining) - 1)) * tap_step);
     }
     batch ^= remaining;
   };
@@ -64,9 +75,15 @@ __global__ void __launch_bounds__(kThreads, 1) conv_narrow_kernel(const Paramete
   };
   take_batch();
 
-  wait_for_previous_kernel();
-#pragma unroll 4
-  for (int i = threadIdx.x; i < p.table.taps * kTiles * 4 * kPerLane; i += kThreads) weights[i] = p.packed[i];
+  __shared__ __align__(32) float affine[2 * 32];
+  Epilogue epilogue = p.epilogue;
+  if (epilogue.affine) {
+    epilogue.affine = affine;
+    const int c = kThreads - 1 - threadIdx.x;
+    if (c < epilogue.channels)
+      p.affine.fold(c, affine[c], affine[round_up(epilogue.channels, 8) + c]);
+  }
+  pack_in_block<T, kTiles, kPerLane, kThreads>(p.weight, reinterpret_cast<T*>(weights));
   __syncthreads();
 
   float sums[kTiles][4] = {};
@@ -90,47 +107,49 @@ __global__ void __launch_bounds__(kThreads, 1) conv_narrow_kernel(const Paramete
 #pragma unroll
     for (int i = 0; i < kBatch; ++i, taps &= taps - 1) {
       if (!taps) break;
-      const Fragment* tiles = reinterpret_cast<const Fragment*>(weights) + (__ffs(taps) - 1) * kTiles * 32 + lane;
+      const Fragment* tiles = reinterpret_cast<const Fragment*>(weights) +
+                              (__ffs(taps) - 1) * fragments_per_tap(kTiles) + lane;
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         const Fragment b = tiles[32 * tile];
 #pragma unroll
         for (int k = 0; k < kPerLane / 2; k += 2) {
-          mma<T>(sums[tile], upper[i].at[k], lower[i].at[k], upper[i].at[k + 1], lower[i].at[k + 1], b.at[k], b.at[k + 1]);
+          mma<T>(sums[tile], upper[i].at[k], lower[i].at[k], upper[i].at[k + 1], lower[i].at[k + 1],
+                 b.at[k], b.at[k + 1]);
         }
       }
     }
     if (ends_bundle) {
-      p.epilogue.store_tiles<T>(rows.x, 0, 0, 0, sums);
-      p.epilogue.store_tiles<T>(rows.y, 1, 0, 0, sums);
+      epilogue.store_tiles<T>(rows.x, 0, 0, 0, sums);
+      epilogue.store_tiles<T>(rows.y, 1, 0, 0, sums);
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; ++i) sums[i / 4][i % 4] = 0;
     }
   }
 }
 
-int64_t packed_bytes(const Context&, const ConvShape& p) {
-  return p.weight.taps * tiles_of(p.weight) * 32 * lane_channels_of(p.weight) * 2;
-}
+int64_t packed_bytes(const Context&, const ConvShape&) { return 0; }
 
 template <typename T, int kTiles, int kPerLane>
 void run_shape(const Context& context, const ConvProblem& p) {
-  pack_weight<float>(context, p, NarrowLayout<T, kTiles, kPerLane>{});
   const bool deep = tuning(4);
   constexpr int kMany = kPerLane == 4 ? 1024 : 768;
   const int threads = deep ? 512 : kMany;
-  const auto kernel = deep ? conv_narrow_kernel<T, kTiles, kPerLane, 7, 512> : conv_narrow_kernel<T, kTiles, kPerLane, 4, kMany>;
+  const auto kernel = deep ? conv_narrow_kernel<T, kTiles, kPerLane, 7, 512>
+                           : conv_narrow_kernel<T, kTiles, kPerLane, 4, kMany>;
   const dim3 grid(smaller<int64_t>(context.multiprocessors, p.table.bundles / 4));
-  launch_early(context, kernel, grid, threads, int(packed_bytes(context, p)),
-               Parameters{p.x, static_cast<const uint4*>(p.packed), p.table, p.epilogue});
+  launch(context, kernel, grid, threads,
+         p.weight.taps * fragments_per_tap(kTiles) * kPerLane * int(sizeof(T)), p);
 }
 
 template <typename T>
 void run_type(const Context& context, const ConvProblem& p) {
   if (tiles_of(p.weight) == 2) {
-    lane_channels_of(p.weight) == 4 ? run_shape<T, 2, 4>(context, p) : run_shape<T, 2, 8>(context, p);
+    lane_channels_of(p.weight) == 4 ? run_shape<T, 2, 4>(context, p)
+                                    : run_shape<T, 2, 8>(context, p);
   } else {
-    lane_channels_of(p.weight) == 4 ? run_shape<T, 4, 4>(context, p) : run_shape<T, 4, 8>(context, p);
+    lane_channels_of(p.weight) == 4 ? run_shape<T, 4, 4>(context, p)
+                                    : run_shape<T, 4, 8>(context, p);
   }
 }
 
@@ -145,6 +164,8 @@ bool is_narrow(const ConvShape& p) {
          p.weight.inputs <= 32 && p.weight.outputs <= 32;
 }
 
-ConvKernel narrow_conv(const ConvShape& p) { return {lane_channels_of(p.weight), packed_bytes, run}; }
+ConvKernel narrow_conv(const ConvShape& p) {
+  return {lane_channels_of(p.weight), packed_bytes, run};
+}
 
 }  // namespace ts3d

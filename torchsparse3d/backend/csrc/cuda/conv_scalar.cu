@@ -59,7 +59,8 @@ __global__ void __launch_bounds__(kThreads) conv_scalar_kernel(const ConvProblem
       load_widened(weights + input * width, w);
 #pragma unroll
       for (int s = 0; s < kSlots; ++s) {
-        const Sum value = neighbors.at[s] >= 0 ? Sum(x[int64_t(neighbors.at[s]) * p.x.stride + input]) : 0;
+        const Sum value =
+            neighbors.at[s] >= 0 ? Sum(x[int64_t(neighbors.at[s]) * p.x.stride + input]) : 0;
 #pragma unroll
         for (int c = 0; c < kChannels; ++c) sums[s][c] = fma(value, w[c], sums[s][c]);
       }

@@ -16,7 +16,7 @@ constexpr int kThreads = 512, kWarps = kThreads / 32;
 constexpr int kDigitBits = 9, kDigits = 1 << kDigitBits;
 constexpr int kSignatureBits = 2 * kDigitBits;
 constexpr int kMaxBlocks = 264;
-constexpr int kSegmentRows = 96 * 1024;
+constexpr int kSegmentBlocks = 66;  // each reads the histograms of all the others
 static_assert(kDigits == kThreads);
 
 struct Scratch {
@@ -39,7 +39,8 @@ struct Parameters {
   IndexStorage index;
   ConvTable table;
   Scratch scratch;
-  int segment_blocks; int stop;
+  int segment_blocks;
+  int stop;
 };
 
 // The signature bits that a neighbour in direction (x, y, z), each -1, 0 or 1, sets. From the top:
@@ -73,6 +74,7 @@ __device__ int sort_key(uint32_t signature, int bits) {
   return int(key);
 }
 
+template <bool kManyTaps>
 __device__ void find_neighbors(const Parameters& p, int begin, int end, int key_bits) {
   __shared__ uint32_t signatures[128];
   if (threadIdx.x < 128)
@@ -88,11 +90,11 @@ __device__ void find_neighbors(const Parameters& p, int begin, int end, int key_
       for (; word < limit; ++word, mask = 0)
         p.scratch.row_masks[word * p.rows.capacity + row] = mask;
     };
-    reader.for_each_neighbor(voxel, p.window, [&](int tap, int32_t neighbor) {
-*found++ = neighbor;
-      store_masks_before(tap / 32);
+    reader.for_each_neighbor(voxel, p.window, [&](unsigned tap, int32_t neighbor) {
+      *found++ = neighbor;
+      if (kManyTaps) store_masks_before(tap / 32);
       mask |= 1u << tap % 32;
-      signature |= tap < 128 ? signatures[tap] : tap_signature(p.window, tap);
+      signature |= !kManyTaps || tap < 128 ? signatures[tap] : tap_signature(p.window, tap);
     });
     store_masks_before(p.table.mask_words);
     p.scratch.items[0][row] = {sort_key(signature, key_bits), row};
@@ -213,9 +215,11 @@ __global__ void __launch_bounds__(kThreads, 2) conv_table_kernel(const Parameter
   const int share = int(round_up((count + gridDim.x - 1) / gridDim.x, kWarps));
   const int begin = int(smaller<int64_t>(int64_t(blockIdx.x) * share, count));
   const int key_bits = smaller(p.table.taps, int(kSignatureBits));
-  find_neighbors(p, begin, int(smaller<int64_t>(int64_t(begin) + share, count)), key_bits);
+  const int end = int(smaller<int64_t>(int64_t(begin) + share, count));
+  p.table.taps > 32 ? find_neighbors<true>(p, begin, end, key_bits)
+                    : find_neighbors<false>(p, begin, end, key_bits);
   if (p.stop == 1) return;
- int2 *from = p.scratch.items[0], *to = p.scratch.items[1];
+  int2 *from = p.scratch.items[0], *to = p.scratch.items[1];
   for (int shift = 0; shift < key_bits; shift += kDigitBits) {
     sort_pass(p, from, to, shift, share, count);
     int2* sorted = to;
@@ -223,7 +227,8 @@ __global__ void __launch_bounds__(kThreads, 2) conv_table_kernel(const Parameter
     from = sorted;
   }
   if (p.stop == 2) return;
- write_slots(p, from, count); if (p.stop == 3) return;
+  write_slots(p, from, count);
+  if (p.stop == 3) return;
   cooperative_groups::this_grid().sync();
   list_bundles(p.table);
 }
@@ -244,15 +249,20 @@ void conv_table(const Context& context, Array queries, Array count, Ints window_
   const int64_t rows = queries.size(0);
   const auto kernel = reinterpret_cast<const void*>(conv_table_kernel);
   const int most = smaller(kMaxBlocks, resident_blocks(context, kernel, kThreads, 0));
-  const int blocks = int(smaller<int64_t>(most, larger<int64_t>(rows / (tuning(10) ? tuning(10) : kThreads) + 1, 32)));
+  int blocks = int(
+      smaller<int64_t>(most, larger<int64_t>(rows / (tuning(10) ? tuning(10) : kThreads) + 1, 32)));
+  if (blocks > context.multiprocessors)
+    blocks = rows < (tuning(11) ? tuning(11) : 128) * 1024 ? context.multiprocessors : most;
   Workspace space(scratch);
-  const Parameters parameters{voxels_of(queries),
-                              Rows(rows, count),
-                              window,
-                              IndexStorage(index, permuted_rows),
-                              ConvTable::view(table, rows, window.taps()),
-                              Scratch(space, rows, window.taps()),
-                              int(ceil_div(blocks, rows / (tuning(9) ? tuning(9) * 1024 : kSegmentRows) + 1)), tuning(8)};
+  const Parameters parameters{
+      voxels_of(queries),
+      Rows(rows, count),
+      window,
+      IndexStorage(index, permuted_rows),
+      ConvTable::view(table, rows, window.taps()),
+      Scratch(space, rows, window.taps()),
+      int(ceil_div(blocks, ceil_div(blocks, tuning(9) ? tuning(9) : kSegmentBlocks))),
+      tuning(8)};
   launch_cooperative(context, conv_table_kernel, blocks, kThreads, 0, parameters);
 }
 TS3D_EXPORT(conv_table);

@@ -62,7 +62,7 @@ class TapCursor {
     return word_ * 32 + bit;
   }
 
-  private:
+ private:
   const uint32_t* masks_;
   int count_, word_ = -1;
   uint32_t own_ = 0, pending_ = 0;

@@ -61,7 +61,8 @@ void launch_early(const Context& context, void (*kernel)(Parameters), dim3 grid,
   }
   cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {grid, block, size_t(shared_bytes), stream_of(context), &early, can_launch_early(context)};
+  const cudaLaunchConfig_t config = {
+      grid, block, size_t(shared_bytes), stream_of(context), &early, can_launch_early(context)};
   check_cuda(cudaLaunchKernelEx(&config, kernel, parameters));
 }
 

@@ -26,7 +26,8 @@ __global__ void __launch_bounds__(1024, 2) sum_partials_kernel(WeightGradProblem
   }
   __syncthreads();
   const int own_tap = threadIdx.x % taps;
-  for (int i = threadIdx.x / taps; warp < taps && i < 32 * kWidth && first + i < elements; i += 32) {
+  for (int i = threadIdx.x / taps; warp < taps && i < 32 * kWidth && first + i < elements;
+       i += 32) {
     out.set((first + i) * p.table.taps + first_tap + own_tap, tile[own_tap][i]);
   }
 }
@@ -34,7 +35,9 @@ __global__ void __launch_bounds__(1024, 2) sum_partials_kernel(WeightGradProblem
 void sum_partials(const Context& context, const WeightGradProblem& p, AnyFloats out) {
   const bool is_double = p.dtype == DType::Float64;
   const bool wide = !is_double && p.elements() % 4 == 0 && p.elements() >= 8192;
-  const auto kernel = is_double ? sum_partials_kernel<double, 1> : wide ? sum_partials_kernel<float, 4> : sum_partials_kernel<float, 1>;
+  const auto kernel = is_double ? sum_partials_kernel<double, 1>
+                      : wide    ? sum_partials_kernel<float, 4>
+                                : sum_partials_kernel<float, 1>;
   const dim3 grid(ceil_div(p.elements(), wide ? 128 : 32), ceil_div(p.table.taps, 32));
   launch(context, kernel, grid, 32 * smaller(p.table.taps, 32), 0, p, out);
 }
@@ -42,8 +45,9 @@ void sum_partials(const Context& context, const WeightGradProblem& p, AnyFloats 
 WeightGradKernel choose_kernel(const Context& context, const WeightGradProblem& p,
                                bool tensor_cores) {
   if (!tensor_cores) return scalar_weight_grad();
-  const bool wide = smaller(p.lefts, p.rights) >= 32 && larger(p.lefts, p.rights) >= 48 && p.rights % 2 == 0;
-const bool hopper = use_hopper(context) && element_bytes(p.dtype) == 2 && p.groups == 1;
+  const bool wide =
+      smaller(p.lefts, p.rights) >= 32 && larger(p.lefts, p.rights) >= 48 && p.rights % 2 == 0;
+  const bool hopper = use_hopper(context) && element_bytes(p.dtype) == 2 && p.groups == 1;
   return hopper && wide ? hopper_weight_grad() : mma_weight_grad();
 }
 
@@ -73,7 +77,8 @@ int64_t conv_weight_grad(const Context& context, Array x, Array out_grad, Array 
   p.slices = int(larger<int64_t>(1, smaller<int64_t>(kernel.slices(context, p), worthwhile)));
 
   const auto lay_out = [&](Workspace& space) {
-    p.partials = space.take<uint8_t>((p.slices + weight.taps) * p.elements() * larger(element_bytes(p.dtype), 4));
+    p.partials = space.take<uint8_t>((p.slices + weight.taps) * p.elements() *
+                                     larger(element_bytes(p.dtype), 4));
     const int per_load = tensor_cores ? 8 : 1;
     return std::pair{PaddedFeatures(space, transposed ? x : out_grad, p.groups, per_load),
                      PaddedFeatures(space, transposed ? out_grad : x, p.groups, per_load)};

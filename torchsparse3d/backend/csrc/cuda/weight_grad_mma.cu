@@ -23,7 +23,8 @@ struct Operand {
       const int32_t row = __shfl_sync(kFullWarp, pair_rows, first_lane + 4 * r + threadIdx.x % 4);
       rows[r] = {};
       if (inside && row >= 0) {
-        rows[r] = *reinterpret_cast<const Vector<uint32_t, kWords>*>(channels + int64_t(row) * stride);
+        rows[r] =
+            *reinterpret_cast<const Vector<uint32_t, kWords>*>(channels + int64_t(row) * stride);
       }
     }
   }
@@ -145,8 +146,7 @@ int slices(const Context& context, const WeightGradProblem& p) {
   const Choice choice = choose(p);
   const int blocks =
       resident_blocks(context, reinterpret_cast<const void*>(choice.kernel), 32 * kWarps, 0);
-  return smaller(blocks, 6 * context.multiprocessors) /
-         (choice.tiles * p.groups);
+  return smaller(blocks, 6 * context.multiprocessors) / (choice.tiles * p.groups);
 }
 
 void run(const Context& context, const WeightGradProblem& p) {

@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(kThreads) weight_grad_scalar_kernel(const Weig
 #pragma unroll
         for (int i = 0; i < kSide; ++i) {
           a[i] = left_row >= 0 && i < lefts ? Sum(left[int64_t(left_row) * p.left.stride + i]) : 0;
-          b[i] = left_row >= 0 && i < rights ? Sum(right[int64_t(right_row) * p.right.stride + i]) : 0;
+          b[i] =
+              left_row >= 0 && i < rights ? Sum(right[int64_t(right_row) * p.right.stride + i]) : 0;
         }
 #pragma unroll
         for (int i = 0; i < kSide * kSide; ++i) {

@@ -17,7 +17,9 @@ void neighbors(const Context& context, Array queries, Array count, Ints window_v
     for (int tap = 0; tap < window.taps(); ++tap) own[tap * rows.capacity] = -1;
     if (row >= rows.count()) return;
     IndexReader reader(*storage.header, storage);
-    reader.for_each_neighbor(voxels[row], window, [&](int tap, int32_t neighbor) { own[tap * rows.capacity] = neighbor; });
+    reader.for_each_neighbor(voxels[row], window, [&](int tap, int32_t neighbor) {
+      own[tap * rows.capacity] = neighbor;
+    });
   };
   for_each(context, rows.capacity, fill_row, 1024);
 }

@@ -54,8 +54,8 @@ struct PanelLayout {
     const int panel = i / 4 / tiling.columns % panels, block = i / 4 / tiling.columns / panels;
     const int output = block * tiling.columns + tile_channel(column, 4);
     float values[8];
-weight.run_at(0, tap, panel * kPanelChannels + piece * 8, output, values);
-const int64_t start = (int64_t(block * weight.taps + tap) * panels + panel) * tiling.columns;
+    weight.run_at(0, tap, panel * kPanelChannels + piece * 8, output, values);
+    const int64_t start = (int64_t(block * weight.taps + tap) * panels + panel) * tiling.columns;
     store_narrowed(
         static_cast<T*>(packed) + start * kPanelChannels + panel_offset(column, piece) / 2, values);
   }
@@ -150,7 +150,8 @@ class Producer {
     const int row_bytes = 2 * p_.x.stride;
     bool inside[kPanels];
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) inside[panel] = channel + panel * kPanelChannels < p_.x.width;
+    for (int panel = 0; panel < kPanels; ++panel)
+      inside[panel] = channel + panel * kPanelChannels < p_.x.width;
     const uint32_t base = pipeline_.memory(stage_, p_.tiling.stage_bytes());
     const uint32_t target = base + weight_bytes + panel_offset(lane / 4, lane % 4);
 
@@ -166,7 +167,10 @@ class Producer {
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
         const int4 four = neighbors[c][j / 4];
-        const int32_t row = j % 4 == 0 ? four.x : j % 4 == 1 ? four.y : j % 4 == 2 ? four.z : four.w;
+        const int32_t row = j % 4 == 0   ? four.x
+                            : j % 4 == 1 ? four.y
+                            : j % 4 == 2 ? four.z
+                                         : four.w;
         const char* source = x + int64_t(row) * row_bytes;
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
@@ -197,7 +201,8 @@ class Producer {
 };
 
 template <typename T, int kTiles, int kPanels>
-__device__ __forceinline__ void consume(const Parameters& p, const Pipeline& pipeline, int consumer) {
+__device__ __forceinline__ void consume(const Parameters& p, const Pipeline& pipeline,
+                                        int consumer) {
   constexpr int kWeightPanelBytes = 8 * kTiles * kPanelRowBytes;
   RingPosition ring;
   wait_for_previous_kernel();
@@ -253,8 +258,10 @@ int64_t packed_bytes(const Context& context, const ConvShape& p) {
 void run(const Context& context, const ConvProblem& p) {
   const Tiling tiling(context, p);
   const int blocks_per_multiprocessor = tuning(3) ? tuning(3) : 1;
-  const int stages = smaller(tuning(3) ? 4 : 8, Pipeline::stages_that_fit(tiling.stage_bytes(), tiling.consumers, blocks_per_multiprocessor));
-const int64_t tiles = p.table.slots / (tiling.consumers * kConsumerRows) * tiling.column_blocks;
+  const int stages = smaller(
+      tuning(3) ? 4 : 8,
+      Pipeline::stages_that_fit(tiling.stage_bytes(), tiling.consumers, blocks_per_multiprocessor));
+  const int64_t tiles = p.table.slots / (tiling.consumers * kConsumerRows) * tiling.column_blocks;
   TS3D_REQUIRE(tiles < INT32_MAX / 2);
   const Parameters parameters{p.x,        static_cast<const uint8_t*>(p.packed),
                               p.table,    p.epilogue,
@@ -267,7 +274,9 @@ const int64_t tiles = p.table.slots / (tiling.consumers * kConsumerRows) * tilin
     pack_weight<float>(context, p, PanelLayout<T>{tiling});
     const auto kernel =
         tiling.panels == 2 ? conv_wgmma_kernel<T, kTiles, 2> : conv_wgmma_kernel<T, kTiles, 3>;
-    launch_early(context, kernel, grid, (Pipeline::producer_warpgroups(stages) + tiling.consumers) * kWarpgroup, stages * tiling.stage_bytes() + Pipeline::kOverhead, parameters);
+    launch_early(context, kernel, grid,
+                 (Pipeline::producer_warpgroups(stages) + tiling.consumers) * kWarpgroup,
+                 stages * tiling.stage_bytes() + Pipeline::kOverhead, parameters);
   });
 }
 

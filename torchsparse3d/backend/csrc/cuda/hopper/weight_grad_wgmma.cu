@@ -11,7 +11,6 @@ constexpr int kMaxConsumers = 4;
 constexpr int kStageBundles = 4;
 constexpr int kPanelBytes = kStageBundles * kBundle * kPanelRowBytes;
 
-
 struct Tiling {
   int columns, column_blocks, consumers, row_blocks, blocks_per_multiprocessor, stages;
 
@@ -21,10 +20,11 @@ struct Tiling {
         row_blocks(int(ceil_div(p.lefts, 64 * kMaxConsumers))) {
     consumers = int(ceil_div(p.lefts, 64 * row_blocks));
     blocks_per_multiprocessor = tuning(5) ? tuning(5) : 1;
-    stages = smaller(tuning(5) ? 4 : 8, Pipeline::stages_that_fit(stage_bytes(), consumers, blocks_per_multiprocessor));
+    stages = smaller(tuning(5) ? 4 : 8, Pipeline::stages_that_fit(stage_bytes(), consumers,
+                                                                  blocks_per_multiprocessor));
   }
 
-__host__ __device__ int stage_bytes() const {
+  __host__ __device__ int stage_bytes() const {
     return (columns / kPanelChannels + 2 * consumers) * kPanelBytes;
   }
 };
@@ -39,9 +39,11 @@ __device__ __forceinline__ void produce(const WeightGradProblem& p, const Tiling
   const char* right = static_cast<const char*>(p.right.data) + 2 * own_right;
   const int left_bytes = 2 * p.left.stride, right_bytes = 2 * p.right.stride;
   // Pieces past the last channel stay as they are: they feed only sums that are not stored.
-  const int left_panels = smaller(2 * tiling.consumers, (p.left.width - own_left + kPanelChannels - 1) / kPanelChannels);
+  const int left_panels = smaller(2 * tiling.consumers,
+                                  (p.left.width - own_left + kPanelChannels - 1) / kPanelChannels);
   const int right_panels = (p.right.width - own_right + kPanelChannels - 1) / kPanelChannels;
-  const uint32_t target = pipeline.memory(stage, tiling.stage_bytes()) + panel_offset(own_pair, piece);
+  const uint32_t target =
+      pipeline.memory(stage, tiling.stage_bytes()) + panel_offset(own_pair, piece);
   int turn = stage, parity = 1;  // `turn` counts stages, from the start of the run
 
   p.for_each_run(blockIdx.y, [&](int tap, int begin, int end) {
@@ -52,7 +54,8 @@ __device__ __forceinline__ void produce(const WeightGradProblem& p, const Tiling
     int32_t rows[kStageBundles];
     const auto load_rows = [&](int32_t bundles) {
 #pragma unroll
-      for (int b = 0; b < kStageBundles; ++b) rows[b] = p.load_pair_rows(tap, __shfl_sync(kFullWarp, bundles, b));
+      for (int b = 0; b < kStageBundles; ++b)
+        rows[b] = p.load_pair_rows(tap, __shfl_sync(kFullWarp, bundles, b));
     };
     const int count = (end - begin + kStageBundles - 1) / kStageBundles;
     int32_t next_bundles = bundle_of(turn + tiling.stages);
@@ -74,12 +77,15 @@ __device__ __forceinline__ void produce(const WeightGradProblem& p, const Tiling
         const char* source = right + int64_t(right_rows[i]) * right_bytes;
 #pragma unroll
         for (int panel = 0; panel < kRightPanels; ++panel) {
-          if (panel < right_panels) copy_piece(own_target + panel * kPanelBytes, source + panel * kPanelRowBytes, present);
+          if (panel < right_panels)
+            copy_piece(own_target + panel * kPanelBytes, source + panel * kPanelRowBytes, present);
         }
         source = left + int64_t(left_rows[i]) * left_bytes;
 #pragma unroll
         for (int panel = 0; panel < 2 * kMaxConsumers; ++panel) {
-          if (panel < left_panels) copy_piece(own_target + (kRightPanels + panel) * kPanelBytes, source + panel * kPanelRowBytes, present);
+          if (panel < left_panels)
+            copy_piece(own_target + (kRightPanels + panel) * kPanelBytes,
+                       source + panel * kPanelRowBytes, present);
         }
       }
       pipeline.publish(stage);
@@ -128,7 +134,7 @@ __device__ __forceinline__ void consume(const WeightGradProblem& p, const Tiling
 }
 
 template <typename T, int kTiles>
-__global__ void __launch_bounds__(kMaxWarpgroups * kWarpgroup, 1)
+__global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, 1)
     weight_grad_wgmma_kernel(const __grid_constant__ WeightGradProblem p, const Tiling tiling) {
   const Pipeline pipeline(tiling.stages, tiling.consumers, 1);
   const int first_left = blockIdx.x / tiling.column_blocks * 64 * tiling.consumers;
@@ -155,8 +161,8 @@ void run(const Context& context, const WeightGradProblem& p) {
     using T = typename decltype(type)::type;
     launch(context, weight_grad_wgmma_kernel<T, decltype(tile_count)::value>,
            dim3(tiling.row_blocks * tiling.column_blocks, p.slices),
-           (Pipeline::producer_warpgroups(tiling.stages) + tiling.consumers) * kWarpgroup, tiling.stages * tiling.stage_bytes() + Pipeline::kOverhead, p,
-           tiling);
+           (Pipeline::producer_warpgroups(tiling.stages) + tiling.consumers) * kWarpgroup,
+           tiling.stages * tiling.stage_bytes() + Pipeline::kOverhead, p, tiling);
   });
 }
 

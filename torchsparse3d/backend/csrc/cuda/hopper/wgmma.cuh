@@ -65,7 +65,8 @@ class Pipeline {
   static constexpr int kOverhead = 2048;
 
   static int stages_that_fit(int stage_bytes, int consumers, int blocks = 1) {
-    const int warps = 4 * (kMaxWarpgroups - consumers), room = kMaxSharedBytes / blocks - 2 * kOverhead;
+    const int warps = 4 * (kMaxWarpgroups - consumers),
+              room = kMaxSharedBytes / blocks - 2 * kOverhead;
     return smaller(smaller(kMaxStages, warps), room / stage_bytes);
   }
   static TS3D_HD int producer_warpgroups(int stages) { return (stages + 3) / 4; }
@@ -84,11 +85,14 @@ class Pipeline {
 
   __device__ Barrier full(int stage) const { return {base_ + 8 * stage}; }
   __device__ Barrier empty(int stage) const { return {base_ + 8 * (kMaxStages + stage)}; }
-  __device__ uint32_t memory(int stage, int stage_bytes) const { return base_ + 1024 + stage * stage_bytes; }
+  __device__ uint32_t memory(int stage, int stage_bytes) const {
+    return base_ + 1024 + stage * stage_bytes;
+  }
 
   // Two words that tell the consumers what a stage holds.
   __device__ void write_note(int stage, int first, int second) const {
-    asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(note(stage)), "r"(first), "r"(second) : "memory");
+    asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(note(stage)), "r"(first), "r"(second)
+                 : "memory");
   }
   __device__ int read_note(int stage, int word) const {
     int value;
