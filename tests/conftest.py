@@ -13,7 +13,7 @@ INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
-        torch.set_num_threads(2)
+        torch.set_num_threads(min(torch.get_num_threads(), 2))
 
 
 def pytest_runtest_setup(item):
@@ -69,6 +69,14 @@ def kernel_device(request):
 def exact_float32():
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+@pytest.fixture
+def deterministic():
+    """torch's deterministic mode, which also fills each new empty tensor with NaN."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import math
 import torch
 
 import torchsparse3d as ts3
+import torchsparse3d.nn as spnn
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 # The largest error allowed, as a share of the largest reference value.
@@ -52,3 +53,51 @@ def on_x_axis(positions, values=None, device="cpu", **options):
 def by_x(x):
     """{x coordinate: first channel}."""
     return dict(zip(x.coords.cpu()[:, 1].tolist(), x.feats.cpu()[:, 0].tolist()))
+
+
+def by_coordinate(x):
+    """{(batch, x, y, z): feature row} on the CPU, in float64 and with its gradient."""
+    return dict(zip(map(tuple, x.coords.cpu().tolist()), x.feats.cpu().double()))
+
+
+def assert_matches(out, inputs, reference, tolerance):
+    """`out` against `reference(*inputs)` in float64: values, and gradients of a projection."""
+    wide = [tensor.detach().cpu().double().requires_grad_() for tensor in inputs]
+    expected = reference(*wide)
+    assert_near(out, expected, tolerance)
+    projection = torch.randn(out.shape).to(out.dtype)
+    grads = torch.autograd.grad(out, inputs, projection.to(out.device))
+    wanted = torch.autograd.grad(expected, wide, projection.double())
+    for position, (grad, reference_grad) in enumerate(zip(grads, wanted)):
+        assert_near(grad, reference_grad, tolerance, f"gradient of input {position}")
+
+
+class SmallUNet(torch.nn.Module):
+    """Every usual kind of layer once: SparseTensor `[N, 2]` to SparseTensor `[N, 3]`."""
+
+    def __init__(self, width=4):
+        super().__init__()
+        self.stem = spnn.Sequential(spnn.Conv3d(2, width), spnn.BatchNorm(width), spnn.ReLU())
+        self.down = spnn.Sequential(
+            spnn.Conv3d(width, width, 2, 2), spnn.ResidualBlock(width, width)
+        )
+        self.up = spnn.Conv3d(width, width, 2, 2, transposed=True, bias=True)
+        self.head = spnn.Linear(2 * width, 3)
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head(ts3.cat([self.up(self.down(x)), x]))
+
+
+def output_and_gradients(model, x, call=None):
+    """The output's features, then the gradients that a loss on them gives the parameters."""
+    out = (call or model)(x)
+    out = out.feats if isinstance(out, ts3.SparseTensor) else out
+    model.zero_grad()
+    out.sin().sum().backward()
+    return [out.detach(), *(parameter.grad for parameter in model.parameters())]
+
+
+def assert_all_near(actual, expected, tolerance):
+    for position, pair in enumerate(zip(actual, expected, strict=True)):
+        assert_near(*pair, tolerance, f"result {position}")

@@ -1,8 +1,9 @@
 """SparseTensor: one row of features for each voxel of a coordinate set."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -22,12 +23,14 @@ from ._checks import (
     check_tensor,
     per_axis,
 )
+from ._eager import is_compiling
 from .geometry import CoordinateSet, Stride
 from .geometry.combine import check_same_level, matching_rows, union
 from .geometry.coordinate_set import UNIT, simplified
 from .geometry.stored import restored_set, stored_levels
 
 _FORMAT = 1
+_HOST = torch.device("cpu")
 _FEATURE_DTYPES = (*FLOATS, *INTEGERS, torch.bool)
 
 
@@ -198,13 +201,15 @@ class SparseTensor(_Fields):
     def unbind(self) -> "tuple[SparseTensor, ...]":
         """One tensor for each sample, with batch index 0 and its rows in their present order."""
         coords = voxels_of(self).checked_coords()
+        check_fits_in_memory(f"{self.batch_size:,} tensors", 2048 * self.batch_size, _HOST)
         order = coords[:, 0].argsort(stable=True)
         sizes = torch.bincount(coords[:, 0].cpu(), minlength=self.batch_size).tolist()
         coords = coords[order].int()
         coords[:, 0] = 0
+        feats, level = self._feats[order], (self.stride, self.spatial_shape, 1)
         return tuple(
-            SparseTensor(feats, own, self.stride, spatial_shape=self.spatial_shape, batch_size=1)
-            for feats, own in zip(self._feats[order].split(sizes), coords.split(sizes))
+            on_voxels(feats[begin:end], CoordinateSet.from_coords(coords[begin:end], *level))
+            for begin, end in itertools.pairwise([0, *itertools.accumulate(sizes)])
         )
 
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
@@ -229,6 +234,10 @@ class SparseTensor(_Fields):
             )
         return on_voxels(feats, both)
 
+    def __radd__(self, other: int) -> "SparseTensor":
+        """For `sum`, which starts from 0."""
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
     def __repr__(self) -> str:
         rows, channels = self._feats.shape
         return (
@@ -243,8 +252,10 @@ class SparseTensor(_Fields):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > _FORMAT:
             raise ValueError("this SparseTensor was saved by a newer torchsparse3d: upgrade it")
+        voxels = restored_set(state["levels"])
+        check_tensor("feats", state["feats"], (voxels.rows, "C"), _FEATURE_DTYPES)
         self._feats = state["feats"]
-        self._voxels = restored_set(state["levels"]).to(self._feats.device)
+        self._voxels = voxels.to(self._feats.device)
 
 
 def on_voxels(feats: Tensor, voxels: CoordinateSet) -> SparseTensor:
@@ -259,8 +270,15 @@ def voxels_of(x: SparseTensor, name: str = "x") -> CoordinateSet:
     """How every op opens a tensor."""
     if not isinstance(x, SparseTensor):
         raise TypeError(f"{name} must be a SparseTensor, got {type(x).__name__}")
-    x._voxels.check_unedited()
-    return x._voxels
+    voxels = x._voxels
+    if not is_compiling():
+        voxels.check_unedited()
+        if x._feats.shape[0] != voxels.rows:  # the kernels trust this
+            raise ValueError(
+                f"{name} has {voxels.rows} voxels, but its features were resized in place to "
+                f"{list(x._feats.shape)}"
+            )
+    return voxels
 
 
 def feats_in_order_of(voxels: CoordinateSet, x: SparseTensor) -> Tensor | None:
@@ -305,10 +323,18 @@ def _enclosing_shape(coords: Tensor) -> tuple[int, ...]:
     return tuple((coords[:, 1:].amax(0) + 1).tolist())
 
 
+def _from_leaves(leaves: Iterable[Any], voxels: CoordinateSet) -> SparseTensor:
+    (feats,) = leaves
+    if isinstance(feats, Tensor) and not is_compiling():  # a tree may hold anything for a while
+        check_tensor("feats", feats, (voxels.rows, "C"), _FEATURE_DTYPES)
+        voxels = voxels.to(feats.device)
+    return on_voxels(feats, voxels)
+
+
 _pytree.register_pytree_node(
     SparseTensor,
     lambda x: ([x._feats], x._voxels),
-    lambda leaves, voxels: on_voxels(next(iter(leaves)), voxels),
+    _from_leaves,
     serialized_type_name="torchsparse3d.SparseTensor",
     flatten_with_keys_fn=lambda x: ([(_pytree.GetAttrKey("feats"), x._feats)], x._voxels),
 )

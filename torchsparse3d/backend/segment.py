@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ._native import kernels
-from ._precision import kernel_ready
+from ._precision import accumulator_dtype, kernel_ready
 from ._registry import operator
 
 
@@ -31,8 +31,8 @@ def segment_sum(
     dtype: torch.dtype,
 ) -> Tensor:
     values = kernel_ready(values)
-    direct = values.is_cuda and dtype in (values.dtype, torch.float32) and values.element_size() < 8
-    out = values.new_empty(segments, values.shape[1], dtype=dtype if direct else values.dtype)
+    written = dtype if dtype == values.dtype else accumulator_dtype(values.dtype)
+    out = values.new_empty(segments, values.shape[1], dtype=written)
     kernels(values).segment_sum(values, members.contiguous(), offsets, weights, divisors, out)
     return out.to(dtype)
 

@@ -13,7 +13,7 @@ from ..tensor import SparseTensor, voxels_of
 def sparse_collate(tensors: Sequence[SparseTensor]) -> SparseTensor:
     """One batch of tensors whose batch columns each start at 0. Rows keep their order.
 
-    Each tensor takes `batch_size` samples; one with no voxels and no stated size takes one.
+    Each tensor takes `batch_size` samples; an empty one takes at least one.
     """
     if isinstance(tensors, SparseTensor) or len(tensors) == 0:
         raise ValueError("tensors must be a sequence of at least one SparseTensor")
@@ -58,12 +58,17 @@ def sparse_collate_fn(samples: Sequence[Any]) -> Any:
             return list(samples)
         fields = [sparse_collate_fn(column) for column in zip(*samples)]
         return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
-    if isinstance(first, torch.Tensor | np.ndarray):
-        tensors = [torch.as_tensor(sample) for sample in samples]
+    if isinstance(first, torch.Tensor) or _is_numeric_array(first):
+        # Arrays are copied, because a tensor cannot share a flipped or read-only one.
+        tensors = [torch.as_tensor(s.copy() if isinstance(s, np.ndarray) else s) for s in samples]
         return torch.stack(tensors) if len({t.shape for t in tensors}) == 1 else tensors
     if isinstance(first, int | float | np.number):
         return default_collate(list(samples))
     return list(samples)
+
+
+def _is_numeric_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
 
 
 def _traits(tensor: SparseTensor) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from fractions import Fraction
 from typing import Any
 
+from .._checks import INTEGERS, check_tensor
 from .coordinate_set import CoordinateSet, simplified
 
 
@@ -12,7 +13,8 @@ def stored_levels(voxels: CoordinateSet | None) -> list[dict[str, Any]]:
     while voxels is not None:
         levels.append(
             {
-                "coords": voxels.sites.coords,
+                # A copy: ours may be a view of a larger buffer, and a worker's queue moves it.
+                "coords": voxels.sites.coords.clone(),
                 "stride": tuple((s.numerator, s.denominator) for s in voxels.stride),
                 "spatial_shape": voxels.spatial_shape,
                 "batch_size": voxels.known_batch_size,
@@ -24,6 +26,7 @@ def stored_levels(voxels: CoordinateSet | None) -> list[dict[str, Any]]:
 
 def restored_set(levels: list[dict[str, Any]]) -> CoordinateSet:
     level, *finer = levels
+    check_tensor("coords", level["coords"], ("N", 4), INTEGERS)
     return CoordinateSet.from_coords(
         level["coords"],
         simplified([Fraction(*ratio) for ratio in level["stride"]]),

@@ -5,8 +5,25 @@ from torch import Tensor, nn
 
 from .. import nn as spnn
 from ..nn import functional as F
+from ..nn.modules._hooks import is_plain
+from ..nn.modules.norm import normalize
 from ..tensor import SparseTensor
 from .minkunet import DECODER_CHANNELS, ENCODER_CHANNELS, UNetLayers, scaled
+
+
+class _PointLayer(nn.Module):
+    """Linear, batch norm and ReLU on plain rows, of which there may be fewer than two."""
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(in_channels, out_channels, bias=False)
+        self.norm = nn.BatchNorm1d(out_channels)
+
+    def forward(self, feats: Tensor) -> Tensor:
+        feats = self.linear(feats)
+        if is_plain(self.norm, nn.BatchNorm1d):
+            return normalize(self.norm, feats, None, None, True)
+        return self.norm(feats).relu()
 
 
 class SPVCNN(UNetLayers):
@@ -30,8 +47,7 @@ class SPVCNN(UNetLayers):
         down, up = scaled(ENCODER_CHANNELS, width), scaled(DECODER_CHANNELS, width)
         channels = (down[0], down[-1], up[1], up[3])
         self.point_branch = nn.ModuleList(
-            nn.Sequential(nn.Linear(before, after, bias=False), nn.BatchNorm1d(after), nn.ReLU())
-            for before, after in zip(channels, channels[1:])
+            _PointLayer(before, after) for before, after in zip(channels, channels[1:])
         )
         self.dropout = spnn.Dropout(dropout)
         self.head = nn.Linear(up[3], num_classes)

@@ -23,7 +23,10 @@ class Grid(NamedTuple):
         size = as_lengths("voxel_size", voxel_size)
         if point_range is None:
             return Grid(size)
-        corners = tuple(map(float, point_range))
+        try:
+            corners = tuple(map(float, point_range))
+        except (TypeError, ValueError):
+            raise TypeError(f"point_range must be six numbers, got {point_range!r}") from None
         low, high = corners[:3], corners[3:]
         if len(corners) != 6 or not all(-math.inf < a < b < math.inf for a, b in zip(low, high)):
             raise ValueError(
@@ -69,6 +72,14 @@ def check_points(points: Tensor, batch: Tensor | None) -> None:
     if batch is not None:
         check_tensor("batch", batch, (points.shape[0],), INTEGERS)
         check_same_device(points=points, batch=batch)
+
+
+def corner_weights(position: Tensor) -> Tensor:
+    """`[P, 8]`: the trilinear weight of corner `4 * dx + 2 * dy + dz` of each position's cell."""
+    upper = position - position.floor()
+    sides = torch.stack([1 - upper, upper], 2)
+    x, y, z = sides[:, 0], sides[:, 1], sides[:, 2]
+    return (x[:, :, None, None] * y[:, None, :, None] * z[:, None, None, :]).flatten(1)
 
 
 def int32_queries(coords: Tensor) -> Tensor:

@@ -67,10 +67,12 @@ class Links:
             self._by_column = entries, torch.searchsorted(ordered, bounds)
         return self._by_column
 
-    def counts(self) -> Tensor:
-        """int64 `[columns]`: the number of links to each column."""
+    def averaging(self) -> "Links":
+        """The same links, each divided by the number that its column has."""
         offsets = self.by_column()[1]
-        return offsets[1:] - offsets[:-1]
+        links = Links(self.members, self.columns, self.weights, offsets[1:] - offsets[:-1])
+        links._by_column = self._by_column
+        return links
 
     def _rows_of(self, entries: Tensor) -> Tensor:
         width = self.members.shape[1]

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._checks import INTEGERS, Length3, check_choice, check_same_device, check_tensor
+from ..._checks import FLOATS, INTEGERS, Length3, check_choice, check_same_device, check_tensor
 from ..._eager import never_compiled
 from ...geometry import POINTWISE, CoordinateSet
 from ...tensor import SparseTensor, voxels_of
-from ._grid import Grid, check_points, int32_queries
+from ._grid import Grid, check_points, corner_weights, int32_queries
 from ._links import Links
 
 _CORNERS = POINTWISE._replace(kernel=(2, 2, 2))
@@ -40,8 +40,11 @@ def devoxelize(
     if batch is None and voxels.batch_size > 1:
         raise ValueError(f"x has {voxels.batch_size} samples, so batch must give each point's")
     grid = Grid.checked(voxel_size, point_range)
-    links = nearest_links if mode == "nearest" else trilinear_links
-    return links(voxels, points.detach(), batch, grid).gather(x.feats)
+    if mode == "nearest":
+        return _nearest_links(voxels, points, batch, grid).gather(x.feats)
+    wide = points.detach().to(voxels.sites.coords.device).double()
+    size, low = wide.new_tensor([_level_size(grid, voxels), grid.low])
+    return trilinear_links(voxels, (wide - low) / size, batch, voxels.batch_size).gather(x.feats)
 
 
 def voxel_centers(
@@ -60,6 +63,8 @@ def voxel_centers(
     cells = voxels.sites.coords[:, 1:].double()
     size, low = cells.new_tensor([_level_size(grid, voxels), grid.low])
     dtype = dtype or (x.dtype if x.dtype == torch.float64 else torch.float32)
+    if dtype not in FLOATS:
+        raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")
     return ((cells + 0.5) * size + low).to(dtype).to(x.device)
 
 
@@ -72,7 +77,9 @@ def lookup(x: SparseTensor, coords: Tensor) -> Tensor:
     return voxels.rows_of(int32_queries(coords))
 
 
-def nearest_links(voxels: CoordinateSet, points: Tensor, batch: Tensor | None, grid: Grid) -> Links:
+def _nearest_links(
+    voxels: CoordinateSet, points: Tensor, batch: Tensor | None, grid: Grid
+) -> Links:
     # Dividing the cells of stride 1 puts a point on a face in the voxel that voxelize chose.
     parts = [s.denominator for s in voxels.stride]
     fine = grid._replace(size=tuple(size / part for size, part in zip(grid.size, parts)))
@@ -85,16 +92,13 @@ def nearest_links(voxels: CoordinateSet, points: Tensor, batch: Tensor | None, g
 
 
 def trilinear_links(
-    voxels: CoordinateSet, points: Tensor, batch: Tensor | None, grid: Grid
+    voxels: CoordinateSet, position: Tensor, batch: Tensor | None, samples: int
 ) -> Links:
-    wide = points.to(voxels.sites.coords.device).double()
-    size, low = wide.new_tensor([_level_size(grid, voxels), grid.low])
-    position = (wide - low) / size - 0.5
-    corner = Grid((1.0, 1.0, 1.0)).cells(position, batch, max(voxels.batch_size, 1), drop_far=True)
+    """`position` is float64 `[P, 3]`, in voxels of this level and where its geometry is kept."""
+    position = position - 0.5
+    corner = Grid((1.0, 1.0, 1.0)).cells(position, batch, max(samples, 1), drop_far=True)
     rows = voxels.sites.find(corner, _CORNERS).t().long().contiguous()
-    upper = position - position.floor()
-    x, y, z = torch.stack([1 - upper, upper], 2).unbind(1)
-    weights = (x[:, :, None, None] * y[:, None, :, None] * z[:, None, None, :]).flatten(1)
+    weights = corner_weights(position)
     used = (rows >= 0) & (weights > 0)
     weights = torch.where(used, weights, 0)
     weights = torch.where(used, weights / weights.sum(1, keepdim=True), 0)

@@ -1,5 +1,7 @@
 """Normalisation within each sample."""
 
+import math
+
 from torch import Tensor
 
 from ..._checks import as_int, check_same_device, check_tensor
@@ -25,8 +27,10 @@ def group_norm(
         if tensor is not None:
             check_tensor(name, tensor, (channels,))
     check_same_device(x=x.feats, weight=weight, bias=bias)
-    spread = sample_links(voxels, mean=False)
-    average = sample_links(voxels, mean=True)
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps must be finite and not negative, got {eps}")
+    spread = sample_links(voxels, channels)
+    average = spread.averaging()
     size = channels // num_groups
 
     def group_mean(values: Tensor) -> Tensor:

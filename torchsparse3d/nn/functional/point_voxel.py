@@ -3,9 +3,18 @@
 import torch
 from torch import Tensor
 
-from ..._checks import FLOATS, INTEGERS, as_int, as_lengths, check_same_device, check_tensor
+from ..._checks import (
+    FLOATS,
+    INTEGERS,
+    as_int,
+    as_lengths,
+    check_fits_in_memory,
+    check_same_device,
+    check_tensor,
+)
 from ...backend import accumulator_dtype
 from ._amp import autocast_dtype
+from ._grid import corner_weights
 from ._links import Links
 
 _FNV_OFFSET = 14695981039346656037 - 2**64
@@ -53,6 +62,7 @@ def spcount(coords: Tensor, num: int) -> Tensor:
     """int32 `[num]`: how often each row occurs in `coords` `[P]`. Negative ones are skipped."""
     check_tensor("coords", coords, ("P",), INTEGERS)
     num = as_int("num", num, 0)
+    check_fits_in_memory(f"{num:,} counts", 4 * num, coords.device)
     _check_below("coords", coords, num)
     slots = coords.long().clamp(min=-1) + 1
     counts = coords.new_zeros(num + 1, dtype=torch.int32)
@@ -103,10 +113,7 @@ def calc_ti_weights(coords: Tensor, idx_query: Tensor, scale: float = 1) -> Tens
     check_same_device(coords=coords, idx_query=idx_query)
     position = coords.detach()[:, -3:].to(accumulator_dtype(coords.dtype))
     position = position / position.new_tensor(as_lengths("scale", scale))
-    upper = position - position.floor()
-    x, y, z = torch.stack([1 - upper, upper], 2).unbind(1)
-    weights = (x[:, :, None, None] * y[:, None, :, None] * z[:, None, None, :]).flatten(1)
-    weights = weights.masked_fill(idx_query < 0, 0)
+    weights = corner_weights(position).masked_fill(idx_query < 0, 0)
     return weights / (weights.sum(1, keepdim=True) + 1e-8)
 
 

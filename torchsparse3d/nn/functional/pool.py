@@ -1,9 +1,11 @@
 """Pooling over windows and over whole samples. Only the voxels that exist take part."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from ..._checks import Size3, check_tensor
+from ..._checks import Size3, check_fits_in_memory, check_tensor
 from ..._eager import never_compiled
 from ...geometry import CoordinateSet, Window
 from ...tensor import SparseTensor, on_voxels, voxels_of
@@ -44,24 +46,23 @@ def avg_pool3d(
 
 def global_avg_pool(x: SparseTensor) -> Tensor:
     """`[B, C]`: the mean of each sample's voxels, and 0 for an empty sample."""
-    return sample_links(_floating_voxels(x), mean=True).scatter(x.feats)
+    return sample_links(_floating_voxels(x), x.feats.shape[1]).averaging().scatter(x.feats)
 
 
 def global_max_pool(x: SparseTensor) -> Tensor:
     """`[B, C]`: the maximum of each sample's voxels, and 0 for an empty sample."""
-    return sample_links(_floating_voxels(x), mean=False).scatter_max(x.feats)
+    return sample_links(_floating_voxels(x), x.feats.shape[1]).scatter_max(x.feats)
 
 
 @never_compiled
-def sample_links(voxels: CoordinateSet, mean: bool) -> Links:
+def sample_links(voxels: CoordinateSet, channels: int) -> Links:
     """Links each row to its sample."""
     voxels.sites.index()
+    samples = voxels.batch_size
+    check_fits_in_memory(f"{samples:,} samples", samples * (32 + 8 * channels), voxels.device)
     batch = voxels.sites.coords[:, :1].to(voxels.device, torch.int64)
     used = voxels.used_rows()
-    links = Links(batch if used is None else batch.where(used[:, None], -1), voxels.batch_size)
-    if mean:
-        links.divisors = links.counts()
-    return links
+    return Links(batch if used is None else batch.where(used[:, None], -1), samples)
 
 
 def _floating_voxels(x: SparseTensor) -> CoordinateSet:
@@ -83,4 +84,5 @@ def _windows(
     )
     settings = ConvSettings.checked(window, 1, False, False, 0)
     out, kernel_map = settings.route(_floating_voxels(x), None)
+    check_fits_in_memory("these windows", 12 * out.rows * math.prod(window.kernel), x.device)
     return out, kernel_map.neighbors().to(x.device)

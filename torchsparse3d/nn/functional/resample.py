@@ -14,7 +14,6 @@ from ..._checks import (
 from ..._eager import never_compiled
 from ...geometry import Sites, Window
 from ...tensor import SparseTensor, on_voxels, voxels_of
-from ._grid import Grid
 from ._links import Links
 from .conv import ConvSettings
 from .devoxelize import trilinear_links
@@ -57,9 +56,9 @@ def upsample(
     if mode == "nearest":
         links = Links(kernel_map.neighbors().amax(1, keepdim=True).to(x.device), voxels.rows)
     else:
-        coords = out.checked_coords()
-        grid = Grid(tuple(s / float(own) for s, own in zip(scale, voxels.stride)))
-        links = trilinear_links(voxels, coords[:, 1:].double() + 0.5, coords[:, 0], grid)
+        coords = out.checked_coords().to(voxels.sites.coords.device)
+        position = (coords[:, 1:].double() + 0.5) / coords.new_tensor(scale)
+        links = trilinear_links(voxels, position, coords[:, 0], out.batch_size)
     return on_voxels(links.gather(x.feats), out)
 
 
@@ -78,9 +77,8 @@ def to_bev(x: SparseTensor, mode: str = "stack") -> Tensor:
     channels = x.feats.shape[1]
     columns = voxels.batch_size * width * depth
     stacked = height if mode == "stack" else 1
-    check_fits_in_memory(
-        "to_bev", columns * (stacked * channels * x.feats.element_size()), x.device
-    )
+    column_bytes = channels * stacked * x.feats.element_size() + (0 if mode == "stack" else 16)
+    check_fits_in_memory("to_bev", columns * column_bytes, x.device)
     voxels.sites.index()
     batch, i, j, k = voxels.sites.coords.to(x.device, torch.int64).unbind(1)
     column = (batch * width + i) * depth + j
@@ -96,6 +94,6 @@ def to_bev(x: SparseTensor, mode: str = "stack") -> Tensor:
     else:
         links = Links((column if used is None else column.where(used, -1))[:, None], columns)
         if mode == "mean":
-            links.divisors = links.counts()
+            links = links.averaging()
         cells = links.scatter_max(x.feats) if mode == "max" else links.scatter(x.feats)
     return cells.view(voxels.batch_size, width, depth, channels * stacked).permute(0, 3, 1, 2)

@@ -77,7 +77,7 @@ def voxelize(
     rows = rows.to(points.device)
     links = Links(rows[:, None].clone(), count)
     if reduce == "mean":
-        links.divisors = links.counts()
+        links = links.averaging()
     merged = links.scatter_max(feats) if reduce == "max" else links.scatter(feats)
     voxels = CoordinateSet(sites, points.device, UNIT, grid.shape, samples)
     return Voxelized(on_voxels(merged, voxels), rows)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ..._checks import Length3
+from ..._checks import Length3, as_int, check_choice
 from ...tensor import SparseTensor
 from .. import functional as F
+from ..functional._grid import Grid
 from ..functional.voxelize import Voxelized
 
 
@@ -23,11 +24,13 @@ class Voxelize(nn.Module):
         max_voxels: int | None = None,
     ) -> None:
         super().__init__()
+        Grid.checked(voxel_size, point_range)
+        check_choice("reduce", reduce, ("mean", "sum", "max"))
         self.voxel_size = voxel_size
         self.point_range = point_range
         self.reduce = reduce
-        self.max_points = max_points
-        self.max_voxels = max_voxels
+        self.max_points = None if max_points is None else as_int("max_points", max_points)
+        self.max_voxels = None if max_voxels is None else as_int("max_voxels", max_voxels)
 
     def forward(
         self,
@@ -64,6 +67,8 @@ class Devoxelize(nn.Module):
         mode: str = "trilinear",
     ) -> None:
         super().__init__()
+        Grid.checked(voxel_size, point_range)
+        check_choice("mode", mode, ("trilinear", "nearest"))
         self.voxel_size = voxel_size
         self.point_range = point_range
         self.mode = mode

@@ -20,10 +20,16 @@ struct Segments {
         rows(values.size(0)),
         channels(values.size(1)) {}
 
+  TS3D_HD int64_t begin(int64_t segment) const {
+    return offsets ? larger<int64_t>(offsets[segment], 0) : segment * width;
+  }
+
+  TS3D_HD int64_t end(int64_t segment) const {
+    return offsets ? smaller(offsets[segment + 1], entries) : (segment + 1) * width;
+  }
+
   template <typename Visit>
-  TS3D_HD void for_each_member(int64_t segment, Visit&& visit) const {
-    const int64_t begin = offsets ? larger<int64_t>(offsets[segment], 0) : segment * width;
-    const int64_t end = offsets ? smaller(offsets[segment + 1], entries) : begin + width;
+  TS3D_HD void for_each_member(int64_t begin, int64_t end, Visit&& visit) const {
     for (int64_t entry = begin; entry < end; ++entry) {
       if (uint64_t(members[entry]) < uint64_t(rows)) visit(entry, members[entry]);
     }
@@ -37,6 +43,9 @@ constexpr int kRun = 1;
 constexpr int kRun = 16;
 #endif
 
+// A longer list is added block by block into float64, so that its error does not grow with it.
+constexpr int64_t kBlock = 256;
+
 template <typename T, typename Out>
 void sum_segments(const Context& context, Segments segments, const T* values,
                   const Accumulator<T>* weights, const Accumulator<T>* divisors, Out* out) {
@@ -45,12 +54,27 @@ void sum_segments(const Context& context, Segments segments, const T* values,
   const auto sum_run = TS3D_LAMBDA(int64_t task) {
     const int64_t segment = task / runs, channel = task % runs * kRun;
     const int length = int(smaller(int64_t(kRun), segments.channels - channel));
+    const auto add = [&](int64_t begin, int64_t end, Sum* sums) {
+      segments.for_each_member(begin, end, [&](int64_t entry, int64_t row) {
+        const Sum weight = weights ? weights[entry] : Sum(1);
+        if (weight == 0) return;  // not even an inf or a NaN passes
+        const T* source = values + row * segments.channels + channel;
+        for (int i = 0; i < kRun && i < length; ++i) sums[i] += weight * Sum(source[i]);
+      });
+    };
+    const int64_t begin = segments.begin(segment), end = segments.end(segment);
     Sum sums[kRun] = {};
-    segments.for_each_member(segment, [&](int64_t entry, int64_t row) {
-      const Sum weight = weights ? weights[entry] : Sum(1);
-      const T* source = values + row * segments.channels + channel;
-      for (int i = 0; i < kRun && i < length; ++i) sums[i] += weight * Sum(source[i]);
-    });
+    if (end <= begin || end - begin <= kBlock) {
+      add(begin, end, sums);
+    } else {
+      double totals[kRun] = {};
+      for (int64_t first = begin; first < end; first += kBlock) {
+        Sum block[kRun] = {};
+        add(first, smaller(first + kBlock, end), block);
+        for (int i = 0; i < kRun; ++i) totals[i] += block[i];
+      }
+      for (int i = 0; i < kRun; ++i) sums[i] = Sum(totals[i]);
+    }
     const Sum divisor = divisors ? divisors[segment] : Sum(1);
     Out* target = out + segment * segments.channels + channel;
     for (int i = 0; i < kRun && i < length; ++i) {
@@ -82,10 +106,11 @@ TS3D_EXPORT(segment_sum);
 template <typename T>
 void find_maxima(const Context& context, Segments segments, const T* values, int64_t* out) {
   const auto find = TS3D_LAMBDA(int64_t task) {
-    const int64_t channel = task % segments.channels;
+    const int64_t segment = task / segments.channels, channel = task % segments.channels;
+    const int64_t begin = segments.begin(segment), end = segments.end(segment);
     int64_t best_row = -1;
     Accumulator<T> best = 0;
-    segments.for_each_member(task / segments.channels, [&](int64_t, int64_t row) {
+    segments.for_each_member(begin, end, [&](int64_t, int64_t row) {
       const Accumulator<T> value = values[row * segments.channels + channel];
       if (best_row < 0 || value > best || (value != value && best == best)) {
         best = value;

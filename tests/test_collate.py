@@ -1,0 +1,79 @@
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+from helpers import on_x_axis, random_tensor
+
+import torchsparse3d as ts3
+
+Pair = namedtuple("Pair", "voxels label")
+
+
+def test_collate_counts_empty_samples_and_keeps_row_order(any_device):
+    options = {"device": any_device, "stride": 2, "spatial_shape": 9}
+    parts = [
+        on_x_axis([5, 2], [1, 2], **options),
+        on_x_axis([], **options),
+        on_x_axis([5], [3], batch_size=2, **options),
+        on_x_axis([0], [4], **options),
+        on_x_axis([], **options),
+    ]
+    batch = ts3.sparse_collate(parts)
+    assert batch.coords.cpu()[:, :2].tolist() == [[0, 5], [0, 2], [2, 5], [4, 0]]
+    assert batch.feats.cpu().flatten().tolist() == [1, 2, 3, 4]
+    assert (batch.batch_size, batch.stride, batch.spatial_shape) == (6, (2, 2, 2), (9, 9, 9))
+    assert parts[3].coords.cpu().tolist() == [[0, 0, 0, 0]]
+
+
+def test_collate_undoes_unbind(device):
+    x = random_tensor(80, 2, device, spatial_shape=8, batch_size=3)
+    assert torch.equal(ts3.sparse_collate(x.unbind()).dense(), x.dense())
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda: on_x_axis([0], stride=2), "stride"),
+        (lambda: on_x_axis([0], spatial_shape=4), "spatial_shape"),
+        (lambda: on_x_axis([0]).half(), "dtype"),
+        (lambda: random_tensor(1, 2), "channel count"),
+        (lambda: on_x_axis([0]).to("meta"), "device"),
+    ],
+)
+def test_unlike_tensors_are_refused(other, message):
+    with pytest.raises(ValueError, match=rf"tensors\[1\] has {message}"):
+        ts3.sparse_collate([on_x_axis([0]), other()])
+
+
+def test_bad_samples():
+    with pytest.raises(ValueError, match="at least one"):
+        ts3.sparse_collate([])
+    with pytest.raises(ValueError, match="duplicate"):
+        ts3.sparse_collate([on_x_axis([1, 1])])
+    with pytest.raises(TypeError, match=r"tensors\[1\] must be a SparseTensor"):
+        ts3.sparse_collate_fn([on_x_axis([1]), None])
+    with pytest.raises(ValueError, match="keys"):
+        ts3.sparse_collate_fn([{"a": 1}, {"b": 1}])
+
+
+def test_collate_fn_walks_containers():
+    def sample(n):
+        return {
+            "pair": Pair(on_x_axis(range(n)), n),
+            "tuple": (np.full(3, n), 0.5),
+            "labels": torch.arange(n),
+            "reversed": np.arange(3)[::-1],
+            "classes": np.array(["Car"] * n),
+            "name": f"scan{n}",
+            "nothing": None,
+        }
+
+    batch = ts3.sparse_collate_fn([sample(1), sample(2)])
+    assert batch["pair"].voxels.coords[:, :2].tolist() == [[0, 0], [1, 0], [1, 1]]
+    assert batch["pair"].label.tolist() == [1, 2]
+    assert [part.tolist() for part in batch["tuple"]] == [[[1] * 3, [2] * 3], [0.5, 0.5]]
+    assert [labels.tolist() for labels in batch["labels"]] == [[0], [0, 1]]
+    assert batch["reversed"].tolist() == [[2, 1, 0]] * 2
+    assert [names.tolist() for names in batch["classes"]] == [["Car"], ["Car", "Car"]]
+    assert (batch["name"], batch["nothing"]) == (["scan1", "scan2"], [None, None])

@@ -1,0 +1,106 @@
+"""The per-sample norms and the row-wise layers, against torch's own."""
+
+import pytest
+import torch
+from helpers import FLOATS, TOLERANCE, assert_matches, assert_near, random_tensor, short_name
+from torch import nn
+
+import torchsparse3d.nn as spnn
+import torchsparse3d.nn.functional as F
+
+
+def dense_group_norm(feats, batch, groups, weight, bias):
+    out = torch.zeros_like(feats)
+    for sample in batch.unique():
+        own = batch == sample
+        out[own] = torch.group_norm(feats[own].T[None], groups, weight, bias)[0].T
+    return out
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
+@pytest.mark.parametrize(("rows", "groups"), [(40, 1), (40, 12), (900, 3)])
+def test_group_norm(device, dtype, rows, groups):
+    x = random_tensor(rows, 12, device, dtype, batch_size=3)
+    inputs = [x.feats, *torch.randn(2, 12).to(device, dtype)]
+    feats, weight, bias = (tensor.requires_grad_() for tensor in inputs)
+    out = F.group_norm(x, groups, weight, bias)
+    assert out.dtype == dtype and out.coords is x.coords
+
+    def reference(feats, weight, bias):
+        return dense_group_norm(feats, x.coords.cpu()[:, 0], groups, weight, bias)
+
+    assert_matches(out.feats, [feats, weight, bias], reference, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(
+    ("layer", "groups"), [(spnn.GroupNorm(2, 6), 2), (spnn.InstanceNorm(6), 6)], ids=["2", "6"]
+)
+def test_norm_layers_with_a_large_mean(device, layer, groups):
+    x = random_tensor(500, 6, device)
+    x.feats += 1000
+    expected = dense_group_norm(x.feats.cpu().double(), x.coords.cpu()[:, 0], groups, None, None)
+    assert_near(layer.to(device)(x).feats, expected, 1e-3)
+
+
+def test_a_sample_of_one_voxel_is_finite(device):
+    x = random_tensor(1, 4, device)
+    x.feats.requires_grad_()
+    out = spnn.InstanceNorm(4, affine=True).to(device)(x).feats
+    out.sum().backward()
+    assert not out.any() and not x.feats.grad.any()
+
+
+ROWWISE = {
+    "Linear": (6, 9),
+    "LayerNorm": (6,),
+    "ReLU": (),
+    "LeakyReLU": (0.2,),
+    "SiLU": (),
+    "GELU": ("tanh",),
+    "ELU": (0.5,),
+}
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
+@pytest.mark.parametrize("name", ROWWISE)
+def test_rowwise_layers_equal_their_namesakes(device, dtype, name):
+    layer = getattr(spnn, name)(*ROWWISE[name]).to(device, dtype)
+    namesake = getattr(nn, name)(*ROWWISE[name])
+    x = random_tensor(300, 6, device, dtype)
+    out = layer(x)
+    assert out.coords is x.coords and out.dtype == dtype
+
+    def reference(feats, *parameters):
+        return torch.func.functional_call(
+            namesake, dict(zip(layer.state_dict(), parameters)), feats
+        )
+
+    inputs = [x.feats.requires_grad_(), *layer.parameters()]
+    # torch's own CPU layer norm adds its parameters' gradients in the narrow dtype.
+    slack = 20 if (name, device) == ("LayerNorm", "cpu") else 1
+    assert_matches(layer(x).feats, inputs, reference, slack * TOLERANCE[dtype])
+
+
+def test_dropout(device):
+    x = random_tensor(500, 8, device)
+    layer = spnn.Dropout(0.75)
+    out = layer(x).feats
+    assert 0.7 < (out == 0).float().mean() < 0.8
+    assert torch.equal(out[out != 0], 4 * x.feats[out != 0])
+    assert torch.equal(layer.eval()(x).feats, x.feats)
+
+
+def test_bad_arguments(device):
+    x = random_tensor(5, 6, device)
+    for layer in (spnn.Linear(4, 2), spnn.LayerNorm(4), spnn.GroupNorm(2, 4), spnn.InstanceNorm(4)):
+        with pytest.raises(ValueError, match="x has 6 channels"):
+            layer.to(device)(x)
+    for layer in (spnn.Linear(6, 2), spnn.LayerNorm(6), spnn.GroupNorm(2, 6), spnn.ReLU()):
+        with pytest.raises(TypeError, match="x must be a SparseTensor"):
+            layer(x.feats)
+    with pytest.raises(ValueError, match="num_groups must divide"):
+        F.group_norm(x, 4)
+    with pytest.raises(ValueError, match=r"weight must have shape \[6\]"):
+        F.group_norm(x, 2, x.feats[0, :1])
+    with pytest.raises(ValueError, match="eps"):
+        F.group_norm(x, 2, eps=-1)
