@@ -4,12 +4,12 @@ import os
 import sys
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from build_tools.compile import build_module
+from build_tools.compile import BACKEND, build_module
 from build_tools.toolkit import find_toolkit
 
 
@@ -29,13 +29,17 @@ class BuildWithNinja(build_ext):
 
     def build_extension(self, ext: Extension) -> None:
         toolkit = self.toolkit if ext.name.endswith("_cuda") else None
-        build_module(Path(self.get_ext_fullpath(ext.name)), toolkit)
+        output = Path(self.get_ext_fullpath(ext.name))
+        # Python that is started in the clone imports the clone, so `pip install .` serves it too.
+        build_module(toolkit, [output, BACKEND / output.name])
 
 
 if sys.platform == "win32":
     raise SystemExit("torchsparse3d does not build on Windows itself; use WSL")
 
 setup(
+    packages=[*find_packages(include=["torchsparse3d*"]), "torchsparse3d._examples"],
+    package_dir={"torchsparse3d._examples": "examples"},
     ext_modules=[
         Extension(f"torchsparse3d.backend.{name}", sources=[], py_limited_api=True)
         for name in ("_cpu", "_cuda")

@@ -22,14 +22,16 @@ DEVICE_FLAGS = ["-x", "cu", "-fmad=false", "--extended-lambda", "--expt-relaxed-
 HOPPER_GENCODE = ["-gencode=arch=compute_90a,code=sm_90a"]
 
 
-def build_module(output: Path, toolkit: Toolkit | None) -> None:
-    """Builds `_cuda` with a toolkit, and `_cpu` without."""
+def build_module(toolkit: Toolkit | None, outputs: list[Path]) -> None:
+    """Builds `_cuda` with a toolkit, and `_cpu` without, and copies it to each output."""
     name = "cuda" if toolkit else "cpu"
     folder = Path(os.environ.get("TS3D_BUILD_DIR", ROOT / "build")).resolve() / name
     folder.mkdir(parents=True, exist_ok=True)
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     if shutil.which(compiler[0]) is None:
         raise SystemExit(f"torchsparse3d: the C++ compiler {compiler[0]!r} was not found; set CXX")
+    if not Path(sysconfig.get_paths()["include"], "Python.h").exists():
+        raise SystemExit("torchsparse3d: Python.h was not found; on Debian, install python3-dev")
     host = [*compiler, *COMMON_FLAGS, *HOST_FLAGS, "-Wno-psabi", *_user_flags("CXXFLAGS")]
 
     commands = {SOURCES / "common" / "module.cpp": host + _module_flags(name, toolkit)}
@@ -50,12 +52,20 @@ def build_module(output: Path, toolkit: Toolkit | None) -> None:
     if sys.platform == "darwin":
         libraries += ["-undefined", "dynamic_lookup"]
     (folder / "build.ninja").write_text(_ninja_file(commands, compiler, libraries))
-    jobs = ["-j", os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)]
+    jobs = ["-j", os.environ.get("MAX_JOBS") or str(_usable_cores())]
     if subprocess.run([_ninja(), "-C", str(folder), *jobs], check=False).returncode:
         raise SystemExit(f"torchsparse3d: compiling the {name} module failed (see above)")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    output.unlink(missing_ok=True)  # a running process may have the old file mapped
-    shutil.copy(folder / "module.so", output)
+    for output in outputs:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.unlink(missing_ok=True)  # a running process may have the old file mapped
+        shutil.copy(folder / "module.so", output)
+
+
+def _usable_cores() -> int:
+    # A container or a cluster job may have far fewer than the machine.
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _user_flags(variable: str) -> list[str]:

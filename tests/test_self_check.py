@@ -26,6 +26,13 @@ def test_the_report(capsys):
     assert "CUDA kernels" in report and report.endswith("All checks passed.\n")
 
 
+def test_an_example_gets_its_options(monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    monkeypatch.setattr("sys.argv", ["torchsparse3d", "segment", "--scan", "a.ply"])
+    with pytest.raises(SystemExit, match="--scan needs --checkpoint"):
+        command.main()
+
+
 def test_a_wrong_number_fails_the_command(monkeypatch, capsys):
     conv3d = F.conv3d
     monkeypatch.setattr(F, "conv3d", lambda x, weight: conv3d(x, weight * 1.01))

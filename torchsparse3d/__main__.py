@@ -1,9 +1,11 @@
-"""`python -m torchsparse3d`: describes the installation and checks it on every device."""
+"""Describes the installation and checks it on every device, or runs one of the examples."""
 
 import argparse
 import platform
+import runpy
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -67,8 +69,21 @@ def _why_a_gpu_is_unused() -> str | None:
     )
 
 
-def main() -> int:
-    argparse.ArgumentParser(prog="python -m torchsparse3d", description=__doc__).parse_args()
+def _examples() -> dict[str, Path]:
+    package = Path(__file__).parent
+    installed = package / "_examples"
+    folder = installed if installed.is_dir() else package.parent / "examples"
+    return {script.stem: script for script in sorted(folder.glob("[!_]*.py"))}
+
+
+def _run_example(script: Path, options: list[str]) -> int:
+    sys.argv = [str(script), *options]
+    sys.path.insert(0, str(script.parent))  # as Python does for a script
+    runpy.run_path(str(script), run_name="__main__")
+    return 0
+
+
+def _report() -> int:
     _describe_build()
     failed = []
     for device, title in _devices().items():
@@ -79,6 +94,16 @@ def main() -> int:
         print(f"\nThis machine has an NVIDIA GPU, but {reason}.")
     print(f"\nThe self-check failed on {', '.join(failed)}." if failed else "\nAll checks passed.")
     return int(bool(failed))
+
+
+def main() -> int:
+    examples = _examples()
+    parser = argparse.ArgumentParser(prog="python -m torchsparse3d", description=__doc__)
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("example", nargs="?", choices=examples, help="default: the self-check")
+    parser.add_argument("options", nargs=argparse.REMAINDER, help="the example's own; try --help")
+    args = parser.parse_args()
+    return _run_example(examples[args.example], args.options) if args.example else _report()
 
 
 if __name__ == "__main__":
