@@ -5,6 +5,7 @@
 #   make build      compiles in place: with CUDA if there is a GPU, or as TS3D_CUDA=0 or 1 says
 #   make lint       ruff, mypy and clang-format; `make format` applies the formatters
 #   make sanitize   the CPU tests under AddressSanitizer and UBSan (Linux, GCC)
+#   make docs       rewrites the API reference from the source
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -15,32 +16,38 @@ ifeq ($(TS3D_CUDA),)
 override TS3D_CUDA := $(shell $(PYTHON) -m build_tools.environment has-gpu)
 endif
 export TS3D_CUDA
+# This clone comes before any copy that is installed beside a borrowed torch.
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 ifeq ($(TS3D_CUDA),0)
 export CUDA_VISIBLE_DEVICES :=
 endif
 
-EXAMPLES := $(notdir $(basename $(wildcard examples/segment.py examples/detect.py examples/complete.py)))
+EXAMPLES ?= segment detect complete
 NATIVE_SOURCES = $(shell find torchsparse3d -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: help demo test test-gpu build lint format sanitize clean
+.PHONY: help demo test test-gpu build lint format sanitize docs clean
 .NOTPARALLEL:
 
 help:
-	@sed -n 's/^# \{0,1\}//p' Makefile | head -7
+	@sed -n 's/^# \{0,1\}//p' Makefile | head -8
 
 demo: $(VENV)/.with-examples build
-	set -e; for example in $(EXAMPLES); do \
+	@set -e; for example in $(EXAMPLES); do \
+	  echo; echo "== $$example"; \
 	  "$(BIN)/python" examples/$$example.py --preset small --out runs/demo/$$example; \
 	done
-	@echo "Pictures:" runs/demo/*/*.png
+	@echo; echo "Pictures:" runs/demo/*/*.png
 
 test: $(VENV)/.with-test build
 	"$(BIN)/python" -m pytest $(PYTEST_ARGS)
 
-test-gpu: $(VENV)/.with-test build
+# GPU machines often have no network.
+test-gpu: build
+	@$(MAKE) --no-print-directory $(VENV)/.with-test || \
+	  echo "Going on without the test extra: tests that need a missing package will skip"
 	TS3D_REQUIRE_GPU=1 "$(BIN)/python" -m pytest -m gpu $(PYTEST_ARGS)
 
-build: export PYTHONPATH := $(abspath $(VENV))/nvcc
+build: export PYTHONPATH := $(PYTHONPATH):$(abspath $(VENV))/nvcc
 build: $(VENV)/.with-examples
 	@"$(BIN)/python" -m build_tools.environment nvcc "$(VENV)/nvcc"
 	"$(BIN)/python" setup.py --quiet build_ext --inplace
@@ -58,6 +65,9 @@ format: $(VENV)/.with-lint
 
 sanitize: $(VENV)/.with-test
 	bash .ci/sanitize "$(BIN)/python" $(PYTEST_ARGS)
+
+docs: build
+	"$(BIN)/python" -m build_tools.api_reference
 
 clean:
 	rm -rf build dist *.egg-info torchsparse3d/backend/*.so

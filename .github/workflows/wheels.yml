@@ -1,0 +1,66 @@
+name: Wheels
+
+on:
+  push:
+    branches: [main]
+    tags: ["v*"]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  sdist:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx run build --sdist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: sdist
+          path: dist/*.tar.gz
+
+  wheel:
+    # From the sdist, which shows that it is complete. The settings are in pyproject.toml.
+    needs: sdist
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 90
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          name: sdist
+      - run: pipx run "cibuildwheel==3.*" --output-dir wheels ./*.tar.gz
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.os }}
+          path: wheels/*.whl
+
+  installed:
+    # The same wheel under the oldest and the newest Python and torch, with no checkout.
+    needs: wheel
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest]
+        versions:
+          - { python: "3.10", torch: "torch==2.11.*" }
+          - { python: "3.x", torch: torch }
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.versions.python }}
+      - uses: actions/download-artifact@v4
+        with:
+          name: wheel-${{ matrix.os }}
+      - run: python -m pip install --no-cache-dir "${{ matrix.versions.torch }}" "$(ls ./*.whl)[examples]"
+      - run: python -m torchsparse3d
+      - run: |
+          for example in segment detect complete; do
+            python -m torchsparse3d $example --preset small --steps 2 --device cpu
+          done

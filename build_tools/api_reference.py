@@ -1,0 +1,122 @@
+"""Writes docs/api.md from the package's `__all__` lists, signatures and docstrings."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torchsparse3d as ts3
+
+PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+INTRODUCTION = """\
+<!-- Written by `make docs` from the source. -->
+
+# API reference
+
+These names are the public interface. Each links to its source, where the docstring, which `help()`
+shows too, describes the arguments. [Conventions](tensors.md#conventions) hold for all of them.
+
+```python
+import torchsparse3d as ts3
+import torchsparse3d.nn as spnn
+import torchsparse3d.nn.functional as F
+```
+"""
+SECTIONS = (
+    ("Tensors", "ts3", ts3),
+    ("Functions", "F", ts3.nn.functional),
+    ("Layers", "spnn", ts3.nn),
+    ("Networks", "ts3.models", ts3.models),
+    ("Data", "ts3.data", ts3.data),
+    ("Metrics", "ts3.metrics", ts3.metrics),
+    ("Pictures", "ts3.pictures", ts3.pictures),
+    ("Compatibility", "ts3.compat", ts3.compat),
+)
+
+
+def render() -> str:
+    contents = " · ".join(f"[{title}](#{title.lower()})" for title, _, _ in SECTIONS)
+    parts = [INTRODUCTION, f"{contents}\n"]
+    for title, prefix, namespace in SECTIONS:
+        parts += [f"## {title}\n", *_entries(prefix, namespace)]
+    parts.append(
+        "For the modules that stand in for other packages, see [Migration](migration.md).\n"
+    )
+    return "\n".join(parts)
+
+
+def _entries(prefix: str, namespace: ModuleType) -> list[str]:
+    public = {name: getattr(namespace, name) for name in namespace.__all__}
+    names = [name for name, value in public.items() if callable(value)]
+    entries = []
+    for name in sorted(names, key=lambda name: (public[name].__module__, name)):
+        value = public[name]
+        source = f"../{value.__module__.replace('.', '/')}.py"
+        lines = [f"**[{prefix}.{name}]({source})**{_call(value)}<br>", _summary(value)]
+        members = _members(value) if inspect.isclass(value) else []
+        entries.append("\n".join([*lines, *([""] if members else []), *members, ""]))
+    return entries
+
+
+def _is_ours(value: Any) -> bool:
+    return str(getattr(value, "__module__", "")).startswith("torchsparse3d")
+
+
+def _torch_namesake(value: Any) -> str | None:
+    """The torch layer whose constructor a class inherits; its signature varies by version."""
+    constructor = value.__init__ if inspect.isclass(value) else None
+    if not getattr(constructor, "__module__", "").startswith("torch.nn"):
+        return None
+    return next(base for base in value.__mro__ if not _is_ours(base)).__name__
+
+
+def _call(value: Any) -> str:
+    if hasattr(value, "_fields"):
+        return f"`({', '.join(value._fields)})`"
+    match _torch_namesake(value):
+        case None:
+            return f"`{_signature(value)}`"
+        case "Module":
+            return "`()`"
+    return "`(...)`"
+
+
+def _signature(function: Callable[..., Any]) -> str:
+    signature = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    text = str(inspect.Signature([p for p in bare if p.name != "self"]))
+    fields = getattr(signature.return_annotation, "_fields", None)
+    return f"{text} -> ({', '.join(fields)})" if fields else text
+
+
+def _summary(value: Any) -> str:
+    text = value.__doc__ or ""
+    if hasattr(value, "_fields") and text.startswith(f"{value.__name__}("):
+        text = "A named tuple."
+    text = " ".join(text.strip().split("\n\n")[0].split())
+    if (namesake := _torch_namesake(value)) not in (None, "Module"):
+        text += f" The arguments are those of `torch.nn.{namesake}`."
+    return text.strip()
+
+
+def _members(cls: type) -> list[str]:
+    members: dict[str, Any] = {}
+    for base in filter(_is_ours, reversed(cls.__mro__)):
+        members |= vars(base)
+    lines = []
+    for name, member in members.items():
+        is_property = isinstance(member, property | functools.cached_property)
+        function = member if is_property else getattr(cls, name, None)
+        if name.startswith("_") or not (is_property or inspect.isroutine(function)):
+            continue
+        call = "" if is_property else _signature(function)
+        summary = _summary(function)
+        if name != "extra_repr" and (name != "forward" or call != "(x)" or summary):
+            lines.append(f"- `{name}{call}`{': ' if summary else ''}{summary}")
+    return lines
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")
