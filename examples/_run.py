@@ -15,7 +15,10 @@ import torch.distributed as dist
 
 AMP_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "off": None}
 # These describe one call or one machine, so a checkpoint does not hold them.
-NOT_STORED = {"device", "amp", "workers", "out", "resume", "checkpoint", "save_every", "scan"}
+NOT_STORED = {
+    *("device", "amp", "workers", "out", "resume", "checkpoint"),
+    *("save_every", "eval_every", "scan"),
+}
 
 
 def at_least(lowest: int) -> Callable[[str], int]:
@@ -50,6 +53,7 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     add("--workers", type=at_least(0), help="loader processes; default: up to 8 on a GPU, else 0")
     add("--out", type=Path, help="the folder for checkpoint and pictures; default: runs/<example>")
     add("--save-every", type=at_least(1), metavar="STEPS", help="default: a tenth, at most 500")
+    add("--eval-every", type=at_least(1), metavar="STEPS", help="print scores during training")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="continue the run in --out, with its options")
     add("--checkpoint", type=Path, help="use these weights, and do not train")

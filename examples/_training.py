@@ -50,6 +50,7 @@ def train(
     loss_function: LossFunction,
     *,
     collate: Collate = ts3.sparse_collate_fn,
+    evaluate: Callable[[], object] | None = None,
     weight_decay: float = 0.01,
     clip: float = 10.0,
     find_unused_parameters: bool = False,
@@ -59,6 +60,7 @@ def train(
     With --checkpoint it only loads the weights. `loss_function(model, batch)` runs under autocast
     with the batch on the device. `data[i]` may draw from the global generators of torch, NumPy and
     Python: they are seeded for each sample, so a resumed run sees what an unbroken one would.
+    `evaluate()` prints scores, as often as --eval-every says; it does not change the run.
     """
     args = run.args
     if run.saved is not None:
@@ -67,6 +69,8 @@ def train(
         return
     if len(data) == 0:
         raise ValueError("there is no training data")
+    if args.eval_every and evaluate is None:
+        raise ValueError("this example has no scores for --eval-every")
     if args.sync_bn and run.world_size > 1:
         nn.SyncBatchNorm.convert_sync_batchnorm(model)
     parallel = model.train()
@@ -104,12 +108,18 @@ def train(
             bar.set_postfix({k: f"{v.item():.3g}" for k, v in losses.items()}, refresh=False)
             shown = time.perf_counter()
         bar.update()
+        if evaluate and args.eval_every and step % args.eval_every == 0 and step < args.steps:
+            paused = time.perf_counter()
+            bar.clear()
+            run.print(f"After step {step}:")
+            with torch.random.fork_rng([run.device] * (run.device.type == "cuda")):
+                _enter_eval_mode(run, model)
+                evaluate()
+            model.train()
+            began += time.perf_counter() - paused
         ready = time.perf_counter()
     bar.close()
-    if run.world_size > 1:
-        for buffer in model.buffers():
-            dist.broadcast(buffer, 0)
-    model.eval()
+    _enter_eval_mode(run, model)
     if first < args.steps:
         spent = ready - began
         run.print(
@@ -144,6 +154,14 @@ def to_device(value: Any, device: torch.device) -> Any:
     return value
 
 
+def _enter_eval_mode(run: Run, model: nn.Module) -> None:
+    """Every process scores with the first one's statistics, which are those that are saved."""
+    if run.world_size > 1:
+        for buffer in model.buffers():
+            dist.broadcast(buffer, 0)
+    model.eval()
+
+
 def _schedule(step: int, steps: int) -> float:
     warmup = max(steps // 10, 1)
     if step <= warmup:
@@ -162,7 +180,7 @@ def _loader(run: Run, data: Any, groups: Sequence[Sequence[int]], collate: Colla
         data,
         batch_sampler=groups,  # type: ignore[arg-type]
         collate_fn=collate,
-        num_workers=min(run.args.workers, len(groups) // 4),
+        num_workers=min(run.args.workers, len(groups) // 8),
         pin_memory=run.device.type == "cuda",
         generator=torch.Generator(),  # or starting it would advance the global one
     )
@@ -246,8 +264,10 @@ class _State:
 
     def save(self, step: int) -> None:
         run = self.run
-        largest = nn.utils.get_total_norm(self.model.parameters(), math.inf)
-        if not largest.isfinite():
+        values = [
+            t for t in self.model.state_dict().values() if t.is_floating_point() and t.numel()
+        ]
+        if not nn.utils.get_total_norm(values, math.inf).isfinite():
             raise FloatingPointError(
                 f"the weights are not finite at step {step}, and were not saved: try a lower --lr"
             )

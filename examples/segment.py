@@ -214,12 +214,15 @@ def main() -> None:
         seen, unseen = load_data(run)
         if run.saved is None and 0 < len(unseen) <= SCORED_TRAINING_SCANS:
             evaluate(run, model, unseen, names, "Held-out scans, before training")
-        train(run, model, Augmented(seen), losses, collate=collate)
-        if args.data:
-            iou = evaluate(run, model, spread(seen, SCORED_TRAINING_SCANS), names, "Training scans")
-        if len(unseen):
-            iou = evaluate(run, model, unseen, names, "Held-out scans")
-        for name, value in zip(names, iou.tolist()):
+
+        def score() -> Tensor:
+            if args.data:
+                some = spread(seen, SCORED_TRAINING_SCANS)
+                iou = evaluate(run, model, some, names, "Training scans")
+            return evaluate(run, model, unseen, names, "Held-out scans") if len(unseen) else iou
+
+        train(run, model, Augmented(seen), losses, collate=collate, evaluate=score)
+        for name, value in zip(names, score().tolist()):
             run.print(f"  {name:14}{'-' if math.isnan(value) else format(value, '.1%'):>6}")
         if run.is_main:
             batch = to_device(collate([(unseen if len(unseen) else seen)[0]]), run.device)

@@ -1,3 +1,4 @@
+import re
 import signal
 
 import pytest
@@ -54,6 +55,12 @@ def test_a_gpu_run_continues_on_the_cpu_and_back(tmp_path):
     with pytest.raises(Stop):
         toy(tmp_path, "--resume", stop_at=4)
     assert len(toy(tmp_path, "--resume", "--amp", "fp16", device="cuda")["drawn"]) == 6
+
+
+def test_scoring_on_the_way_does_not_change_the_run(tmp_path, capsys, device):
+    scored = toy(tmp_path, "--eval-every", 4, device=device)
+    assert re.findall(r"After step (\d+):\nscore", capsys.readouterr().out) == ["4", "8"]
+    assert_same_weights(scored, toy(tmp_path, device=device))
 
 
 def test_every_epoch_has_each_sample_once_in_a_new_order(tmp_path):

@@ -38,7 +38,10 @@ def main(on_step=lambda step, batch: None):
             on_step(len(drawn), batch)
             return (model(batch["x"])[:, 0].float() - batch["index"]).abs().mean()
 
-        train(run, model, Noisy(), loss)
+        def evaluate():
+            print("score", float(model(torch.randn(2, 4, device=run.device)).detach().sum()))
+
+        train(run, model, Noisy(), loss, evaluate=evaluate)
         scored = [i for batch in batches(run, Noisy(), 2) for i in batch["index"].tolist()]
         weights = {name: value.cpu() for name, value in model.state_dict().items()}
         ranks = run.gather({"weights": weights, "drawn": drawn, "scored": scored})
