@@ -1,3 +1,8 @@
-"""A two-stage LiDAR detector and its parts."""
+"""The two-stage 3D detector and its parts."""
 
-__all__: list[str] = []
+from .detections import BoxTargets, Detections
+from .proposals import BevProposalHead
+from .refinement import RefinementHead
+from .two_stage import TwoStageDetector
+
+__all__ = ["BevProposalHead", "BoxTargets", "Detections", "RefinementHead", "TwoStageDetector"]

@@ -1,0 +1,237 @@
+import copy
+import csv
+import math
+import re
+
+import pytest
+import torch
+from example_runs import call_main, run_script
+
+import torchsparse3d as ts3
+import torchsparse3d.nn.functional as F
+from torchsparse3d.models import (
+    BevProposalHead,
+    BoxTargets,
+    Detections,
+    RefinementHead,
+    TwoStageDetector,
+)
+
+RANGE = (0, -6.4, -2.6, 16.8, 6.4, 1)  # 21 by 16 cells from above: odd, and not square
+TINY = ["--preset", "small", "--width", 0.125, "--workers", 0]
+poolings = pytest.mark.parametrize("pooling", ["aware", "grid"])
+
+
+def detector(device, **options):
+    options = {"point_range": RANGE, "voxel_size": (0.1, 0.1, 0.15), "width": 0.25, **options}
+    return TwoStageDetector(proposals=8, score_threshold=0, **options).to(device)
+
+
+def street(device, index=0):
+    scene = ts3.data.SimulatedStreets(9, beams=24, columns=512, field_of_view=80, max_range=20)[
+        index
+    ]
+    targets = BoxTargets(scene.boxes, scene.classes, torch.zeros_like(scene.classes))
+    return scene.points.to(device), BoxTargets(*(field.to(device) for field in targets))
+
+
+def fit(module, steps, *inputs):
+    optimizer = torch.optim.Adam(module.parameters(), 5e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        sum(module(*inputs)[1].values()).backward()
+        optimizer.step()
+        schedule.step()
+
+
+def objects(device):
+    """Headings in every quadrant, in two samples."""
+    boxes = [
+        [3.1, -2.2, -1, 4, 1.7, 1.5, 0.6],
+        [9.6, 2.9, -0.8, 3.6, 1.5, 1.6, 2.4],
+        [3.3, -2.0, -1.1, 1.8, 0.7, 1.7, -2.6],
+        [12.2, 1.4, -0.9, 4.4, 1.8, 1.4, -1.3],
+    ]
+    fields = (boxes, [0, 0, 1, 0], [0, 0, 1, 1])
+    return BoxTargets(*(torch.tensor(field, device=device) for field in fields))
+
+
+def heading_errors(a, b):
+    return ((a[:, 6] - b[:, 6] + math.pi) % math.tau - math.pi).abs()
+
+
+def test_the_proposal_head_gives_back_the_boxes_that_it_learned(device):
+    head = BevProposalHead(4, [(-1, 4, 1.6, 1.5), (-1, 2, 0.6, 1.7)], (0, -6), (0.8, 1.0), 16)
+    bev, targets = torch.randn(2, 4, 19, 12, device=device), objects(device)
+    fit(head.to(device), 150, bev, targets)
+    found = head(bev, candidates=30)[0]
+    found = found.select(F.nms_bev(found.boxes, found.scores, 0.1, groups=found.batch, max_keep=2))
+    found = found.select((found.batch * 100 + found.boxes[:, 0]).argsort())
+    assert found.classes.equal(targets.classes) and found.batch.equal(targets.batch)
+    assert F.box_iou3d(found.boxes, targets.boxes, paired=True).min() > 0.85
+    assert heading_errors(found.boxes, targets.boxes).max() < 0.1
+
+
+@poolings
+def test_the_refinement_head_moves_proposals_onto_their_objects(device, pooling):
+    targets = objects(device)
+    points = F.roi_grid_points(targets.boxes, 4).flatten(0, 3)
+    x, _ = F.voxelize(
+        points,
+        torch.randn_like(points),
+        0.2,
+        batch=targets.batch.repeat_interleave(64),
+        point_range=RANGE,
+    )
+    rois = targets.boxes + targets.boxes.new_tensor([0.15, -0.1, 0.1, 0.3, -0.1, 0.1, 0.15])
+    rois[1, 6] -= math.pi
+    # The last proposal is on an object of the other sample.
+    rows = [0, 1, 2, 3, 1]
+    batch = torch.tensor([0, 0, 1, 1, 1], device=device)
+    proposals = Detections(rois[rows], rois.new_ones(5), targets.classes[rows], batch)
+    head = RefinementHead([3], 2, 0.2, RANGE, pooling=pooling, channels=4).to(device)
+    fit(head, 120, [x], proposals, targets)
+    refined = head([x], proposals)[0]
+    assert F.box_iou3d(rois, targets.boxes, paired=True).max() < 0.75
+    assert F.box_iou3d(refined.boxes[:4], targets.boxes, paired=True).min() > 0.9
+    assert refined.scores[:4].min() > 0.9 and refined.scores[4] < 0.3
+
+    none, losses = head([x], proposals.select(batch < 0), targets)
+    assert none.boxes.shape == (0, 7) and sum(losses.values()) == 0
+
+
+@poolings
+@pytest.mark.parametrize("case", ["street", "no objects", "no points", "objects out of range"])
+def test_every_parameter_gets_a_finite_gradient(device, pooling, case):
+    """DDP hangs if one process leaves a parameter out."""
+    model, (points, targets) = detector(device, pooling=pooling), street(device)
+    if case == "no objects":
+        targets = BoxTargets(*(field[:0] for field in targets))
+    elif case == "no points":
+        points = points[:0]
+    elif case == "objects out of range":
+        targets.boxes[:, 0] -= 500
+    sum(model(points, targets=targets).values()).backward()
+    for name, parameter in model.named_parameters():
+        assert parameter.grad.isfinite().all(), name
+        assert case != "street" or parameter.grad.any(), name
+
+
+@poolings
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_keeps_boxes_and_losses_in_float32(device, pooling, dtype):
+    model, (points, targets) = detector(device, pooling=pooling), street(device)
+    exact = model(points, targets=targets)
+    with torch.autocast(device, dtype):
+        losses, found = model(points, targets=targets), model.eval()(points)
+    assert {value.dtype for value in (*losses.values(), found.boxes, found.scores)} == {
+        torch.float32
+    }
+    for name in ("proposal_score", "proposal_box"):
+        torch.testing.assert_close(losses[name], exact[name], rtol=0.03, atol=0)
+
+
+@poolings
+def test_a_sample_is_detected_alike_alone_and_in_a_batch(device, pooling, exact_float32):
+    model, scans = detector(device, pooling=pooling), [street(device, i)[0] for i in range(2)]
+    with torch.no_grad():
+        for _ in range(20):  # untrained statistics would leave all cells with one score
+            model(scans[1])
+    model.eval()
+    broken = scans[0].new_tensor([[math.nan, 0, -1, 0.5], [8, 0, -1, math.inf]])
+    points = torch.cat([scans[0], broken, scans[1]])
+    batch = 2 * (torch.arange(len(points), device=device) >= len(scans[0]))
+    before = points.clone()
+    together, alone = model(points, batch, 3), copy.deepcopy(model)(scans[1])
+    torch.testing.assert_close(points, before, equal_nan=True)
+    assert len(alone.boxes) > 2 and (together.scores.diff() <= 0).all()
+    torch.testing.assert_close(
+        together.select(together.batch == 2)[:3], alone[:3], atol=1e-3, rtol=0
+    )
+    assert F.box_iou_bev(alone.boxes, alone.boxes).triu(1).max() <= model.nms_threshold
+
+
+def test_a_sample_without_points_has_no_detections(device):
+    model, (points, _) = detector(device).eval(), street(device)
+    assert model(points[:0]).boxes.shape == (0, 7)
+    batch = torch.ones(len(points), dtype=torch.int64, device=device)
+    assert model(points, batch, 3).batch.unique().tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    "layer", ["proposal_head.box.2", "proposal_head.score", "refinement_head.context"]
+)
+def test_overflow_reaches_the_loss_and_never_the_boxes(device, layer):
+    model, (points, targets) = detector(device), street(device)
+    model.get_submodule(layer).bias.data.fill_(torch.nan)
+    assert sum(model(points, targets=targets).values()).isnan()
+    assert len(model.eval()(points).boxes) == 0
+
+
+@pytest.mark.parametrize(
+    "field, value", [("boxes", math.inf), ("boxes", 0), ("classes", 3), ("batch", 2), ("batch", -1)]
+)
+def test_a_bad_target_is_named(device, field, value):
+    points, targets = street(device)[0], objects(device)
+    getattr(targets, field)[2] = value
+    with pytest.raises(ValueError, match=rf"targets\.{field}\[2\] must be"):
+        detector(device)(points, None, 2, targets=targets)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pooling": "max"},
+        {"anchors": [(1, 2, 3)]},
+        {"point_range": (0, 0, 0, 9, 9, 1)},
+        {"point_range": (0, 9)},
+        {"nms_threshold": 2},
+    ],
+)
+def test_a_bad_option_is_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        detector("cpu", **options)
+
+
+def test_the_example_learns_and_detects_in_a_file(tmp_path, capsys, device):
+    pytest.importorskip("matplotlib")
+    options = ["--out", tmp_path, "--device", device]
+    call_main("detect", *TINY, *options, "--width", 0.25, "--steps", 60, "--val-scenes", 15)
+    bev_ap = re.search(r"Car +refined.*/ +([\d.]+) /[^/]*\n", capsys.readouterr().out)[1]
+    assert float(bev_ap) > 10
+    assert (tmp_path / "detections.png").stat().st_size > 10_000
+
+    scene = ts3.data.SimulatedStreets(1, 5, beams=40, columns=1024, field_of_view=80, max_range=30)[
+        0
+    ]
+    scene.points.numpy().tofile(tmp_path / "own.bin")
+    call_main(
+        "detect",
+        *options,
+        "--checkpoint",
+        tmp_path / "checkpoint.pt",
+        "--scan",
+        tmp_path / "own.bin",
+    )
+    rows = list(csv.reader((tmp_path / "own-boxes.csv").read_text().splitlines()))
+    best = torch.tensor([list(map(float, rows[1][2:]))])
+    assert F.box_iou_bev(best, scene.boxes).max() > 0.4
+
+
+def test_the_example_runs_on_kitti_under_torchrun(tmp_path, real_data):
+    pytest.importorskip("matplotlib")
+    options = [
+        "--data",
+        real_data("kitti"),
+        "--val-split",
+        "train",
+        "--steps",
+        2,
+        "--device",
+        "cpu",
+    ]
+    result = run_script("examples/detect.py", *TINY, *options, "--out", tmp_path, ranks=2)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("AP (R40)") == 1
+    assert len(list((tmp_path / "refined").iterdir())) == 14

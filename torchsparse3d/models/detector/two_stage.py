@@ -1,0 +1,176 @@
+"""The whole detector."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..._checks import Length3, as_int, as_lengths, check_tensor
+from ...nn import functional as F
+from ...tensor import SparseTensor
+from ..minkunet import scaled
+from ..second import SecondBackbone
+from .detections import BoxTargets, Detections, checked_range, checked_targets, turned
+from .proposals import BevProposalHead
+from .refinement import RefinementHead
+
+KITTI_RANGE = (0, -40, -3, 70.4, 40, 1)
+KITTI_ANCHORS = ((-1.0, 3.9, 1.6, 1.56), (-0.9, 0.8, 0.6, 1.73), (-0.9, 1.76, 0.6, 1.73))
+_BEV_STRIDE = 8
+_FEWEST_LAYERS = 24  # with fewer, the backbone's four steps down in z would leave none
+
+
+class TwoStageDetector(nn.Module):
+    """From raw points to rotated boxes. The defaults suit KITTI's Car, Pedestrian and Cyclist.
+
+    Points are voxelized for a `SecondBackbone`. A `BevProposalHead` and rotated NMS make proposals,
+    which a `RefinementHead` corrects and scores from the sparse features in each.
+
+    Args:
+        in_channels: the columns of the points: x, y, z and any others.
+        anchors: for each class, a typical (z, dx, dy, dz).
+        point_range, voxel_size: as for `F.voxelize`. As is usual, one layer is added on top.
+        width: scales every channel count.
+        pooling: "aware" or "grid".
+        proposals: the most that a sample hands to the second stage.
+        score_threshold: detections score above this.
+        nms_threshold: the largest BEV IoU of two detections.
+    """
+
+    jitter: Tensor
+
+    def __init__(
+        self,
+        in_channels: int = 4,
+        *,
+        anchors: Sequence[Sequence[float]] = KITTI_ANCHORS,
+        point_range: Sequence[float] = KITTI_RANGE,
+        voxel_size: Length3 = (0.05, 0.05, 0.1),
+        width: float = 1.0,
+        pooling: str = "aware",
+        proposals: int = 100,
+        score_threshold: float = 0.1,
+        nms_threshold: float = 0.1,
+    ) -> None:
+        super().__init__()
+        self.in_channels = as_int("in_channels", in_channels, 3)
+        self.voxel_size, self.point_range = (
+            as_lengths("voxel_size", voxel_size),
+            checked_range(point_range),
+        )
+        self.proposals = as_int("proposals", proposals)
+        for name, value in (("score_threshold", score_threshold), ("nms_threshold", nms_threshold)):
+            if not 0 <= value <= 1:
+                raise ValueError(f"{name} must be from 0 to 1, got {value}")
+        self.score_threshold, self.nms_threshold = score_threshold, nms_threshold
+        layers = math.ceil((self.point_range[5] - self.point_range[2]) / self.voxel_size[2] - 1e-4)
+        if layers < _FEWEST_LAYERS:
+            raise ValueError(
+                f"point_range must be at least {_FEWEST_LAYERS} voxels high, got {layers}"
+            )
+        self._grid_range = (*self.point_range[:5], self.point_range[5] + self.voxel_size[2])
+
+        self.backbone = SecondBackbone(in_channels + 4, width)
+        for layer in self.backbone.modules():
+            if isinstance(layer, nn.BatchNorm1d):
+                layer.momentum = 0.1  # at SECOND's 0.01, a short run ends with stale statistics
+        bev_channels, roi_channels = scaled((128, 32), width)
+        self.proposal_head = BevProposalHead(
+            self.backbone.out_channels[-1] * ((layers - 8) // 16),
+            anchors,
+            self.point_range[:2],
+            [_BEV_STRIDE * size for size in self.voxel_size[:2]],
+            bev_channels,
+        )
+        self.refinement_head = RefinementHead(
+            self.backbone.out_channels[1:4],
+            len(anchors),
+            self.voxel_size,
+            self._grid_range,
+            pooling=pooling,
+            channels=roi_channels,
+        )
+        spread = [0.06, 0.08, 0.05, 0.06, 0.05, 0.05, 0.08]  # shares of the size, and radians
+        self.register_buffer("jitter", torch.tensor(spread), persistent=False)
+
+    def forward(
+        self,
+        points: Tensor,
+        batch: Tensor | None = None,
+        batch_size: int | None = None,
+        *,
+        targets: BoxTargets | None = None,
+        refine: bool = True,
+    ) -> Detections | dict[str, Tensor]:
+        """The detections, best first; with `targets`, the named losses, which are to be summed.
+
+        `points` is `[P, in_channels]` and `batch` `[P]` is each one's sample. Points that are out
+        of range or not finite are left out. `refine=False` skips the second stage.
+        """
+        means = self._voxel_means(points, batch, batch_size)
+        if targets is not None:
+            classes = self.proposal_head.num_classes
+            targets = checked_targets(targets, classes, means.batch_size, means.feats)
+        levels = self.backbone(self._features(means))
+        found, losses = self.proposal_head(
+            F.to_bev(levels[-1]), targets, candidates=8 * self.proposals
+        )
+        if refine:
+            overlap = 0.7 if targets is None else 0.8
+            found = _suppressed(found, overlap, self.proposals)
+            if targets is not None and len(targets.boxes):
+                extra = self._jittered(targets, levels[0].batch_size * self.proposals // 2)
+                found = Detections(*map(torch.cat, zip(found, extra)))
+            found, more = self.refinement_head(
+                levels[1:4],
+                found,
+                targets,
+                points=means.feats[:, :3],
+                point_batch=means.coords[:, 0],
+            )
+            losses |= more
+        if targets is not None:
+            return losses
+        found = _suppressed(found, self.nms_threshold, self.proposals)
+        # In a sample with no points the head sees only its own biases.
+        scanned = found.batch.new_zeros(levels[0].batch_size, dtype=torch.bool)
+        scanned.index_fill_(0, levels[-1].coords[:, 0].long(), True)
+        return found.select((found.scores > self.score_threshold) & scanned[found.batch])
+
+    def _voxel_means(
+        self, points: Tensor, batch: Tensor | None, batch_size: int | None
+    ) -> SparseTensor:
+        check_tensor("points", points, ("P", self.in_channels), (torch.float32, torch.float64))
+        return F.voxelize(
+            points[:, :3] + 0 * points.sum(1, keepdim=True),  # a NaN intensity drops its point too
+            points.float(),
+            self.voxel_size,
+            batch=batch,
+            batch_size=batch_size,
+            point_range=self._grid_range,
+        ).voxels
+
+    def _features(self, x: SparseTensor) -> SparseTensor:
+        """Offsets and small numbers, because bfloat16 rounds 60 m by up to 12 cm."""
+        centres = F.voxel_centers(x, self.voxel_size, point_range=self._grid_range)
+        offsets = (x.feats[:, :3] - centres) / self.voxel_size[0]
+        columns = [offsets, x.feats[:, :2] / 40, x.feats[:, 2:], torch.ones_like(offsets[:, :1])]
+        return x.replace_feats(torch.cat(columns, 1))
+
+    def _jittered(self, targets: BoxTargets, count: int) -> Detections:
+        """Disturbed true boxes, so that the second stage learns before the first can propose."""
+        rows = torch.randint(len(targets.boxes), (count,), device=targets.boxes.device)
+        boxes = targets.boxes[rows]
+        noise = torch.randn_like(boxes) * self.jitter * (0.3 + torch.rand_like(boxes[:, :1]))
+        boxes[:, :3] += turned(noise[:, :3] * boxes[:, 3:6], boxes[:, 6])
+        boxes[:, 3:6] *= noise[:, 3:6].exp()
+        boxes[:, 6] += noise[:, 6]
+        classes = targets.classes[rows].clamp(min=0)
+        return Detections(boxes, torch.ones_like(boxes[:, 0]), classes, targets.batch[rows])
+
+
+def _suppressed(found: Detections, overlap: float, most: int) -> Detections:
+    return found.select(
+        F.nms_bev(found.boxes, found.scores, overlap, groups=found.batch, max_keep=most)
+    )
