@@ -1,10 +1,11 @@
 """Tables as people and spreadsheets save them."""
 
+import codecs
 import math
 
 import pytest
 
-from torchsparse3d.data import read_points
+from torchsparse3d.data import read_points, write_points
 
 POINTS = [[289814.15, -0.5, 1.25], [3.0, 4320978.61, -170.0]]
 CLEAN = "x,y,z\n289814.15,-0.5,1.25\n3,4320978.61,-170\n"
@@ -24,6 +25,9 @@ SAME = {
     "commented header": "//X,Y,Z\n" + BARE,
     "title": "Site survey 2024,,\n\n" + CLEAN,
     "title alone": "Scan of the hall\n" + BARE,
+    "title with a date": "Survey, 10, 2024\n" + CLEAN,
+    "title of three words": "Point cloud export\n" + BARE.replace(",", " "),
+    "single quotes": "'x','y','z'\n" + BARE,
     "comments": "# 1,2,3\n" + BARE + "% end\n",
     "mark": "\ufeff" + BARE,
     "crlf": CLEAN.replace("\n", "\r\n"),
@@ -69,6 +73,11 @@ def test_fields_may_hold_words_and_gaps(tmp_path):
         ("1,5;2;3\n1.5;2;3\n", "line 2: '1.5' is not a number with the decimal mark ','"),
         ("x,y,z\n1,5,2,5,3,5\n", "line 2 holds 6 values.*decimal commas"),
         ("1,05,2,50,3,25\n", "both decimals and columns"),
+        ("1,5, 2,5, -3,25\n", "both decimals and columns"),
+        ("#VALUE!,2,3\n4,5,6\n", "line 1: '#VALUE!' is not a number"),
+        ("x,y,z\n#DIV/0!,2,3\n", "line 2: '#DIV/0!' is not a number"),
+        ("P1,1.5,2.5,3.5\n", "first column holds words"),
+        ("", "empty"),
         ("1 2 3\n\n4 5\n", "line 3 holds 2 values.*truncated"),
         ("1 abc 3\n4 5 6\n", "line 1: 'abc' is not a number"),
         ("1 ab cd\n4 5 6\n", "line 1"),
@@ -78,7 +87,7 @@ def test_fields_may_hold_words_and_gaps(tmp_path):
         ("1 2\n3 4\n", "no xyz"),
         ("Dear reader\n", "no xyz"),
         ("0,1,2\n" + "1.5,2.5,3.5\n" * 4, "line 1 may be a point or column numbers"),
-        ("".join(f"{k} 1.5 2.5 3.5\n" for k in range(9)), "first column counts the rows"),
+        ("".join(f"{k * k} 1.5 2.5 3.5\n" for k in range(9)), "first column counts the rows"),
     ],
 )
 def test_names_the_cause(tmp_path, text, message):
@@ -89,5 +98,15 @@ def test_names_the_cause(tmp_path, text, message):
 def test_options_settle_doubt(tmp_path):
     assert read(tmp_path, "1,234;5;6", decimal=",").xyz.tolist() == [[1.234, 5, 6]]
     assert read(tmp_path, "1,234;5;6", decimal=".").xyz.tolist() == [[1234, 5, 6]]
+    assert read(tmp_path, "1,5,2,255,0,0", columns=6).xyz.tolist() == [[1, 5, 2]]
     cloud = read(tmp_path, "lat,lon,alt\n1,2,3\n", columns=["y", "x", "z"])
     assert cloud.xyz.tolist() == [[2, 1, 3]]
+
+
+@pytest.mark.parametrize("suffix", [".ply", ".pcd", ".obj", ".off", ".pts"])
+@pytest.mark.parametrize("ending", [b"\r\n", b"\r"])
+def test_formats_with_a_header_take_any_line_ending(tmp_path, suffix, ending):
+    path = tmp_path / f"a{suffix}"
+    write_points(path, POINTS, encoding="ascii" if suffix in (".ply", ".pcd") else None)
+    path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", ending))
+    assert read_points(path).xyz.tolist() == POINTS

@@ -97,6 +97,7 @@ def test_bad_input(options, message):
         draw(torch.rand(2, 3), **options)
 
 
+@pytest.mark.no_sanitizer
 def test_missing_matplotlib_gives_the_command():
     code = "import sys; sys.modules['matplotlib'] = None\n"
     code += "import torchsparse3d as ts3; ts3.pictures.draw()"

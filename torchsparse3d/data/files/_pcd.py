@@ -12,7 +12,7 @@ from ..._optional import require
 from ._cloud import RGB, Columns, as_records, check_count, check_has_xyz, named
 from ._numbers import as_declared, lines_of, parse_columns, write_rows
 
-_DATA_LINE = re.compile(rb"^[ \t]*DATA[ \t]+(\w+)[ \t]*(\r?\n|\r|\Z)", re.MULTILINE)
+_DATA_LINE = re.compile(rb"(?<=[\r\n])[ \t]*DATA[ \t]+(\w+)[ \t]*(\r?\n|\r|\Z)")
 _PADDING = "_"
 _LZF_BEST_RATIO = 88  # three bytes repeat at most 264
 
@@ -32,7 +32,7 @@ def read_pcd(path: Path) -> Columns:
     check_has_xyz(field.name for field in fields)
     body, encoding = data[end.end() :], end[1].decode().lower()
     if encoding == "ascii":
-        arrays = _ascii(body, data.count(b"\n", 0, end.end()) + 1, fields, points)
+        arrays = _ascii(body, len(data[: end.end()].splitlines()) + 1, fields, points)
     elif encoding == "binary":
         check_count(points, len(body) // _row_bytes(fields))
         rows = np.frombuffer(body, [("", f.dtype, (f.width,)) for f in fields], points)

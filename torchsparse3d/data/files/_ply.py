@@ -16,7 +16,7 @@ _NAMES |= {"i4": "int", "u4": "uint", "f4": "float", "f8": "double"}
 _TYPES = {alias: code for code, name in _NAMES.items() for alias in (name, np.dtype(code).name)}
 _TYPES |= {"int64": "i8", "uint64": "u8"}
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
-_HEADER_END = re.compile(rb"^[ \t]*end_header[ \t]*(\r?\n|\r|\Z)", re.MULTILINE)
+_HEADER_END = re.compile(rb"(?<=[\r\n])[ \t]*end_header[ \t]*(\r?\n|\r|\Z)")
 
 Lists = np.ndarray | list[Sequence[float]]  # one list for each row; an array if equally long
 

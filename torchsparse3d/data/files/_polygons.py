@@ -14,7 +14,10 @@ _OFF_KEYWORD = re.compile(r"(?:ST)?(C?)(N?)OFF(.*)", re.IGNORECASE)
 
 
 def read_obj(path: Path, with_faces: bool = False) -> tuple[Columns, Faces]:
-    lines = _statements(path.read_bytes().replace(b"\\\r\n", b" ").replace(b"\\\n", b" "))
+    data = path.read_bytes()
+    if not data.strip():
+        raise ValueError("it is empty")
+    lines = _statements(data.replace(b"\\\r\n", b" ").replace(b"\\\n", b" "))
     vertices: list[Line] = []
     faces: Faces = []
     for number, text in lines:
@@ -56,8 +59,8 @@ def write_vertices(file: BinaryIO, columns: Columns, suffix: str) -> None:
     if len(columns) > 3:
         fields = ", ".join(name for name in columns if name not in XYZ)
         raise ValueError(f"{suffix} would lose the fields {fields}: leave them out, or use .ply")
-    if suffix == ".off":
-        file.write(b"OFF\n%d 0 0\n" % len(columns["x"]))
+    header = b"OFF\n%d 0 0\n" if suffix == ".off" else b"# %d vertices\n"
+    file.write(header % len(columns["x"]))
     write_rows(file, columns, prefix="v " if suffix == ".obj" else "")
 
 

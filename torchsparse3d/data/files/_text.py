@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
-
-import numpy as np
 
 from ._cloud import RGB, XYZ, Columns, check_count, check_has_xyz, column_names, flattened, named
 from ._numbers import Line, cells_of, delimiter_of, is_number, lines_of, parse_columns, write_rows
 
 _COMMENT_MARKS = ("#", "//", "%")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])([\s,;|\"]|$)")  # as #VALUE! or #DIV/0!
+_LONGEST_TITLE = 50
 _PTS_FIELDS = {4: ("intensity",), 6: RGB, 7: ("intensity", *RGB)}
+_PHRASE = re.compile(r"[A-Z][a-z]+ [a-z]{2,} \S+")  # a title as wide as an xyz table
 _UNIT = re.compile(r"\s*(\([^)]*\)|\[[^]]*\])")
 _AXIS = re.compile(r"(?:(?:pos|position|point|coord)[_.]?)?([xyz])(?:_(?:m|coord|coordinate))?")
 _OTHER_NAMES = {
@@ -26,6 +28,8 @@ _OTHER_NAMES = {
 
 def read_text(path: Path, given: Sequence[str] | None, decimal: str | None) -> Columns:
     lines = lines_of(path.read_bytes())
+    if not lines:
+        raise ValueError("it is empty")
     start = _first_row(lines)
     above, rows = lines[:start], [line for line in lines[start:] if not _is_comment(line[1])]
     header = next((line for line in reversed(above) if _is_header(line[1])), None)
@@ -36,7 +40,7 @@ def read_text(path: Path, given: Sequence[str] | None, decimal: str | None) -> C
         check_count(sum(map(int, counts)), len(rows))
     if header:
         rows = [line for line in rows if line[1] != header[1]]  # files joined end to end
-    if not rows and lines and not (header or counts):
+    if not rows and not (header or counts):
         raise ValueError(f"it has no xyz: no line holds three numbers: {lines[-1][1][:60]!r}")
 
     cells = _without_trailing_gaps(_cells(rows[0][1])) if rows else list(XYZ)
@@ -69,7 +73,7 @@ def write_text(file: BinaryIO, columns: Columns, suffix: str) -> None:
         file.write(b"%d\n" % len(columns["x"]))
     elif delimiter != " ":
         file.write(f"{delimiter.join(columns)}\n".encode())
-    elif len(columns) > 3:
+    elif len(columns) > 3 or not len(columns["x"]):
         file.write(f"# {' '.join(columns)}\n".encode())
     write_rows(file, columns, delimiter)
 
@@ -85,7 +89,8 @@ def _without_trailing_gaps(cells: list[str]) -> list[str]:
 
 
 def _is_comment(text: str) -> bool:
-    return text.lstrip(' \t"').startswith(_COMMENT_MARKS) and not text.startswith("#N/A")
+    text = text.lstrip(' \t"')
+    return text.startswith(_COMMENT_MARKS) and not _SPREADSHEET_ERROR.match(text)
 
 
 def _is_count(text: str) -> bool:
@@ -97,10 +102,21 @@ def _is_header(text: str) -> bool:
     return {*XYZ} <= {*names} and not any(map(is_number, names))
 
 
+def _title_lines(lines: Sequence[Line]) -> int:
+    """How many lines precede the header, if there is one. They may hold numbers, such as a date."""
+    for position, (_, text) in enumerate(lines[:_LONGEST_TITLE]):
+        if _is_header(text):
+            return position
+        if sum(map(is_number, _cells(text))) >= 3 and not _is_comment(text):
+            break
+    return 0
+
+
 def _first_row(lines: Sequence[Line]) -> int:
     """The first line that is mostly numbers; under a header, the first with any."""
     under_header = False
-    for position, (_, text) in enumerate(lines):
+    title = _title_lines(lines)
+    for position, (_, text) in enumerate(lines[title:], title):
         if not _is_comment(text):
             cells = list(filter(None, _cells(text)))
             numbers = sum(map(is_number, cells))
@@ -113,7 +129,7 @@ def _first_row(lines: Sequence[Line]) -> int:
 def _names(header: str) -> list[str]:
     """Lower-case names without units, with the usual spellings of xyz and colours unified."""
     cells = _cells(_UNIT.sub("", header).lstrip("#/% ").lower())
-    names = [re.sub(r"\s+", "_", cell) for cell in _without_trailing_gaps(cells)]
+    names = [re.sub(r"\s+", "_", cell.strip("'")) for cell in _without_trailing_gaps(cells)]
     for position, name in enumerate(names):
         axis = _AXIS.fullmatch(name)
         if axis and axis[1] not in names:
@@ -135,16 +151,27 @@ def _check_needs_no_names(above: Sequence[Line], rows: Sequence[Line]) -> None:
     delimiter = delimiter_of(rows[0][1])
     for number, text in above[-1:]:
         cells = _without_trailing_gaps(cells_of(text, delimiter))
-        if len(cells) == len(sample[0]) and not _is_comment(text):
+        if len(cells) == len(sample[0]) and not (_is_comment(text) or _PHRASE.fullmatch(text)):
             raise ValueError(
-                f"it has no xyz columns in the header on line {number}, {text[:60]!r}; {advice}"
+                f"it has no xyz columns in the header on line {number}, {text[:60]!r}; {advice}. "
+                "If that line is a title, start it with #"
             )
-    if delimiter == "," and any(re.fullmatch(r"0\d+", cell) for row in sample for cell in row[1:6]):
-        raise ValueError(f"commas seem to mark both decimals and columns; {advice}")
+    if delimiter == "," and _may_be_split_decimals(sample):
+        raise ValueError(f"commas may mark both decimals and columns; {advice}")
+    if all(len(row) > 3 and not is_number(row[0]) for row in sample):
+        raise ValueError(f"its first column holds words, so it is not x; {advice}")
     if len(sample) < 4 or not all(row and "." in "".join(row) for row in sample[1:]):
         return
     if delimiter == "," and sample[0] == [str(k) for k in range(len(sample[0]))]:
         raise ValueError(f"line {rows[0][0]} may be a point or column numbers; {advice}")
     firsts = [row[0] for row in sample if len(row) > 3 and row[0].isdecimal()]
-    if len(firsts) == len(sample) and (np.diff(list(map(int, firsts))) == 1).all():
+    if len(firsts) == len(sample) and all(int(a) < int(b) for a, b in pairwise(firsts)):
         raise ValueError(f"its first column counts the rows, so it may not be x; {advice}")
+
+
+def _may_be_split_decimals(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether 1,5,2,25,3,05 could be the point (1.5, 2.25, 3.05)."""
+    if any("." in cell or "," in cell for row in rows for cell in row):
+        return False
+    leading_zero = any(re.fullmatch(r"0\d+", cell) for row in rows for cell in row[1:6])
+    return leading_zero or all(len(row) >= 6 and "".join(row[1:6:2]).isdecimal() for row in rows)
