@@ -47,18 +47,20 @@ def cast(
     distance = np.full(shape, np.inf, np.float32)
     first = np.full(shape, -1, np.int16)
     in_line = np.zeros((max(prism.owner for prism in prisms) + 1, *shape), bool)
-    for index in np.flatnonzero(crossed.any(1)):
-        prism, columns = prisms[index], np.flatnonzero(crossed[index])
-        enter = np.maximum(near[index, columns, None], low[index])
-        hit = (enter < np.minimum(far[index, columns, None], high[index])) & (enter > 0)
+    # A slice from a prism's first column to its last is a view, which is updated in place.
+    starts, stops = crossed.argmax(1).tolist(), (shape[0] - crossed[:, ::-1].argmax(1)).tolist()
+    near, far = near[:, :, None], far[:, :, None]
+    for index in np.flatnonzero(crossed.any(1)).tolist():
+        prism, columns = prisms[index], slice(starts[index], stops[index])
+        enter = np.maximum(near[index, columns], low[index])
+        hit = (enter < np.minimum(far[index, columns], high[index])) & (enter > 0)
         if prism.porosity:
             hit &= rng.random(hit.shape, np.float32) >= prism.porosity
         if prism.owner >= 0:
             in_line[prism.owner, columns] |= hit
-        before = distance[columns]
-        hit &= enter < before
-        distance[columns] = np.where(hit, enter, before)
-        first[columns] = np.where(hit, index, first[columns])
+        hit &= enter < distance[columns]
+        np.copyto(distance[columns], enter, where=hit)
+        np.copyto(first[columns], index, where=hit)
     return Hits(distance, first, np.array([np.count_nonzero(rays) for rays in in_line], np.int64))
 
 

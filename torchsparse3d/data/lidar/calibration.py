@@ -79,9 +79,10 @@ class KittiCalibration:
         """bool `[P]`: the points `[P, 3 + C]` that lie before the camera and inside its image."""
         check_points(points)
         with np.errstate(invalid="ignore"):
-            u, v, depth = transformed(
-                self.projection, transformed(self.lidar_to_camera, as_array(points[:, :3]))
-            ).T
+            # Row by row: a matrix product would start BLAS threads in every loader process.
+            x, y, z = np.ascontiguousarray(as_array(points[:, :3]).T)
+            to_image = self.projection @ np.vstack([self.lidar_to_camera, [0, 0, 0, 1]])
+            u, v, depth = (a * x + b * y + c * z + d for a, b, c, d in to_image)
             width, height = self.image_size
             seen = (depth > 0) & (u >= 0) & (u < width * depth) & (v >= 0) & (v < height * depth)
         return torch.from_numpy(seen).to(points.device)
