@@ -174,8 +174,6 @@ def main() -> None:
         if args.scan:
             return detect_in_file(run, load_weights(run, model))
         training, scored = load_data(run)
-        if len(scored) == 0:
-            raise ValueError(f"the split {args.val_split} has no frames")
         score = functools.partial(evaluate, run, model, scored)
         train(run, model, training, losses, collate=collate, evaluate=score)
         score()

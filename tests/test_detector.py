@@ -133,6 +133,25 @@ def test_autocast_keeps_boxes_and_losses_in_float32(device, pooling, dtype):
 
 
 @poolings
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_converted_model_runs(device, pooling, dtype):
+    model, (points, targets) = detector(device, pooling=pooling), street(device)
+    exact = model(points, targets=targets)
+    losses = model.to(dtype)(points, targets=targets)
+    torch.testing.assert_close(losses["proposal_box"], exact["proposal_box"], rtol=0.03, atol=0)
+    assert model.eval()(points).boxes.dtype == torch.float32
+
+
+def test_a_bfloat16_head_keeps_its_cells_in_place(device):
+    head = BevProposalHead(1, [(-1, 3.9, 1.6, 1.5)], (0.1, 0), (0.4, 0.4), 4).to(device)
+    head.box[2].weight.data.zero_()
+    bev = torch.ones(1, 1, 176, 1, device=device, dtype=torch.bfloat16)
+    boxes = head.bfloat16()(bev)[0].boxes.cpu()
+    torch.testing.assert_close(boxes[:, 0].sort().values, 0.3 + 0.4 * torch.arange(176))
+    assert (boxes[:, 3] == 3.9).all()
+
+
+@poolings
 def test_a_sample_is_detected_alike_alone_and_in_a_batch(device, pooling, exact_float32):
     model, scans = detector(device, pooling=pooling), [street(device, i)[0] for i in range(2)]
     with torch.no_grad():

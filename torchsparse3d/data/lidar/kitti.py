@@ -110,6 +110,8 @@ def read_split(path: Path) -> list[str]:
             )
         if (first := lines.setdefault(match[1].zfill(6), number)) != number:
             raise ValueError(f"{path}, line {number}: frame {match[1]} is on line {first} too")
+    if not lines:
+        raise ValueError(f"{path} lists no frames")
     return list(lines)
 
 

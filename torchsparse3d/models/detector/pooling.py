@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ... import nn as spnn
 from ...nn import functional as F
 from ...tensor import SparseTensor
+from .constant import Constant
 from .detections import turned
 
 
@@ -87,13 +88,12 @@ class SurfacePooling(nn.Module):
     """
 
     out_channels = 8  # six, and whether the bin has points, twice: tensor cores want eights
-    centres: Tensor
 
     def __init__(self, shape: tuple[int, int, int]) -> None:
         super().__init__()
         self.shape = shape
         centres = torch.cartesian_prod(*((torch.arange(n) + 0.5) / n - 0.5 for n in shape))
-        self.register_buffer("centres", centres, persistent=False)
+        self.centres = Constant(centres)
 
     def forward(self, points: Tensor, point_batch: Tensor, boxes: Tensor, batch: Tensor) -> Tensor:
         counted = nn.functional.pad(points.detach().float(), (0, 1), value=1)
@@ -108,5 +108,5 @@ class SurfacePooling(nn.Module):
         )
         mean, occupied = _by_bin(grid).split([3, 1], 2)
         local = turned(mean - boxes[:, None, :3], -boxes[:, 6:])
-        offset = 6 * (local - self.centres * boxes[:, None, 3:6])
+        offset = 6 * (local - self.centres.value * boxes[:, None, 3:6])
         return nn.functional.pad(torch.cat([offset, local / 2], 2), (0, 2), value=1) * occupied

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..._checks import as_int, check_tensor
 from ...nn import functional as F
+from .constant import Constant
 from .detections import BoxTargets, Detections, checked_targets, decoded, without_overflow
 
 # A box is six residuals, then (cos, sin) of twice the heading and of the heading. The first pair
@@ -40,10 +41,6 @@ class BevProposalHead(nn.Module):
         cell_size: (x, y), in metres.
     """
 
-    anchors: Tensor
-    grid: Tensor
-    code_weights: Tensor
-
     def __init__(
         self,
         in_channels: int,
@@ -59,9 +56,9 @@ class BevProposalHead(nn.Module):
         if len(origin) != 2 or len(cell_size) != 2 or not min(cell_size) > 0:
             raise ValueError(f"origin and cell_size must be (x, y), got {origin!r}, {cell_size!r}")
         self.in_channels, self.num_classes = as_int("in_channels", in_channels), len(typical)
-        self.register_buffer("anchors", nn.functional.pad(typical, (0, 1)), persistent=False)
-        self.register_buffer("grid", torch.tensor([origin, cell_size]).float(), persistent=False)
-        self.register_buffer("code_weights", torch.tensor(_CODE_WEIGHTS), persistent=False)
+        self.anchors = Constant(nn.functional.pad(typical, (0, 1)))
+        self.grid = Constant([origin, cell_size])
+        self.code_weights = Constant(_CODE_WEIGHTS)
         self.fine = nn.Sequential(*_layers(in_channels, as_int("channels", channels), 1, 2))
         up = nn.ConvTranspose2d(channels, channels, 2, 2, bias=False)
         self.coarse = nn.Sequential(*_layers(channels, channels, 2, 4), *_layer(up))
@@ -103,7 +100,8 @@ class BevProposalHead(nn.Module):
             ), losses
 
     def _anchors(self, cells: Tensor, classes: Tensor) -> Tensor:
-        return torch.cat([self.grid[0] + (cells + 0.5) * self.grid[1], self.anchors[classes]], 1)
+        origin, size = self.grid.value
+        return torch.cat([origin + (cells + 0.5) * size, self.anchors.value[classes]], 1)
 
     def _codes(self, feats: Tensor, rows: Tensor, classes: Tensor) -> Tensor:
         codes = self.box(feats.flatten(0, 2).index_select(0, rows)).float()
@@ -116,7 +114,8 @@ class BevProposalHead(nn.Module):
         steps = torch.arange(-1, 2, device=feats.device)
         around = torch.cartesian_prod(steps, steps).repeat(len(targets.boxes), 1)
         boxes, classes, batch = (field.repeat_interleave(9, 0) for field in targets)
-        position = (boxes[:, :2] - self.grid[0]) / self.grid[1]
+        origin, size = self.grid.value
+        position = (boxes[:, :2] - origin) / size
         cells = position.floor().long() + around
         usable = (
             (classes >= 0) & (cells >= 0).all(1) & (cells[:, 0] < width) & (cells[:, 1] < depth)
@@ -139,5 +138,5 @@ class BevProposalHead(nn.Module):
         angles = [(2 * heading).cos(), (2 * heading).sin(), heading.cos(), heading.sin()]
         residuals = F.encode_boxes(boxes, self._anchors(cells, classes))[:, :6]
         errors = (self._codes(feats, rows, classes) - torch.cat([residuals, *angles], 1)).abs()
-        box_loss = (errors * self.code_weights * weights[:, None]).sum() / total
+        box_loss = (errors * self.code_weights.value * weights[:, None]).sum() / total
         return {"proposal_score": 2 * score_loss, "proposal_box": box_loss}

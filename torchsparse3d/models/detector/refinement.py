@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..._checks import Length3, as_int, as_lengths, check_choice
 from ...nn import functional as F
 from ...tensor import SparseTensor
+from .constant import Constant
 from .detections import (
     BoxTargets,
     Detections,
@@ -41,8 +42,6 @@ class RefinementHead(nn.Module):
         pooling: "aware" (`F.roiaware_pool3d`) or "grid" (`spnn.RoIGridPool`).
         channels: pooled from each level.
     """
-
-    code_weights: Tensor
 
     def __init__(
         self,
@@ -78,7 +77,7 @@ class RefinementHead(nn.Module):
         )
         nn.init.normal_(last.weight, std=1e-3)
         nn.init.zeros_(last.bias)
-        self.register_buffer("code_weights", torch.tensor(_CODE_WEIGHTS), persistent=False)
+        self.code_weights = Constant(_CODE_WEIGHTS)
 
     def forward(
         self,
@@ -137,7 +136,7 @@ class RefinementHead(nn.Module):
         turn = (truth[:, 6] - heading + math.pi / 2) % math.pi - math.pi / 2
         wanted = F.encode_boxes(torch.cat([local, turn[:, None]], 1), own_frame)
         close = overlap > _REGRESS_ABOVE
-        errors = ((codes - wanted).abs() * self.code_weights).where(close[:, None], 0)
+        errors = ((codes - wanted).abs() * self.code_weights.value).where(close[:, None], 0)
         fit = ((refined_overlap - 0.25) / 0.6).clamp(0, 1)
         entropy = nn.functional.binary_cross_entropy_with_logits(logits, fit, reduction="sum")
         return refined, {

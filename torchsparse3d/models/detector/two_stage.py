@@ -11,6 +11,7 @@ from ...nn import functional as F
 from ...tensor import SparseTensor
 from ..minkunet import scaled
 from ..second import SecondBackbone
+from .constant import Constant
 from .detections import BoxTargets, Detections, checked_range, checked_targets, turned
 from .proposals import BevProposalHead
 from .refinement import RefinementHead
@@ -37,8 +38,6 @@ class TwoStageDetector(nn.Module):
         score_threshold: detections score above this.
         nms_threshold: the largest BEV IoU of two detections.
     """
-
-    jitter: Tensor
 
     def __init__(
         self,
@@ -92,7 +91,7 @@ class TwoStageDetector(nn.Module):
             channels=roi_channels,
         )
         spread = [0.06, 0.08, 0.05, 0.06, 0.05, 0.05, 0.08]  # shares of the size, and radians
-        self.register_buffer("jitter", torch.tensor(spread), persistent=False)
+        self.jitter = Constant(spread)
 
     def forward(
         self,
@@ -156,13 +155,13 @@ class TwoStageDetector(nn.Module):
         centres = F.voxel_centers(x, self.voxel_size, point_range=self._grid_range)
         offsets = (x.feats[:, :3] - centres) / self.voxel_size[0]
         columns = [offsets, x.feats[:, :2] / 40, x.feats[:, 2:], torch.ones_like(offsets[:, :1])]
-        return x.replace_feats(torch.cat(columns, 1))
+        return x.replace_feats(torch.cat(columns, 1).to(self.proposal_head.score.weight.dtype))
 
     def _jittered(self, targets: BoxTargets, count: int) -> Detections:
         """Disturbed true boxes, so that the second stage learns before the first can propose."""
         rows = torch.randint(len(targets.boxes), (count,), device=targets.boxes.device)
         boxes = targets.boxes[rows]
-        noise = torch.randn_like(boxes) * self.jitter * (0.3 + torch.rand_like(boxes[:, :1]))
+        noise = torch.randn_like(boxes) * self.jitter.value * (0.3 + torch.rand_like(boxes[:, :1]))
         boxes[:, :3] += turned(noise[:, :3] * boxes[:, 3:6], boxes[:, 6])
         boxes[:, 3:6] *= noise[:, 3:6].exp()
         boxes[:, 6] += noise[:, 6]
