@@ -7,22 +7,21 @@ with start("name", parser, lambda args: {"steps": 100, "batch_size": 4, "lr": 1e
     scores = run.gather([score(model, batch) for batch in batches(run, held_out)])
 """
 
+import contextlib
 import math
-import os
-import random
+import signal
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import _checkpoint
-import numpy as np
 import torch
 import torch.distributed as dist
+from _loading import Collate, batches, progress_bar, to_device, training_batches
 from _run import Run, argument_parser, at_least, positive, start
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
-from tqdm import tqdm
 
 import torchsparse3d as ts3
 
@@ -38,7 +37,6 @@ __all__ = [
     "train",
 ]
 
-Collate = Callable[[list[Any]], Any]
 # A scalar, or named scalars that are summed and shown one by one.
 LossFunction = Callable[[nn.Module, Any], Tensor | Mapping[str, Tensor]]
 
@@ -81,44 +79,37 @@ def train(
     state = _State(run, model, weight_decay)
     first = state.begin()
     save_every = args.save_every or min(max(args.steps // 10, 1), 500)
-    loader = _loader(run, _Draws(data, args.seed), _draws_by_step(run, first), collate)
-    bar = _bar(run, "training", total=args.steps, initial=first, unit="step")
-    parameters = list(model.parameters())
+    loader = training_batches(run, data, first, collate)
+    bar = progress_bar(run, "training", total=args.steps, initial=first, unit="step")
     began = shown = ready = time.perf_counter()
     waited = 0.0
-    for step, batch in enumerate(loader, first + 1):
-        if step == first + 1:
-            began = ready = time.perf_counter()
-        waited += time.perf_counter() - ready
-        for group in state.optimizer.param_groups:
-            group["lr"] = args.lr * _schedule(step, args.steps)
-        with run.autocast():
-            result = loss_function(parallel, to_device(batch, run.device))
-        losses = result if isinstance(result, Mapping) else {"loss": result}
-        state.optimizer.zero_grad()
-        state.scaler.scale(torch.stack(list(losses.values())).sum()).backward()
-        state.scaler.unscale_(state.optimizer)
-        nn.utils.clip_grad_norm_(parameters, clip)
-        state.scaler.step(state.optimizer)
-        state.scaler.update()
-        if step % save_every == 0 or step == args.steps:
-            state.save(step)
-        # Reading a loss waits for the GPU, so it is done once a second.
-        if time.perf_counter() - shown > 1 or step == args.steps:
-            bar.set_postfix({k: f"{v.item():.3g}" for k, v in losses.items()}, refresh=False)
-            shown = time.perf_counter()
-        bar.update()
-        if evaluate and args.eval_every and step % args.eval_every == 0 and step < args.steps:
-            paused = time.perf_counter()
-            bar.clear()
-            run.print(f"After step {step}:")
-            with torch.random.fork_rng([run.device] * (run.device.type == "cuda")):
-                _enter_eval_mode(run, model)
-                evaluate()
-            model.train()
-            began += time.perf_counter() - paused
-        ready = time.perf_counter()
-    bar.close()
+    with bar, _deferred_signals(run) as signals:
+        for step, batch in enumerate(loader, first + 1):
+            if step == first + 1:
+                began = ready = time.perf_counter()
+            waited += time.perf_counter() - ready
+            with run.autocast():
+                result = loss_function(parallel, to_device(batch, run.device))
+            losses = result if isinstance(result, Mapping) else {"loss": result}
+            rate = args.lr * _schedule(step, args.steps)
+            state.descend(torch.stack(list(losses.values())).sum(), rate, clip)
+            if signals:
+                state.save(step)
+                raise SystemExit(f"Stopped after step {step}; --resume --out {args.out} continues")
+            if step % save_every == 0 or step == args.steps:
+                state.save(step)
+            # Reading a loss waits for the GPU, so it is done once a second.
+            if time.perf_counter() - shown > 1 or step == args.steps:
+                bar.set_postfix({k: f"{v.item():.3g}" for k, v in losses.items()}, refresh=False)
+                shown = time.perf_counter()
+            bar.update()
+            if evaluate and args.eval_every and step % args.eval_every == 0 and step < args.steps:
+                paused = time.perf_counter()
+                bar.clear()
+                run.print(f"After step {step}:")
+                _evaluate_aside(run, model, evaluate)
+                began += time.perf_counter() - paused
+            ready = time.perf_counter()
     _enter_eval_mode(run, model)
     if first < args.steps:
         spent = ready - began
@@ -128,30 +119,33 @@ def train(
         )
 
 
-def batches(
-    run: Run,
-    data: Any,
-    batch_size: int = 1,
-    *,
-    collate: Collate = ts3.sparse_collate_fn,
-    title: str = "evaluating",
-) -> Iterator[Any]:
-    """This process's share of `data`, in order and on the device. No sample comes twice."""
-    own = range(run.rank, len(data), run.world_size)
-    groups = [own[first : first + batch_size] for first in range(0, len(own), batch_size)]
-    for batch in _bar(run, title, iterable=_loader(run, data, groups, collate), leave=False):
-        yield to_device(batch, run.device)
+@contextlib.contextmanager
+def _deferred_signals(run: Run) -> Iterator[list[int]]:
+    """Notes a first Ctrl-C or SIGTERM, so that the step can end and be saved.
+
+    Several processes would get it at different steps, so they stop at once.
+    """
+    received: list[int] = []
+    alone = run.world_size == 1 and threading.current_thread() is threading.main_thread()
+
+    def note(number: int, frame: Any) -> None:
+        if received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    earlier = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if alone}
+    try:
+        yield received
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
-def to_device(value: Any, device: torch.device) -> Any:
-    if isinstance(value, Tensor | ts3.SparseTensor):
-        return value.to(device, non_blocking=device.type == "cuda")
-    if isinstance(value, Mapping):
-        return {key: to_device(item, device) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [to_device(item, device) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
+def _evaluate_aside(run: Run, model: nn.Module, evaluate: Callable[[], object]) -> None:
+    with torch.random.fork_rng([run.device] * (run.device.type == "cuda")):
+        _enter_eval_mode(run, model)
+        evaluate()
+    model.train()
 
 
 def _enter_eval_mode(run: Run, model: nn.Module) -> None:
@@ -167,49 +161,6 @@ def _schedule(step: int, steps: int) -> float:
     if step <= warmup:
         return step / warmup
     return (1 + math.cos(math.pi * (step - warmup) / (steps + 1 - warmup))) / 2
-
-
-def _bar(run: Run, title: str, **options: Any) -> Any:
-    # A log file gets a line now and then, and a terminal a smooth bar.
-    interval = 0.1 if os.isatty(2) else 10
-    return tqdm(desc=title, disable=not run.is_main, mininterval=interval, **options)
-
-
-def _loader(run: Run, data: Any, groups: Sequence[Sequence[int]], collate: Collate) -> DataLoader:
-    return DataLoader(
-        data,
-        batch_sampler=groups,  # type: ignore[arg-type]
-        collate_fn=collate,
-        num_workers=min(run.args.workers, len(groups) // 8),
-        pin_memory=run.device.type == "cuda",
-        generator=torch.Generator(),  # or starting it would advance the global one
-    )
-
-
-def _draws_by_step(run: Run, first: int) -> list[range]:
-    size = run.args.batch_size
-    starts = ((step * run.world_size + run.rank) * size for step in range(first, run.args.steps))
-    return [range(begin, begin + size) for begin in starts]
-
-
-class _Draws(Dataset):
-    """An endless run of shuffled epochs, in which a sample depends on its position alone."""
-
-    def __init__(self, data: Any, seed: int) -> None:
-        self.data, self.seed = data, seed
-        self.epoch, self.order = -1, np.empty(0, np.int64)
-
-    def __getitem__(self, draw: int) -> Any:
-        epoch, position = divmod(draw, len(self.data))
-        if epoch != self.epoch:
-            self.epoch = epoch
-            self.order = np.random.default_rng([self.seed, epoch]).permutation(len(self.data))
-        seed = int(np.random.SeedSequence([self.seed, epoch, position]).generate_state(1)[0])
-        random.seed(seed)
-        np.random.seed(seed)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            return self.data[int(self.order[position])]
 
 
 def load_weights(run: Run, model: nn.Module) -> nn.Module:
@@ -229,12 +180,12 @@ class _State:
     """All that must survive for a run to continue. The schedule depends on the step alone."""
 
     def __init__(self, run: Run, model: nn.Module, weight_decay: float) -> None:
-        self.run, self.model = run, model
+        self.run, self.model, self.parameters = run, model, list(model.parameters())
         self.path: Path = run.args.out / "checkpoint.pt"
         self.on_gpu = run.device.type == "cuda"
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in model.parameters() if p.dim() > 1]},
-            {"params": [p for p in model.parameters() if p.dim() <= 1], "weight_decay": 0.0},
+            {"params": [p for p in self.parameters if p.dim() > 1]},
+            {"params": [p for p in self.parameters if p.dim() <= 1], "weight_decay": 0.0},
         ]
         self.optimizer = torch.optim.AdamW(
             groups, betas=(0.9, 0.99), weight_decay=weight_decay, fused=True
@@ -261,6 +212,16 @@ class _State:
             torch.cuda.set_rng_state(own["cuda"], run.device)
         run.print(f"Resuming after step {saved['step']} of {run.args.steps}")
         return saved["step"]
+
+    def descend(self, loss: Tensor, rate: float, clip: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.optimizer.zero_grad()
+        self.scaler.scale(loss).backward()
+        self.scaler.unscale_(self.optimizer)
+        nn.utils.clip_grad_norm_(self.parameters, clip)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
 
     def save(self, step: int) -> None:
         run = self.run

@@ -43,9 +43,22 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, device, amp):
 
 
 def test_resuming_after_a_kill_with_loader_processes(tmp_path):
-    options = ["--out", tmp_path, "--device", "cpu", "--save-every", 2]
+    options = ["--out", tmp_path, "--device", "cpu", "--save-every", 2, "--steps", 24]
     assert run_script("tests/toy_example.py", *options, DIE_AT="4").returncode == -signal.SIGKILL
-    assert_same_weights(toy(tmp_path, "--resume", "--workers", 2), toy(tmp_path / "whole"))
+    assert_same_weights(
+        toy(tmp_path, "--resume", "--workers", 2), toy(tmp_path / "whole", "--steps", 24)
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_saves_the_step_that_it_is_in(tmp_path, number):
+    before = signal.getsignal(number)
+    with pytest.raises(SystemExit, match="Stopped after step 5; --resume"):
+        toy(
+            tmp_path, "--save-every", 9, on_step=lambda n, _: n == 5 and signal.raise_signal(number)
+        )
+    assert load(tmp_path)["step"] == 5 and signal.getsignal(number) is before
+    assert_same_weights(toy(tmp_path, "--resume"), toy(tmp_path / "whole"))
 
 
 @pytest.mark.gpu
