@@ -1,5 +1,6 @@
 """Reads a user's own scan for the LiDAR examples."""
 
+import argparse
 import sys
 from pathlib import Path
 
@@ -9,11 +10,43 @@ from torch import Tensor
 import torchsparse3d as ts3
 
 INTENSITY_FIELDS = ("intensity", "reflectance", "remission", "reflectivity", "scalar_intensity")
+FARTHEST_MEDIAN = 200.0  # metres; a scan that lies farther out is in a map's frame
 
 
-def read_lidar(path: Path) -> Tensor:
-    """float32 `[P, 4]`: x, y, z and an intensity from 0 to 1, which is what the networks know."""
+def add_scan_options(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--scan", type=Path, help=f"{purpose} this point file, with --checkpoint")
+    parser.add_argument(
+        "--sensor",
+        type=float,
+        nargs=3,
+        metavar=("X", "Y", "Z"),
+        help="its place in --scan; default: 0 0 0",
+    )
+
+
+def check_scan_options(args: argparse.Namespace) -> None:
+    if args.scan and not args.checkpoint:
+        raise ValueError("--scan needs --checkpoint")
+    if args.sensor and not args.scan:
+        raise ValueError("--sensor needs --scan")
+    if not torch.tensor(args.sensor or 0.0).isfinite().all():
+        raise ValueError(f"--sensor must be finite, got {args.sensor}")
+
+
+def read_lidar(path: Path, sensor: list[float] | None) -> Tensor:
+    """float32 `[P, 4]`: x, y and z from the sensor, and an intensity from 0 to 1."""
     cloud = ts3.data.read_points(path)
+    xyz = cloud.xyz.double()  # map coordinates have half-metre steps in float32
+    usable = xyz[xyz.isfinite().all(1)]
+    if len(usable) == 0:
+        raise ValueError(f"{path} has no finite points")
+    middle, origin = usable.median(0).values, xyz.new_tensor(sensor or [0, 0, 0])
+    if (distance := (middle - origin).norm()) > FARTHEST_MEDIAN:
+        place = " ".join(f"{value:.1f}" for value in middle.tolist())
+        raise ValueError(
+            f"{path} lies around {place}, {distance:,.0f} m from the sensor. It must be in metres, "
+            "and --sensor X Y Z must be a place in it about 1.7 m above the road"
+        )
     name = next((name for name in INTENSITY_FIELDS if name in cloud), None)
     if name is None:
         print(f"{path} has no intensity, so 0 is used", file=sys.stderr)
@@ -22,4 +55,4 @@ def read_lidar(path: Path) -> Tensor:
         highest = 65535 if (intensity > 255).any() else 255
         print(f"{path} has intensities above 1, so they are divided by {highest}", file=sys.stderr)
         intensity = intensity / highest
-    return torch.column_stack([cloud.xyz.float(), intensity])
+    return torch.column_stack([(xyz - origin).float(), intensity])

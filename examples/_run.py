@@ -17,7 +17,7 @@ AMP_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "off": None}
 # These describe one call or one machine, so a checkpoint does not hold them.
 NOT_STORED = {
     *("device", "amp", "workers", "out", "resume", "checkpoint"),
-    *("save_every", "eval_every", "scan"),
+    *("save_every", "eval_every", "scan", "sensor"),
 }
 
 

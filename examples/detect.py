@@ -7,12 +7,14 @@ python examples/detect.py --checkpoint runs/detect/checkpoint.pt --scan FILE
 
 import argparse
 import functools
+import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from _detection_data import Augmented, Batch, LabelledSimulation, collate, collate_named
-from _lidar import read_lidar
+from _lidar import add_scan_options, check_scan_options, read_lidar
 from _training import Run, argument_parser, at_least, batches, load_weights, positive, start, train
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -53,13 +55,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--augment", action=argparse.BooleanOptionalAction, help="default: with --data only")
     add("--pooling", choices=("aware", "grid"), help="the second stage's RoI pooling")
     add("--width", type=positive, help="scales every channel count")
-    add("--scan", type=Path, help="detect in this one point file, with --checkpoint")
+    add_scan_options(parser, "detect in")
     return parser
 
 
 def defaults(args: argparse.Namespace) -> dict[str, Any]:
-    if args.scan and not args.checkpoint:
-        raise ValueError("--scan needs --checkpoint")
+    check_scan_options(args)
     if (args.train_split or args.val_split) and not args.data:
         raise ValueError("--train-split and --val-split need --data")
     source: dict[str, Any]
@@ -109,31 +110,40 @@ def detect(
     return Detections(*(field.cpu() for field in found))
 
 
-def evaluate(run: Run, model: nn.Module, frames: Any) -> None:
-    """Writes KITTI result files for both stages, and prints their AP."""
-    stages = {"proposals": False, "refined": True}
+def measure(run: Run, model: nn.Module, frames: Any, stages: Sequence[str]) -> dict[str, Any]:
+    """Writes each stage's KITTI result files. The first process gets their AP, given labels."""
     for batch in batches(run, frames, 2 * run.args.batch_size, collate=collate_named):
-        for stage, refine in stages.items():
-            found = detect(run, model, batch.points, batch.frame, len(batch.names), refine=refine)
+        for stage in stages:
+            inputs = (batch.points, batch.frame, len(batch.names))
+            found = detect(run, model, *inputs, refine=stage == "refined")
             for index, (name, calibration) in enumerate(zip(batch.names, batch.calibrations)):
                 boxes, scores, classes, _ = found.select(found.batch == index)
                 path = run.args.out / stage / f"{name}.txt"
                 ts3.data.write_kitti_results(path, boxes, scores, classes, calibration)
     run.gather(None)  # waits for the other processes' files
-    if not run.is_main or not frames.label_dir.is_dir():
-        return
-    print(f"{'AP (R40)':22}{'3D easy / moderate / hard':>28}{'BEV easy / moderate / hard':>30}")
-    ap = {
-        s: ts3.metrics.kitti_ap(frames.label_dir, run.args.out / s, frames.frame_ids)
-        for s in stages
+    return {
+        stage: ts3.metrics.kitti_ap(frames.label_dir, run.args.out / stage, frames.frame_ids)
+        for stage in stages
+        if run.is_main and frames.label_dir.is_dir()
     }
-    for name in CLASSES:
-        for stage in stages:
-            cells = (
-                " / ".join(f"{ap[stage][name][m][d]:5.1f}" for d in DIFFICULTIES)
-                for m in ("3d", "bev")
-            )
-            print(f"{name:12}{stage:10}{next(cells):>28}{next(cells):>30}")
+
+
+def evaluate_untrained(run: Run, model: nn.Module, frames: Any) -> None:
+    for ap in measure(run, model.eval(), frames, ["refined"]).values():
+        scores = ", ".join(f"{name} {ap[name]['3d']['moderate']:.1f}" for name in CLASSES)
+        print(f"3D AP (moderate) before training: {scores}")
+
+
+def evaluate(run: Run, model: nn.Module, frames: Any) -> None:
+    stages = measure(run, model, frames, ["proposals", "refined"])
+    if stages:
+        print(f"{'AP (R40)':22}{'3D easy / moderate / hard':>28}{'BEV easy / moderate / hard':>30}")
+    for name, (stage, ap) in itertools.product(CLASSES, stages.items()):
+        solid, flat = (
+            " / ".join(f"{ap[name][metric][level]:5.1f}" for level in DIFFICULTIES)
+            for metric in ("3d", "bev")
+        )
+        print(f"{name:12}{stage:10}{solid:>28}{flat:>30}")
 
 
 def draw(model: Any, points: Tensor, found: Detections, truth: Tensor | None, path: Path) -> None:
@@ -153,12 +163,12 @@ def draw(model: Any, points: Tensor, found: Detections, truth: Tensor | None, pa
 
 
 def detect_in_file(run: Run, model: nn.Module) -> None:
-    points = read_lidar(run.args.scan)
+    points = read_lidar(run.args.scan, run.args.sensor)
     found = detect(run, model, points)
     lines = ["class,score,x,y,z,dx,dy,dz,heading"]
-    for box, score, kind in zip(
-        found.boxes.tolist(), found.scores.tolist(), found.classes.tolist()
-    ):
+    boxes = found.boxes.double()
+    boxes[:, :3] += boxes.new_tensor(run.args.sensor or [0, 0, 0])
+    for box, score, kind in zip(boxes.tolist(), found.scores.tolist(), found.classes.tolist()):
         lines.append(",".join([CLASSES[kind], *(f"{value:.3f}" for value in (score, *box))]))
     path = run.args.out / f"{run.args.scan.stem}-boxes.csv"
     path.write_text("\n".join(lines) + "\n")
@@ -174,6 +184,8 @@ def main() -> None:
         if args.scan:
             return detect_in_file(run, load_weights(run, model))
         training, scored = load_data(run)
+        if run.saved is None and args.data is None:
+            evaluate_untrained(run, model, scored)
         score = functools.partial(evaluate, run, model, scored)
         train(run, model, training, losses, collate=collate, evaluate=score)
         score()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from _lidar import read_lidar
+from _lidar import add_scan_options, check_scan_options, read_lidar
 from _training import (
     Run,
     argument_parser,
@@ -52,13 +52,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--model", choices=("minkunet", "spvcnn"))
     add("--width", type=positive, help="scales every channel count")
     add("--voxel-size", type=positive, help="in metres")
-    add("--scan", type=Path, help="label this one point file, with --checkpoint")
+    add_scan_options(parser, "label")
     return parser
 
 
 def defaults(args: argparse.Namespace) -> dict[str, Any]:
-    if args.scan and not args.checkpoint:
-        raise ValueError("--scan needs --checkpoint")
+    check_scan_options(args)
     if (args.train_sequences or args.val_sequences) and not args.data:
         raise ValueError("--train-sequences and --val-sequences need --data")
     return {"model": "minkunet", **PRESETS[args.preset]}
@@ -193,7 +192,7 @@ def draw(run: Run, points: Tensor, names: tuple[str, ...], path: Path, **labels:
 
 
 def label_file(run: Run, model: nn.Module, names: tuple[str, ...]) -> None:
-    points = read_lidar(run.args.scan).to(run.device)
+    points = read_lidar(run.args.scan, run.args.sensor).to(run.device)
     usable = points.isfinite().all(1)
     labels = torch.full_like(usable, -1, dtype=torch.int64)
     scan = torch.zeros_like(labels)[usable]

@@ -1,8 +1,8 @@
 import copy
-import csv
 import math
 import re
 
+import numpy as np
 import pytest
 import torch
 from example_runs import call_main, run_script
@@ -216,25 +216,24 @@ def test_a_bad_option_is_named(options):
 def test_the_example_learns_and_detects_in_a_file(tmp_path, capsys, device):
     pytest.importorskip("matplotlib")
     options = ["--out", tmp_path, "--device", device]
-    call_main("detect", *TINY, *options, "--width", 0.25, "--steps", 60, "--val-scenes", 15)
+    call_main("detect", *TINY, *options, "--width", 0.25, "--steps", 40, "--val-scenes", 12)
     bev_ap = re.search(r"Car +refined.*/ +([\d.]+) /[^/]*\n", capsys.readouterr().out)[1]
     assert float(bev_ap) > 10
     assert (tmp_path / "detections.png").stat().st_size > 10_000
 
-    scene = ts3.data.SimulatedStreets(1, 5, beams=40, columns=1024, field_of_view=80, max_range=30)[
-        0
-    ]
-    scene.points.numpy().tofile(tmp_path / "own.bin")
-    call_main(
-        "detect",
-        *options,
-        "--checkpoint",
-        tmp_path / "checkpoint.pt",
-        "--scan",
-        tmp_path / "own.bin",
+    streets = ts3.data.SimulatedStreets(
+        1, 5, beams=40, columns=1024, field_of_view=80, max_range=30
     )
-    rows = list(csv.reader((tmp_path / "own-boxes.csv").read_text().splitlines()))
-    best = torch.tensor([list(map(float, rows[1][2:]))])
+    scene, sensor = streets[0], torch.tensor([6e5, 4e6, 300, 0]).double()  # in a map's frame
+    scan = tmp_path / "own.csv"
+    np.savetxt(scan, scene.points + sensor, "%.3f", ",", header="x,y,z,intensity", comments="")
+    options += ["--checkpoint", tmp_path / "checkpoint.pt", "--scan", scan]
+    with pytest.raises(SystemExit, match=r"from the sensor.*--sensor X Y Z"):
+        call_main("detect", *options)
+    call_main("detect", *options, "--sensor", *sensor[:3].tolist())
+    best = np.loadtxt(tmp_path / "own-boxes.csv", delimiter=",", skiprows=1, usecols=range(2, 9))
+    best = torch.from_numpy(best[:1])
+    best[:, :3] -= sensor[:3]
     assert F.box_iou_bev(best, scene.boxes).max() > 0.4
 
 
