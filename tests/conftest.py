@@ -31,6 +31,15 @@ def start_lazy_device():
 
 
 @pytest.fixture(autouse=True)
+def no_graphs_without_the_memory_pool(monkeypatch):
+    """memcheck runs without torch's pool, which a CUDA graph cannot do."""
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING"):
+        monkeypatch.setattr(
+            torch.cuda.CUDAGraph, "__new__", lambda *_, **__: pytest.skip("no pool")
+        )
+
+
+@pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
 

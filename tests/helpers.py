@@ -91,7 +91,7 @@ class SmallUNet(torch.nn.Module):
 
 def output_and_gradients(model, x, call=None):
     """The output's features, then the gradients that a loss on them gives the parameters."""
-    out = (call or model)(x)
+    out = (model if call is None else call)(x)
     out = out.feats if isinstance(out, ts3.SparseTensor) else out
     model.zero_grad()
     out.sin().sum().backward()

@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch import Tensor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+
+_LARGEST_REAL = sys.float_info.max
 
 Triple = tuple[int, int, int]
 Size3 = int | Sequence[int]
@@ -55,6 +58,22 @@ def as_int(name: str, value: Any, lowest: int = 1, highest: int = 2**31 - 1) -> 
     if not lowest <= int(value) <= highest:
         raise ValueError(f"{name} must be from {lowest} to {highest}, got {value}")
     return int(value)
+
+
+def as_real(
+    name: str, value: Any, lowest: float = -_LARGEST_REAL, highest: float = _LARGEST_REAL
+) -> float:
+    """A number in a closed range; by default, any finite one."""
+    if isinstance(value, Tensor) and value.dim() == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not lowest <= value <= highest:
+        wanted = f"from {lowest:g} to {highest:g}"
+        if highest == _LARGEST_REAL:
+            wanted = "finite" if lowest == -_LARGEST_REAL else f"finite and at least {lowest:g}"
+        raise ValueError(f"{name} must be {wanted}, got {value}")
+    return float(value)
 
 
 def per_axis(name: str, value: Any) -> tuple[Any, ...]:

@@ -17,11 +17,24 @@ def is_eager() -> bool:
     return not is_compiling() and not _dispatch_modes()
 
 
+def whole_or_eager(function: _Function) -> _Function:
+    """The compiler may inline this function; where it cannot, all of the call runs eagerly.
+
+    Otherwise a map that is not built yet would have it compile each frame on the way there, once
+    for every layer, until it hit its limit. It also keeps the fused kernels for that call.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def never_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable`, without its cost in eager mode or its two seconds of imports."""
     disabled = torch._disable_dynamo(function)
 
     @functools.wraps(function)
+    @whole_or_eager
     def call(*args: Any, **kwargs: Any) -> Any:
         return (disabled if is_compiling() else function)(*args, **kwargs)
 

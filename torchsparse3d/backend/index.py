@@ -3,13 +3,15 @@
 These take CPU or CUDA tensors only: the geometry of any other device is kept on the CPU.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ._native import cuda, kernels
+from ._registry import operator
 
 _HEADER_WORDS = 16
 _SPARE_NODES = 4096  # the CUDA builder's blocks talk through some of them
@@ -90,6 +92,19 @@ def conv_table(
         queries, count, window, toward_fine, *index, table, table.new_empty(scratch_size)
     )
     return table
+
+
+def _empty_table(queries: Tensor, window: Sequence[int], *_: Any) -> Tensor:
+    if queries.is_cuda:
+        return queries.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)
+    return queries.new_empty(window[0] * window[1] * window[2], queries.shape[0])
+
+
+@operator(fake=_empty_table)
+def traced_conv_table(
+    queries: Tensor, window: Sequence[int], toward_fine: bool, words: Tensor, permuted_rows: int
+) -> Tensor:
+    return conv_table(queries, None, tuple(window), toward_fine, Index(words, permuted_rows))
 
 
 def identity_table(coords: Tensor, count: Tensor | None) -> Tensor:

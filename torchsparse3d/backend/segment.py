@@ -1,5 +1,7 @@
 """Sums and maxima over lists of rows (csrc/portable/segment.cpp)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -48,3 +50,22 @@ def segment_argmax(
     out = _empty_rows(values, members, offsets, segments)
     kernels(values).segment_argmax(kernel_ready(values), members.contiguous(), offsets, out)
     return out
+
+
+def _empty_integers(values: Tensor, *_: Any) -> Tensor:
+    return values.new_empty(values.shape, dtype=torch.int64)
+
+
+# These checks are operators so that the compiler can keep them inside a graph.
+@operator(fake=_empty_integers)
+def checked_rows(coords: Tensor, voxels: int) -> Tensor:
+    if coords.numel() and (highest := int(coords.max())) >= voxels:
+        raise ValueError(f"coords holds row {highest}, but there are only {voxels} voxels")
+    return _empty_integers(coords).copy_(coords)
+
+
+@operator(fake=_empty_integers)
+def checked_counts(counts: Tensor) -> Tensor:
+    if counts.numel() and (lowest := int(counts.min())) < 0:
+        raise ValueError(f"counts must not be negative, got {lowest}")
+    return _empty_integers(counts).copy_(counts)

@@ -153,7 +153,7 @@ class CoordinateSet:
             out = self
         else:
             out = self._finer(window)
-        return out, KernelMap(self.sites, out.sites, window, transposed)
+        return out, KernelMap(self.sites, out.sites, window, transposed, out)
 
     def _scaled_stride(self, window: Window, transposed: bool) -> Stride:
         if not transposed:

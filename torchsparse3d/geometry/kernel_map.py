@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._eager import never_compiled
+from .._eager import is_compiling, never_compiled
 from ..backend import index as native
 from .sites import Sites
 from .window import Window
@@ -24,6 +24,7 @@ class KernelMap(NamedTuple):
     outputs: Sites
     window: Window
     transposed: bool  # the outputs are the fine side
+    level: object = None  # the outputs' set: an autograd graph keeps it, and its maps, cached
 
     def reversed(self) -> "KernelMap":
         return KernelMap(self.outputs, self.inputs, self.window, not self.transposed)
@@ -32,7 +33,7 @@ class KernelMap(NamedTuple):
         """The table that the convolution kernels read."""
         table = self.outputs.tables_toward(self.inputs).get((self.window, self.transposed))
         if table is None:
-            return self._build_table()
+            return self._table_in_graph() if self._was_used_backwards() else self._build_table()
         if not torch.compiler.is_compiling() and table.stream != _stream_of(table.entries):
             _share_with_current_stream(table)
         return table
@@ -46,9 +47,19 @@ class KernelMap(NamedTuple):
         )
         return table.t().to(torch.int64, memory_format=torch.contiguous_format)
 
+    def _was_used_backwards(self) -> bool:
+        """In a trace: an eager forward pass has run, but nothing needed this direction yet."""
+        opposite = (self.window, not self.transposed)
+        return is_compiling() and opposite in self.inputs.tables_toward(self.outputs)
+
+    def _table_in_graph(self) -> Table:
+        window, index = self.window.flat(), self.inputs.index()
+        entries = native.traced_conv_table(self.outputs.coords, window, not self.transposed, *index)
+        return Table(entries, False, 0)
+
     @never_compiled
     def _build_table(self) -> Table:
-        inputs, outputs, window, transposed = self
+        inputs, outputs, window, transposed, _ = self
         index = inputs.index()
         outputs.index()
         both_ways = inputs is outputs and window.is_symmetric()

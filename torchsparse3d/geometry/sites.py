@@ -1,5 +1,6 @@
 """A list of distinct voxels, its index, and the neighbour tables whose rows it numbers."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._checks import Triple, check_fits_in_memory
-from .._eager import never_compiled
+from .._eager import is_compiling, never_compiled
 from ..backend import index as native
 from ..backend.index import Header, Index, Status
 from .budget import Budget
@@ -40,7 +41,8 @@ class Sites:
         self.count = count
         self.budget = budget
         self.own_tables: dict[Any, Any] = {}
-        self._other_tables: weakref.WeakKeyDictionary[Sites, dict[Any, Any]] | None = None
+        # Not a WeakKeyDictionary: the compiler would tie each graph to that one's keys.
+        self._other_tables: list[tuple[weakref.ref[Sites], dict[Any, Any]]] = []
         self._limits = (shape, batch_size)
         self._index = index
         self._samples: int | None = None
@@ -49,9 +51,14 @@ class Sites:
         """The cache of tables that look up `other`. It goes when either list does."""
         if other is self:
             return self.own_tables
-        if self._other_tables is None:
-            self._other_tables = weakref.WeakKeyDictionary()
-        return self._other_tables.setdefault(other, {})
+        for key, tables in self._other_tables:
+            if key() is other:
+                return tables
+        tables = {}
+        if not is_compiling():
+            key = weakref.ref(other, functools.partial(_forget_tables, weakref.ref(self)))
+            self._other_tables.append((key, tables))
+        return tables
 
     def index(self) -> Index:
         """Builds the index on first use, which is also when a user's coordinates are checked."""
@@ -98,6 +105,11 @@ class Sites:
             raise ValueError(_describe_duplicate(self.coords, index))
         self._samples = max(header.high[0] + 1, 0)
         return index
+
+
+def _forget_tables(holder: "weakref.ref[Sites]", gone: "weakref.ref[Sites]") -> None:
+    if (sites := holder()) is not None:
+        sites._other_tables = [entry for entry in sites._other_tables if entry[0] is not gone]
 
 
 @never_compiled

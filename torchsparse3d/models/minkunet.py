@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from .. import nn as spnn
+from .._eager import whole_or_eager
 from ..tensor import SparseTensor, cat
 
 ENCODER_CHANNELS = (32, 32, 64, 128, 256)
@@ -31,6 +32,7 @@ class DecoderStage(nn.Module):
             spnn.ResidualBlock(out_channels, out_channels),
         )
 
+    @whole_or_eager
     def forward(self, x: SparseTensor, skip: SparseTensor) -> SparseTensor:
         return self.blocks(cat([self.up(x), skip]))
 

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import nn as spnn
+from .._eager import never_compiled
 from ..nn import functional as F
+from ..nn.functional._grid import constant
 from ..nn.modules._hooks import is_plain
 from ..nn.modules.norm import normalize
 from ..tensor import SparseTensor
@@ -52,6 +54,7 @@ class SPVCNN(UNetLayers):
         self.dropout = spnn.Dropout(dropout)
         self.head = nn.Linear(up[3], num_classes)
 
+    @never_compiled
     def forward(
         self,
         points: Tensor,
@@ -67,7 +70,7 @@ class SPVCNN(UNetLayers):
             return F.devoxelize(x, points, self.voxel_size, batch=batch)
 
         def to_voxels(point_feats: Tensor, like: SparseTensor) -> SparseTensor:
-            holders = F.lookup(like, cells // cells.new_tensor([1, *like.stride]))
+            holders = F.lookup(like, cells // constant([1, *map(int, like.stride)], cells))
             # The extra entry is the one that a dropped point's row of -1 picks.
             own = torch.cat([holders, holders.new_full((1,), -1)])[rows]
             counts = F.spcount(own, like.feats.shape[0])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._checks import INTEGERS, Length3, Triple, as_lengths, check_same_device, check_tensor
+from ..._eager import is_compiling
 from ...backend.point_cells import BAD_BATCH, TOO_FAR, point_cells
 from ...geometry.coordinate_set import geometry_device
 
@@ -72,6 +73,13 @@ def check_points(points: Tensor, batch: Tensor | None) -> None:
     if batch is not None:
         check_tensor("batch", batch, (points.shape[0],), INTEGERS)
         check_same_device(points=points, batch=batch)
+
+
+def constant(values: Sequence[float], like: Tensor) -> Tensor:
+    """`like.new_tensor(values)`, which would wait for the GPU and could not be captured."""
+    if like.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing():
+        return torch.stack([like.new_full((), value) for value in values])
+    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=like.is_cuda)
 
 
 def corner_weights(position: Tensor) -> Tensor:

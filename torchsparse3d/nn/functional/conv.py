@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._checks import FLOATS, Size3, Triple, as_int, as_triple, check_same_device, check_tensor
+from ..._eager import whole_or_eager
 from ...backend import accumulator_dtype
 from ...backend.conv import conv, conv_weight_grad
 from ...geometry import CoordinateSet, KernelMap, Window
@@ -114,6 +115,7 @@ def conv3d(
     return apply_conv(x, weight, bias, settings, target)
 
 
+@whole_or_eager
 def apply_conv(
     x: SparseTensor,
     weight: Tensor,

@@ -9,7 +9,7 @@ from ..._checks import FLOATS, INTEGERS, Length3, check_choice, check_same_devic
 from ..._eager import never_compiled
 from ...geometry import POINTWISE, CoordinateSet
 from ...tensor import SparseTensor, voxels_of
-from ._grid import Grid, check_points, corner_weights, int32_queries
+from ._grid import Grid, check_points, constant, corner_weights, int32_queries
 from ._links import Links
 
 _CORNERS = POINTWISE._replace(kernel=(2, 2, 2))
@@ -43,7 +43,7 @@ def devoxelize(
     if mode == "nearest":
         return _nearest_links(voxels, points, batch, grid).gather(x.feats)
     wide = points.detach().to(voxels.sites.coords.device).double()
-    size, low = wide.new_tensor([_level_size(grid, voxels), grid.low])
+    size, low = constant(_level_size(grid, voxels) + grid.low, wide).view(2, 3)
     return trilinear_links(voxels, (wide - low) / size, batch, voxels.batch_size).gather(x.feats)
 
 
@@ -61,7 +61,7 @@ def voxel_centers(
     voxels = voxels_of(x)
     grid = Grid.checked(voxel_size, point_range)
     cells = voxels.sites.coords[:, 1:].double()
-    size, low = cells.new_tensor([_level_size(grid, voxels), grid.low])
+    size, low = constant(_level_size(grid, voxels) + grid.low, cells).view(2, 3)
     dtype = dtype or (x.dtype if x.dtype == torch.float64 else torch.float32)
     if dtype not in FLOATS:
         raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")
@@ -87,7 +87,8 @@ def _nearest_links(
         x, y, z = (min(extent * part, 2**31 - 1) for extent, part in zip(grid.shape, parts))
         fine = fine._replace(shape=(x, y, z))
     cells = fine.cells(points, batch, max(voxels.batch_size, 1), drop_far=True)
-    cells //= cells.new_tensor([1, *(s.numerator for s in voxels.stride)])
+    wide = cells.long()  # a stride may be past int32
+    cells = (wide // constant([1, *(s.numerator for s in voxels.stride)], wide)).int()
     return Links(voxels.rows_of(cells)[:, None], voxels.rows)
 
 

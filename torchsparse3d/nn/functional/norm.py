@@ -1,10 +1,8 @@
 """Normalisation within each sample."""
 
-import math
-
 from torch import Tensor
 
-from ..._checks import as_int, check_same_device, check_tensor
+from ..._checks import as_int, as_real, check_same_device, check_tensor
 from ...backend import accumulator_dtype
 from ...tensor import SparseTensor, on_voxels, voxels_of
 from .pool import sample_links
@@ -27,8 +25,7 @@ def group_norm(
         if tensor is not None:
             check_tensor(name, tensor, (channels,))
     check_same_device(x=x.feats, weight=weight, bias=bias)
-    if not 0 <= eps < math.inf:
-        raise ValueError(f"eps must be finite and not negative, got {eps}")
+    eps = as_real("eps", eps, 0)
     spread = sample_links(voxels, channels)
     average = spread.averaging()
     size = channels // num_groups

@@ -13,8 +13,9 @@ from ..._checks import (
     check_tensor,
 )
 from ...backend import accumulator_dtype
+from ...backend.segment import checked_counts, checked_rows
 from ._amp import autocast_dtype
-from ._grid import corner_weights
+from ._grid import constant, corner_weights
 from ._links import Links
 
 _FNV_OFFSET = 14695981039346656037 - 2**64
@@ -33,11 +34,8 @@ def spvoxelize(feats: Tensor, coords: Tensor, counts: Tensor) -> Tensor:
     check_tensor("coords", coords, (feats.shape[0],), INTEGERS)
     check_tensor("counts", counts, ("M",), INTEGERS)
     check_same_device(feats=feats, coords=coords, counts=counts)
-    _check_below("coords", coords, counts.shape[0])
-    if (counts < 0).any():
-        raise ValueError(f"counts must not be negative, got {int(counts.min())}")
-    members = coords.to(torch.int64, copy=True)[:, None]
-    links = Links(members, counts.shape[0], divisors=counts.clone())
+    members = checked_rows(coords, counts.shape[0])[:, None]
+    links = Links(members, counts.shape[0], divisors=checked_counts(counts))
     return links.scatter(feats, autocast_dtype(feats))
 
 
@@ -53,8 +51,7 @@ def spdevoxelize(feats: Tensor, coords: Tensor, weights: Tensor) -> Tensor:
     check_tensor("coords", coords, ("P", "K"), INTEGERS)
     check_tensor("weights", weights, coords.shape)
     check_same_device(feats=feats, coords=coords, weights=weights)
-    _check_below("coords", coords, feats.shape[0])
-    members = coords.to(torch.int64, copy=True)
+    members = checked_rows(coords, feats.shape[0])
     return Links(members, feats.shape[0], weights.detach().clone()).gather(feats)
 
 
@@ -63,8 +60,7 @@ def spcount(coords: Tensor, num: int) -> Tensor:
     check_tensor("coords", coords, ("P",), INTEGERS)
     num = as_int("num", num, 0)
     check_fits_in_memory(f"{num:,} counts", 4 * num, coords.device)
-    _check_below("coords", coords, num)
-    slots = coords.long().clamp(min=-1) + 1
+    slots = checked_rows(coords, num).clamp(min=-1) + 1
     counts = coords.new_zeros(num + 1, dtype=torch.int32)
     return counts.index_add_(0, slots, torch.ones_like(slots, dtype=torch.int32))[1:]
 
@@ -112,11 +108,6 @@ def calc_ti_weights(coords: Tensor, idx_query: Tensor, scale: float = 1) -> Tens
     check_tensor("idx_query", idx_query, (coords.shape[0], 8), INTEGERS)
     check_same_device(coords=coords, idx_query=idx_query)
     position = coords.detach()[:, -3:].to(accumulator_dtype(coords.dtype))
-    position = position / position.new_tensor(as_lengths("scale", scale))
+    position = position / constant(as_lengths("scale", scale), position)
     weights = corner_weights(position).masked_fill(idx_query < 0, 0)
     return weights / (weights.sum(1, keepdim=True) + 1e-8)
-
-
-def _check_below(name: str, rows: Tensor, limit: int) -> None:
-    if rows.numel() and int(rows.max()) >= limit:
-        raise ValueError(f"{name} holds row {int(rows.max())}, but there are only {limit} voxels")

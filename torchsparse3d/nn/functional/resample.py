@@ -14,6 +14,7 @@ from ..._checks import (
 from ..._eager import never_compiled
 from ...geometry import Sites, Window
 from ...tensor import SparseTensor, on_voxels, voxels_of
+from ._grid import constant
 from ._links import Links
 from .conv import ConvSettings
 from .devoxelize import trilinear_links
@@ -57,7 +58,7 @@ def upsample(
         links = Links(kernel_map.neighbors().amax(1, keepdim=True).to(x.device), voxels.rows)
     else:
         coords = out.checked_coords().to(voxels.sites.coords.device)
-        position = (coords[:, 1:].double() + 0.5) / coords.new_tensor(scale)
+        position = (coords[:, 1:].double() + 0.5) / constant(scale, coords)
         links = trilinear_links(voxels, position, coords[:, 0], out.batch_size)
     return on_voxels(links.gather(x.feats), out)
 

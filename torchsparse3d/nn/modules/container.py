@@ -1,11 +1,11 @@
 """Layers made of layers."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from ..._checks import Size3, as_triple
+from ..._eager import whole_or_eager
 from ...tensor import SparseTensor, voxels_of
 from ._fusion import Block, find_block, is_plain_relu, run_block, run_blocks, whole_blocks
 from ._hooks import is_plain
@@ -25,10 +25,12 @@ class Sequential(nn.Sequential):
     """
 
     def forward(self, x: Any) -> Any:
-        return _run(list(self._modules.values()), x)
+        return _run(self, x)
 
 
-def _run(layers: Sequence[Any], x: Any) -> Any:
+@whole_or_eager
+def _run(sequence: nn.Module, x: Any) -> Any:
+    layers: list[Any] = list(sequence._modules.values())
     position = 0
     while position < len(layers):
         layer = layers[position]
@@ -94,10 +96,14 @@ class ResidualBlock(nn.Module):
         self.relu = ReLU()
 
     def forward(self, x: SparseTensor) -> SparseTensor:
+        return self._run(x)
+
+    @whole_or_eager
+    def _run(self, x: SparseTensor) -> SparseTensor:
         voxels_of(x)
         parts: Any = self._modules
         body, side, relu = parts["body"], parts["shortcut"], parts["relu"]
-        shortcut = _run(list(side._modules.values()), x) if is_plain(side, Sequential) else side(x)
+        shortcut = _run(side, x) if is_plain(side, Sequential) else side(x)
         if is_plain(body, Sequential) and is_plain_relu(relu):
             layers = list(body._modules.values())
             blocks = whole_blocks(layers, 0)

@@ -86,6 +86,9 @@ def checked_tensors(norm: Any, channels: int, feats: Tensor) -> tuple[Any, ...]:
     held = tensors[0] if tensors[0] is not None else tensors[2]
     if held is not None and held.device != feats.device:
         raise ValueError(f"the batch norm is on device {held.device}, but x is on {feats.device}")
+    gamma, beta, mean, variance = tensors
+    if gamma is not None and not (gamma.is_contiguous() and (beta is None or beta.is_contiguous())):
+        return gamma.contiguous(), None if beta is None else beta.contiguous(), mean, variance
     return tensors
 
 
