@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from example_runs import call_main
 
 import torchsparse3d as ts3
 from torchsparse3d.pictures import Panel, draw
@@ -71,6 +72,32 @@ def test_panels_share_colours_and_limits(tmp_path):
     first, second = ({*map(tuple, a.collections[0].get_facecolors())} for a in figure.axes[:2])
     assert second < first
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["70", "car"]
+
+
+def test_classes_take_chosen_colours():
+    points = [[0, 0, 0], [1, 0, 0]]
+    chosen = draw(points, labels=[7, 3], class_colors={7: "red", 3: BLUE}, width=200)
+    assert chosen.figure.axes[0].collections[0].get_facecolors()[:, :3].tolist() == [
+        [*RED],
+        [*BLUE],
+    ]
+    cars = [
+        draw(points[:1], labels=[names.index("car")], class_names=names).figure.axes[0]
+        for names in (["car", "road"], ["road", "car"])
+    ]
+    assert np.array_equal(*(axes.collections[0].get_facecolors() for axes in cars))
+
+
+@pytest.mark.parametrize("color", ["kind", "rgb", "echo", "z"])
+def test_a_survey_file_is_shown(tmp_path, capsys, color):
+    rows = [f"289814,{k}01;4320978,5;{k};{k % 2};{6000 * k};0;9;0,{k}" for k in range(1, 9)]
+    (tmp_path / "a.csv").write_text("\n".join(["x;y;z;kind;red;green;blue;echo", *rows]))
+    options = ["--color", color, "--voxel-size", 0.5, "--out", tmp_path / "a.png"]
+    call_main("show", tmp_path / "a.csv", *options)
+    assert "289814.101 to 289814.801" in capsys.readouterr().out
+    assert image.imread(tmp_path / "a.png").std() > 0
+    with pytest.raises(SystemExit, match=r"no field 'speed'.*echo"):
+        call_main("show", tmp_path / "a.csv", "--color", "speed")
 
 
 def test_crop_drops_points_and_boxes():

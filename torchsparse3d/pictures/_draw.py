@@ -11,7 +11,7 @@ import numpy as np
 
 from .._checks import as_int, check_choice
 from .._optional import require
-from ._colors import ClassNames, Palette
+from ._colors import ClassColors, ClassNames, Palette
 from ._panel import Panel, Scene, scene_of
 from ._projection import box_segments, camera, cube_faces
 
@@ -47,6 +47,7 @@ def draw(
     up: str = "z",
     crop: Sequence[float] | None = None,
     class_names: ClassNames | None = None,
+    class_colors: ClassColors | None = None,
     columns: int | None = None,
     width: int = 700,
     point_size: float | None = None,
@@ -62,6 +63,8 @@ def draw(
         up: the axis that points up.
         crop: (x0, y0, z0, x1, y1, z1): only points and boxes inside it are drawn.
         class_names: the legend's name for each label, as a list or a dict.
+        class_colors: each label's matplotlib colour, likewise. The classes of street scenes, such
+            as "road" and "car", have their own by name.
         columns: panels in a row; by default up to four.
         width: of one panel, in pixels.
         point_size: a dot's diameter in pixels; by default it follows the number of points.
@@ -76,14 +79,15 @@ def draw(
 
     up_axis = "xyz".index(up)
     eye = camera(-90, 90, up_axis) if view == "top" else camera(azimuth, elevation, up_axis)
-    palette = Palette(scenes, class_names, up_axis)
+    palette = Palette(scenes, class_names, class_colors, up_axis)
     low, high = _limits(scenes, eye)
     rows = math.ceil(len(scenes) / columns)
     legend = _legend_handles(scenes, palette)
-    legend_columns = max(1, columns * width // 150)
+    legend_rows = math.ceil(len(legend) / max(1, columns * width // 140))
     height = rows * (width * (high - low)[1] / (high - low)[0] + 40)
-    height += 24 * math.ceil(len(legend) / legend_columns)
+    height += 24 * legend_rows
     figure = figures.Figure((columns * width / _DPI, height / _DPI), _DPI, layout="constrained")
+    figure.get_layout_engine().set(h_pad=0.08)  # inches; the default lets titles touch the edge
     for position, scene in enumerate(scenes):
         axes = figure.add_subplot(rows, columns, position + 1)
         axes.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal")
@@ -102,7 +106,7 @@ def draw(
         figure.legend(
             handles=legend,
             loc="outside lower center",
-            ncols=legend_columns,
+            ncols=math.ceil(len(legend) / legend_rows),
             fontsize=8,
             frameon=False,
             columnspacing=1,
