@@ -51,7 +51,7 @@ def _entries(prefix: str, namespace: ModuleType) -> list[str]:
     public = {name: getattr(namespace, name) for name in namespace.__all__}
     names = [name for name, value in public.items() if callable(value)]
     entries = []
-    for name in sorted(names, key=lambda name: (public[name].__module__, name)):
+    for name in sorted(names, key=str.lower):
         value = public[name]
         source = f"../{value.__module__.replace('.', '/')}.py"
         lines = [f"**[{prefix}.{name}]({source})**{_call(value)}<br>", _summary(value)]
@@ -98,14 +98,14 @@ def _summary(value: Any) -> str:
     text = " ".join(text.strip().split("\n\n")[0].split())
     if (namesake := _torch_namesake(value)) not in (None, "Module"):
         text += f" The arguments are those of `torch.nn.{namesake}`."
-    return text.strip()
+    return text.replace("`functional.", "`F.").strip()
 
 
 def _members(cls: type) -> list[str]:
     members: dict[str, Any] = {}
     for base in filter(_is_ours, reversed(cls.__mro__)):
         members |= vars(base)
-    lines = []
+    lines, plain = [], []
     for name, member in members.items():
         is_property = isinstance(member, property | functools.cached_property)
         function = member if is_property else getattr(cls, name, None)
@@ -113,9 +113,11 @@ def _members(cls: type) -> list[str]:
             continue
         call = "" if is_property else _signature(function)
         summary = _summary(function)
-        if name != "extra_repr" and (name != "forward" or call != "(x)" or summary):
-            lines.append(f"- `{name}{call}`{': ' if summary else ''}{summary}")
-    return lines
+        if summary:
+            lines.append(f"- `{name}{call}`: {summary}")
+        elif name not in ("extra_repr", "reset_parameters") and name + call != "forward(x)":
+            plain.append(f"`{name}{call}`")
+    return lines + [f"- {', '.join(plain)}"] * bool(plain)
 
 
 if __name__ == "__main__":
