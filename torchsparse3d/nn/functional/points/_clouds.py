@@ -75,7 +75,7 @@ def as_pair(
 def as_number(name: str, value: Any, lowest: float = -math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not lowest <= value < math.inf or value == -math.inf:
+    if not lowest <= float(value) < math.inf or value == -math.inf:
         bound = "" if lowest == -math.inf else f" and at least {lowest:g}"
         raise ValueError(f"{name} must be finite{bound}, got {value}")
     return float(value)

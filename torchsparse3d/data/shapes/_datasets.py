@@ -1,0 +1,209 @@
+"""Data sets for completion. A sample depends on the data set's arguments and its index alone."""
+
+import operator
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from ..._checks import as_int, check_choice
+from ..files import read_mesh, read_points
+from ._families import FAMILIES
+from ._solids import turned
+from ._surface import bounding_sphere, corners_of, sample_surface, scan_surface
+
+_MESH_SUFFIXES = (".ply", ".obj", ".off", ".stl", ".glb", ".gltf")
+_CLOUD_SUFFIXES = (".pcd", ".ply", ".npy", ".npz", ".xyz", ".pts", ".txt", ".las", ".laz")
+_HELD_OUT_EVERY = 4
+
+
+class Shape(NamedTuple):
+    partial: Tensor  # float32 [partial_size, 3]; a scan with fewer points repeats some
+    complete: Tensor  # float32 [complete_size, 3]; both are in random order
+    name: str
+
+
+class _Shapes(Dataset[Shape]):
+    def __init__(self, count: int, partial_size: int, complete_size: int, seed: int) -> None:
+        self._count = count
+        self.partial_size = as_int("partial_size", partial_size)
+        self.complete_size = as_int("complete_size", complete_size)
+        self.seed = as_int("seed", seed, 0, 2**63)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Shape:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"index must be below {len(self)}, got {index}")
+        index = operator.index(index) % len(self)
+        random = np.random.default_rng([self.seed, index])
+        partial, complete, name = self._make(index, random)
+        return Shape(
+            _resized(partial, self.partial_size, random),
+            _resized(complete, self.complete_size, random),
+            name,
+        )
+
+    def _make(self, index: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, str]:
+        raise NotImplementedError
+
+    def _scanned(
+        self, corners: np.ndarray, random: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Turns the mesh about y, gives its bounding box a diagonal of 1, and scans it once."""
+        corners = turned(corners, 1, random.uniform(0, 2 * np.pi))
+        center, radius = bounding_sphere(corners)
+        corners = (corners - center) / (2 * radius)
+        # A shape covers about a quarter of the image.
+        resolution = max(32, round(2 * self.partial_size**0.5))
+        for _ in range(20):
+            height, azimuth = random.uniform(-0.5, 0.85), random.uniform(0, 2 * np.pi)
+            level = np.sqrt(1 - height**2)
+            camera = np.array([level * np.cos(azimuth), height, level * np.sin(azimuth)])
+            partial = scan_surface(corners, camera * random.uniform(1.2, 3), resolution)
+            if len(partial) >= 16:
+                return partial, sample_surface(corners, self.complete_size, random)
+            resolution = min(2 * resolution, 2048)
+        raise ValueError("the mesh is too thin to be seen by a depth camera")
+
+
+class ProceduralShapes(_Shapes):
+    """Simulated furniture, vehicles, vessels, animals and tools, each seen by one depth camera.
+
+    Shapes are centred, with a bounding-box diagonal of 1. Most stand upright along y, and one in
+    five lies on its side. Different seeds give different shapes.
+    """
+
+    def __init__(
+        self, count: int, *, partial_size: int = 2048, complete_size: int = 16384, seed: int = 0
+    ) -> None:
+        super().__init__(as_int("count", count, 0), partial_size, complete_size, seed)
+
+    def _make(self, index: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, str]:
+        family = FAMILIES[index % len(FAMILIES)]
+        corners = np.concatenate(family(random))
+        if random.random() < 0.2:
+            corners = turned(
+                corners, 2 * int(random.integers(2)), random.choice([-1, 1]) * np.pi / 2
+            )
+        return *self._scanned(corners, random), f"{family.__name__}-{index}"
+
+
+class MeshShapes(_Shapes):
+    """The meshes in a folder and below it, placed and scanned as `ProceduralShapes` are.
+
+    Args:
+        split: "val" is every fourth file in name order, "train" the others, and "all" both.
+        views: scans of each mesh.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        split: str = "all",
+        *,
+        views: int = 8,
+        partial_size: int = 2048,
+        complete_size: int = 16384,
+        seed: int = 0,
+    ) -> None:
+        check_choice("split", split, ("train", "val", "all"))
+        self.folder = Path(folder)
+        paths = [path for path in _files(self.folder, _MESH_SUFFIXES) if _may_have_faces(path)]
+        if not paths:
+            raise ValueError(f"{folder} holds no meshes ({', '.join(_MESH_SUFFIXES)})")
+        if split == "train" and len(paths) == 1:
+            raise ValueError(f"{folder} holds only one mesh, which is held out; training needs two")
+        self.paths = [
+            path
+            for number, path in enumerate(paths)
+            if split == "all" or (number % _HELD_OUT_EVERY == 0) == (split == "val")
+        ]
+        count = len(self.paths) * as_int("views", views)
+        super().__init__(count, partial_size, complete_size, seed)
+
+    def _make(self, index: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, str]:
+        path = self.paths[index % len(self.paths)]
+        mesh = read_mesh(path)
+        try:
+            return *self._scanned(corners_of(mesh), random), _name(path, self.folder)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+
+class PairedShapes(_Shapes):
+    """Scans stored with their complete shapes, in the files' own frame; one sample for each scan.
+
+    `folder/complete/<name>.<suffix>` belongs to `folder/partial/<name>.<suffix>`, or to every file
+    in `folder/partial/<name>/`. Names may have folders of their own, so `PCN/train`, `PCN/val` and
+    `PCN/test` have this layout. Non-finite points are left out.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        partial_size: int = 2048,
+        complete_size: int = 16384,
+        seed: int = 0,
+    ) -> None:
+        self.folder = Path(folder)
+        scans, shapes = self.folder / "partial", self.folder / "complete"
+        by_name = {_name(path, shapes): path for path in _files(shapes, _CLOUD_SUFFIXES)}
+        self.paths: list[tuple[Path, Path]] = []
+        for path in _files(scans, _CLOUD_SUFFIXES):
+            name = _name(path, scans)
+            complete = by_name.get(name) or by_name.get(name.rpartition("/")[0])
+            if complete is None:
+                raise ValueError(f"{path} has no complete shape in {shapes}")
+            self.paths.append((path, complete))
+        if not self.paths:
+            raise ValueError(f"{scans} holds no point clouds ({', '.join(_CLOUD_SUFFIXES)})")
+        super().__init__(len(self.paths), partial_size, complete_size, seed)
+
+    def _make(self, index: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, str]:
+        partial, complete = self.paths[index]
+        name = _name(partial, self.folder / "partial")
+        return _finite_points(partial), _finite_points(complete), name
+
+
+def _resized(points: np.ndarray, size: int, random: np.random.Generator) -> Tensor:
+    rows = np.resize(random.permutation(len(points)), size)
+    return torch.from_numpy(points.astype(np.float32).take(rows, axis=0))
+
+
+def _files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{folder} is not a folder")
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in suffixes and not path.name.startswith(".") and path.is_file()
+    )
+
+
+def _name(path: Path, folder: Path) -> str:
+    return path.relative_to(folder).with_suffix("").as_posix()
+
+
+def _may_have_faces(path: Path) -> bool:
+    """False for a PLY whose header shows it to be a point cloud."""
+    if path.suffix.lower() != ".ply":
+        return True
+    with path.open("rb") as file:
+        header, ended, _ = file.read(1 << 14).partition(b"end_header")
+    return not ended or re.search(rb"element\s+(face|tristrips)\s+0*[1-9]", header) is not None
+
+
+def _finite_points(path: Path) -> np.ndarray:
+    points = read_points(path).xyz.numpy()
+    points = points[np.isfinite(points).all(1)]
+    if not len(points):
+        raise ValueError(f"{path} holds no finite point")
+    return points
