@@ -84,13 +84,14 @@ def test_bad_arguments():
         tiny_network("cpu")(torch.zeros(2, 9, 3), torch.tensor([9, 0]))
 
 
+@pytest.mark.no_sanitizer
 def test_the_example_learns_and_completes_a_file(device, tmp_path, capsys):
     pytest.importorskip("matplotlib")
     options = ["--out", tmp_path, "--device", device]
-    call_main("complete", *TINY, *options, "--steps", 60, "--val-shapes", 12)
-    output = capsys.readouterr().out
-    before, after = map(float, re.findall(r"(?:input|prediction) +[\d.]+ +([\d.]+)", output))
-    assert after < 0.7 * before
+    for steps in (1, 40):
+        call_main("complete", *TINY, *options, "--steps", steps, "--lr", 0.03)
+    untrained, trained = map(float, re.findall(r"prediction +([\d.]+)", capsys.readouterr().out))
+    assert trained < 0.5 * untrained
     assert (tmp_path / "prediction.png").stat().st_size > 10_000
 
     def completed(points, *more):
@@ -108,6 +109,7 @@ def test_the_example_learns_and_completes_a_file(device, tmp_path, capsys):
     assert F.chamfer_distance(turned[:, [1, 2, 0]], plain, kind="l1") < 0.005
 
 
+@pytest.mark.no_sanitizer
 def test_the_example_trains_on_pcn_and_on_meshes(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("complete.draw", lambda *args: None)
     pcn, meshes = tmp_path / "pcn", tmp_path / "meshes"
