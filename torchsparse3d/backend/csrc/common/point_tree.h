@@ -3,6 +3,8 @@
 // width of a vector or a warp. A poor order only costs time, and at worst that of brute force.
 #pragma once
 
+#include <cstring>
+
 #include "common/point_cloud.h"
 
 #ifdef __CUDA_ARCH__
@@ -22,6 +24,26 @@ struct alignas(64) Tile {
   T axis[3][W];
   int32_t index[W];
 };
+
+template <typename T>
+using BitsOf = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+
+template <typename To, typename From>
+TS3D_HD To bit_cast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// On the CPU by its bits: GCC turns a comparison with 0 into a branch, and then does not vectorise.
+template <typename T>
+TS3D_HD T positive_part(T value) {
+#ifdef __CUDA_ARCH__
+  return fmax(value, T(0));
+#else
+  return bit_cast<T>(larger<BitsOf<T>>(bit_cast<BitsOf<T>>(value), 0));
+#endif
+}
 
 template <typename T>
 struct Box {
@@ -48,11 +70,18 @@ struct Box {
   // Rounding is monotonic, so no two points of the boxes get a smaller squared_norm than this.
   TS3D_HD T squared_gap(const Box& other) const {
     const auto gap = [&](int a) {
-      return larger(larger(lo[a] - other.hi[a], other.lo[a] - hi[a]), T(0));
+      return positive_part(larger(lo[a] - other.hi[a], other.lo[a] - hi[a]));
     };
     return squared_norm(gap(0), gap(1), gap(2));
   }
 };
+
+// Whether a tile's point may be within `reach` of a point in the box. Where a tight clump looks at
+// a distant surface, most tiles' boxes are within reach although none of their points is.
+template <typename T>
+TS3D_HD bool is_within(T x, T y, T z, const Box<T>& box, T reach) {
+  return Box<T>::of_point(x, y, z, 0).squared_gap(box) <= reach;
+}
 
 template <typename T, int W>
 struct alignas(64) Node {
@@ -158,9 +187,11 @@ struct Curve {
   }
 
  private:
-  // In this order a NaN becomes 0.
+  // Clamped as bits, which vectorises, and takes a NaN to one end or the other.
   TS3D_HD uint32_t cell(T position, int a) const {
-    return int32_t(smaller(larger(T(0), (position - origin[a]) * scale), T((1 << kBits) - 1)));
+    const auto last = bit_cast<BitsOf<T>>(T((1 << kBits) - 1));
+    const auto bits = bit_cast<BitsOf<T>>((position - origin[a]) * scale);
+    return int32_t(bit_cast<T>(smaller(larger<BitsOf<T>>(bits, 0), last)));
   }
 };
 

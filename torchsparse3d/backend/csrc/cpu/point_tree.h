@@ -115,14 +115,10 @@ struct alignas(64) Limits {
 
   // As integers, whose maximum vectorises.
   T reach() const {
-    using Bits = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
-    Bits bits[kWidth], highest = std::numeric_limits<Bits>::min();
-    std::memcpy(bits, distance, sizeof(bits));
+    BitsOf<T> highest = std::numeric_limits<BitsOf<T>>::min();
     TS3D_LANES
-    for (int i = 0; i < kWidth; ++i) highest = larger(highest, bits[i]);
-    T value;
-    std::memcpy(&value, &highest, sizeof(value));
-    return value;
+    for (int i = 0; i < kWidth; ++i) highest = larger(highest, bit_cast<BitsOf<T>>(distance[i]));
+    return bit_cast<T>(highest);
   }
 
   bool wants(const Tile<T, kWidth>& queries, const Box<T>& box) const {
@@ -137,16 +133,28 @@ struct alignas(64) Limits {
   }
 };
 
+template <typename T>
+bool has_point_within(const Tile<T, kWidth>& tile, const Box<T>& box, T reach) {
+  int within = 0;
+  TS3D_LANES
+  for (int i = 0; i < kWidth; ++i) {
+    within |= is_within(tile.axis[0][i], tile.axis[1][i], tile.axis[2][i], box, reach);
+  }
+  return within;
+}
+
 // The children of a node that are still to be visited.
 template <typename T>
 struct alignas(64) Frontier {
   static constexpr int32_t kDone = std::numeric_limits<int32_t>::max();
   T gap[kWidth];
   int32_t rank[kWidth];  // the distance from the queries' centre, above the child's slot
+  int misses;            // tiles that were within reach, with no point that was
 
   void open(const Node<T, kWidth>& node, const Box<T>& all_queries) {
     const Box<T> center = all_queries.center();
     float from_center[kWidth];
+    misses = 0;
     TS3D_LANES
     for (int i = 0; i < kWidth; ++i) {
       gap[i] = node.box(i).squared_gap(all_queries);
@@ -156,6 +164,15 @@ struct alignas(64) Frontier {
     TS3D_LANES
     for (int i = 0; i < kWidth; ++i) {
       rank[i] = (rank[i] & 0x7f7ffff0) | i | (node.first[i] == kNoPoint ? kDone : 0);
+    }
+  }
+
+  // Misses come in crowds, and testing all the tiles at once is cheaper than taking each in turn.
+  void note_miss(const Tile<T, kWidth>* tiles, int count, const Box<T>& all_queries, T reach) {
+    if (++misses != 2) return;
+    TS3D_LANES
+    for (int i = 0; i < count; ++i) {
+      rank[i] |= has_point_within(tiles[i], all_queries, reach) ? 0 : kDone;
     }
   }
 
@@ -186,8 +203,13 @@ void walk(const Trees<T, kWidth>& trees, int64_t cloud, const Tile<T, kWidth>& q
     if (slot < 0) {
       ++level;
       position /= kWidth;
+      continue;
+    }
+    const int child = position * kWidth + slot;
+    if (level == 0 && !has_point_within(trees.tile(cloud, child), all_queries, reach)) {
+      const int first = child - slot, count = smaller(kWidth, trees.tile_count - first);
+      frontiers[0].note_miss(&trees.tile(cloud, first), count, all_queries, reach);
     } else if (limits.wants(queries, trees.node(cloud, level, position).box(slot))) {
-      const int child = position * kWidth + slot;
       if (level > 0) {
         --level;
         position = child;

@@ -8,6 +8,8 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kLocalNeighbors = 32;
+// So few of a tile's points are quicker taken one by one than all 32 unrolled.
+constexpr int kFewPoints = 10;
 
 // Distances are not negative, so their bits order them, with NaN last. Hopper does this in one
 // step.
@@ -31,7 +33,16 @@ struct Nearest {
   int32_t index;
 
   // Indices are read only if some lane gains by the tile.
-  __device__ __forceinline__ void scan(const Tile<T, kWidth>& tile, const T* query) {
+  __device__ __forceinline__ void scan(const Tile<T, kWidth>& tile, unsigned within,
+                                       const T* query) {
+    if (__popc(within) <= kFewPoints) {
+      for (; within; within &= within - 1) {
+        const int i = __ffs(within) - 1;
+        const Nearest candidate{distance_to(tile, i, query), tile.index[i]};
+        if (is_closer(candidate.distance, candidate.index, distance, index)) *this = candidate;
+      }
+      return;
+    }
     T distances[kWidth], lowest = kInfinity<T>;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) distances[i] = distance_to(tile, i, query);
@@ -55,7 +66,7 @@ struct KNearest {
   NeighborHeap<T> heap;
 
   // Candidates are listed first, so that the lanes update their heaps side by side.
-  __device__ __forceinline__ void scan(const Tile<T, kWidth>& tile, const T* query) {
+  __device__ __forceinline__ void scan(const Tile<T, kWidth>& tile, unsigned, const T* query) {
     unsigned candidates = 0;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) candidates |= (distance_to(tile, i, query) <= distance) << i;

@@ -98,13 +98,15 @@ __device__ __forceinline__ void walk(const Trees<T, kWidth>& trees, int64_t clou
       const Tile<T, kWidth>& tile = tiles[position * kWidth + slot];
       const T x = tile.axis[0][lane], y = tile.axis[1][lane], z = tile.axis[2][lane];
       const int32_t index = tile.index[lane];
+      const unsigned within = __ballot_sync(kFullWarp, is_within(x, y, z, all_queries, reach));
+      if (!within) continue;
       __syncwarp();
       staged.axis[0][lane] = x;
       staged.axis[1][lane] = y;
       staged.axis[2][lane] = z;
       staged.index[lane] = index;
       __syncwarp();
-      found.scan(staged, query.lo);
+      found.scan(staged, within, query.lo);
       reach = warp_reach(found.distance);
     }
     if (child >= 0) {
