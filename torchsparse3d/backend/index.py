@@ -75,8 +75,25 @@ def neighbors(
     queries: Tensor, count: Tensor | None, window: tuple[int, ...], toward_fine: bool, index: Index
 ) -> Tensor:
     """int32 [taps, queries]: the indexed row that each tap links a query to, or -1."""
-    table = queries.new_empty(window[0] * window[1] * window[2], queries.shape[0])
-    kernels(queries).neighbors(queries, count, window, toward_fine, *index, table)
+    return neighbor_table(queries, count, window, toward_fine, *index)
+
+
+def _empty_neighbors(queries: Tensor, count: Any, window: Sequence[int], *_: Any) -> Tensor:
+    return queries.new_empty(window[0] * window[1] * window[2], queries.shape[0])
+
+
+@operator(fake=_empty_neighbors)
+def neighbor_table(
+    queries: Tensor,
+    count: Tensor | None,
+    window: Sequence[int],
+    toward_fine: bool,
+    words: Tensor,
+    permuted_rows: int,
+) -> Tensor:
+    table = _empty_neighbors(queries, count, window)
+    lookup = (tuple(window), toward_fine, words, permuted_rows)
+    kernels(queries).neighbors(queries.contiguous(), count, *lookup, table)
     return table
 
 
@@ -97,7 +114,7 @@ def conv_table(
 def _empty_table(queries: Tensor, window: Sequence[int], *_: Any) -> Tensor:
     if queries.is_cuda:
         return queries.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)
-    return queries.new_empty(window[0] * window[1] * window[2], queries.shape[0])
+    return _empty_neighbors(queries, None, window)
 
 
 @operator(fake=_empty_table)

@@ -153,7 +153,9 @@ class CoordinateSet:
             out = self
         else:
             out = self._finer(window)
-        return out, KernelMap(self.sites, out.sites, window, transposed, out)
+        # A capture counts its sets without gradients, and must derive the same ones with them.
+        levels = (self, out) if self.sites.budget is None else None
+        return out, KernelMap(self.sites, out.sites, window, transposed, levels)
 
     def _scaled_stride(self, window: Window, transposed: bool) -> Stride:
         if not transposed:

@@ -24,7 +24,7 @@ class KernelMap(NamedTuple):
     outputs: Sites
     window: Window
     transposed: bool  # the outputs are the fine side
-    level: object = None  # the outputs' set: an autograd graph keeps it, and its maps, cached
+    levels: object = None  # both sides' sets: an autograd graph keeps them, and their maps, cached
 
     def reversed(self) -> "KernelMap":
         return KernelMap(self.outputs, self.inputs, self.window, not self.transposed)

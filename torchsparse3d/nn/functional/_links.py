@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._eager import is_compiling
 from ...backend import accumulator_dtype
 from ...backend.segment import segment_argmax, segment_sum
 from ._amp import amp_function, wants_grad
@@ -61,17 +62,20 @@ class Links:
 
     def by_column(self) -> tuple[Tensor, Tensor]:
         """The flat link numbers sorted by column, and where each column's run starts."""
-        if self._by_column is None:
-            ordered, entries = self.members.flatten().sort(stable=True)
-            bounds = torch.arange(self.columns + 1, device=ordered.device)
-            self._by_column = entries, torch.searchsorted(ordered, bounds)
-        return self._by_column
+        if self._by_column is not None:
+            return self._by_column
+        ordered, entries = self.members.flatten().sort(stable=True)
+        bounds = torch.arange(self.columns + 1, device=ordered.device)
+        lists = entries, torch.searchsorted(ordered, bounds)
+        if not is_compiling():  # a traced backward pass may have no side effect
+            self._by_column = lists
+        return lists
 
     def averaging(self) -> "Links":
         """The same links, each divided by the number that its column has."""
-        offsets = self.by_column()[1]
+        _, offsets = lists = self.by_column()
         links = Links(self.members, self.columns, self.weights, offsets[1:] - offsets[:-1])
-        links._by_column = self._by_column
+        links._by_column = lists
         return links
 
     def _rows_of(self, entries: Tensor) -> Tensor:

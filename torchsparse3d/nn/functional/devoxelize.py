@@ -44,7 +44,9 @@ def devoxelize(
         return _nearest_links(voxels, points, batch, grid).gather(x.feats)
     wide = points.detach().to(voxels.sites.coords.device).double()
     size, low = constant(_level_size(grid, voxels) + grid.low, wide).view(2, 3)
-    return trilinear_links(voxels, (wide - low) / size, batch, voxels.batch_size).gather(x.feats)
+    position = (wide - low) / size - 0.5
+    corner = Grid((1.0, 1.0, 1.0)).cells(position, batch, max(voxels.batch_size, 1), drop_far=True)
+    return trilinear_links(voxels, position, corner).gather(x.feats)
 
 
 def voxel_centers(
@@ -68,7 +70,6 @@ def voxel_centers(
     return ((cells + 0.5) * size + low).to(dtype).to(x.device)
 
 
-@never_compiled
 def lookup(x: SparseTensor, coords: Tensor) -> Tensor:
     """int64 `[Q]`: the row of x that holds each of `coords` `[Q, 4]`, or -1."""
     voxels = voxels_of(x)
@@ -92,12 +93,9 @@ def _nearest_links(
     return Links(voxels.rows_of(cells)[:, None], voxels.rows)
 
 
-def trilinear_links(
-    voxels: CoordinateSet, position: Tensor, batch: Tensor | None, samples: int
-) -> Links:
-    """`position` is float64 `[P, 3]`, in voxels of this level and where its geometry is kept."""
-    position = position - 0.5
-    corner = Grid((1.0, 1.0, 1.0)).cells(position, batch, max(samples, 1), drop_far=True)
+def trilinear_links(voxels: CoordinateSet, position: Tensor, corner: Tensor) -> Links:
+    """`position` is float64 `[P, 3]`, with voxel centres at whole numbers; `corner` is its floor,
+    as int32 (batch, x, y, z). Both are where the geometry is kept."""
     rows = voxels.sites.find(corner, _CORNERS).t().long().contiguous()
     weights = corner_weights(position)
     used = (rows >= 0) & (weights > 0)

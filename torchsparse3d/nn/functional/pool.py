@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._checks import Size3, check_fits_in_memory, check_tensor
-from ..._eager import never_compiled
+from ..._eager import whole_or_eager
 from ...geometry import CoordinateSet, Window
 from ...tensor import SparseTensor, on_voxels, voxels_of
 from ._links import Links
@@ -54,7 +54,7 @@ def global_max_pool(x: SparseTensor) -> Tensor:
     return sample_links(_floating_voxels(x), x.feats.shape[1]).scatter_max(x.feats)
 
 
-@never_compiled
+@whole_or_eager
 def sample_links(voxels: CoordinateSet, channels: int) -> Links:
     """Links each row to its sample."""
     voxels.sites.index()
@@ -71,7 +71,7 @@ def _floating_voxels(x: SparseTensor) -> CoordinateSet:
     return voxels
 
 
-@never_compiled
+@whole_or_eager
 def _windows(
     x: SparseTensor,
     kernel_size: Size3,

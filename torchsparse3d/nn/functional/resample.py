@@ -5,14 +5,15 @@ from torch import Tensor
 
 from ..._checks import (
     Size3,
+    Triple,
     as_triple,
     check_choice,
     check_fits_in_memory,
     check_same_device,
     check_tensor,
 )
-from ..._eager import never_compiled
-from ...geometry import Sites, Window
+from ..._eager import never_compiled, whole_or_eager
+from ...geometry import CoordinateSet, Sites, Window
 from ...tensor import SparseTensor, on_voxels, voxels_of
 from ._grid import constant
 from ._links import Links
@@ -34,7 +35,6 @@ def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
     return on_voxels(x.feats.index_select(0, rows.to(x.device)), kept)
 
 
-@never_compiled
 def upsample(
     x: SparseTensor,
     scale_factor: Size3 = 2,
@@ -52,15 +52,23 @@ def upsample(
     check_tensor("x.feats", x.feats, ("N", "C"))
     check_choice("mode", mode, ("nearest", "trilinear"))
     scale = as_triple("scale_factor", scale_factor)
+    out, links = _upsampling_links(voxels, scale, mode, generative, target)
+    return on_voxels(links.gather(x.feats), out)
+
+
+@whole_or_eager
+def _upsampling_links(
+    voxels: CoordinateSet, scale: Triple, mode: str, generative: bool, target: SparseTensor | None
+) -> tuple[CoordinateSet, Links]:
     settings = ConvSettings.checked(Window.checked(scale, scale, 0, 1), 1, True, generative, 0)
     out, kernel_map = settings.route(voxels, target)
     if mode == "nearest":
-        links = Links(kernel_map.neighbors().amax(1, keepdim=True).to(x.device), voxels.rows)
-    else:
-        coords = out.checked_coords().to(voxels.sites.coords.device)
-        position = (coords[:, 1:].double() + 0.5) / constant(scale, coords)
-        links = trilinear_links(voxels, position, coords[:, 0], out.batch_size)
-    return on_voxels(links.gather(x.feats), out)
+        holders = kernel_map.neighbors().amax(1, keepdim=True)
+        return out, Links(holders.to(voxels.device), voxels.rows)
+    coords = out.checked_coords().to(voxels.sites.coords.device)
+    position = (coords[:, 1:].double() + 0.5) / constant(scale, coords) - 0.5
+    corner = torch.cat([coords[:, :1], position.floor().long()], 1).int()
+    return out, trilinear_links(voxels, position, corner)
 
 
 def to_bev(x: SparseTensor, mode: str = "stack") -> Tensor:

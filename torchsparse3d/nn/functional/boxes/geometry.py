@@ -69,7 +69,8 @@ def decode_boxes(residuals: Tensor, anchors: Tensor) -> Tensor:
 def _placed(fractions: Tensor, boxes: Tensor) -> Tensor:
     """World positions `[..., K, 3]` of `[K, 3]` fractions of each box's size, from its centre."""
     boxes = boxes[..., None, :]
-    u, v, w = (fractions * boxes[..., 3:6]).unbind(-1)
+    offsets = fractions * boxes[..., 3:6]
+    u, v, w = (offsets[..., axis] for axis in range(3))  # the lazy device has no unbind
     cos, sin = boxes[..., 6].cos(), boxes[..., 6].sin()
     return torch.stack([u * cos - v * sin, u * sin + v * cos, w], -1) + boxes[..., :3]
 

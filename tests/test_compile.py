@@ -1,0 +1,111 @@
+"""`torch.compile` gives eager mode's results, and does not compile again for each size."""
+
+import copy
+
+import pytest
+import torch
+from helpers import SmallUNet, assert_all_near, output_and_gradients, random_tensor
+from op_cases import FUNCTIONS, METHODS, Sizes, assert_agree, backward, flattened, run
+from torch import nn
+
+import torchsparse3d as ts3
+import torchsparse3d.nn as spnn
+
+pytestmark = [pytest.mark.no_sanitizer, pytest.mark.usefixtures("exact_float32")]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    # Past its limit the compiler would fall back to eager mode, and every test would pass.
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        yield
+    torch.compiler.reset()
+
+
+def scan(rows, device):
+    return random_tensor(rows, 2, device, shape=(12, 12, 12))
+
+
+def assert_trains_like_eager(model, compiled, eager, x):
+    expected = output_and_gradients(eager, ts3.SparseTensor(x.feats, x.coords))
+    assert_all_near(output_and_gradients(model, x, compiled), expected, 2e-4)
+    assert_all_near(model.buffers(), eager.buffers(), 1e-5)
+
+
+def test_new_voxel_counts_do_not_recompile(device):
+    model = SmallUNet().to(device)
+    eager, compiled = copy.deepcopy(model), torch.compile(model, backend="aot_eager")
+    for rows in (10, 1000):
+        assert_trains_like_eager(model, compiled, eager, scan(rows, device))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for rows in (300, 77, 2000):
+            assert_trains_like_eager(model, compiled, eager, scan(rows, device))
+
+
+def test_a_whole_network_stays_under_the_recompile_limit(device):
+    model = ts3.models.MinkUNet(2, 3, 0.125).to(device).eval()
+    compiled = torch.compile(model, backend="eager")
+    for rows, stance in [(10, "default"), (1000, "default"), (300, "fail_on_recompile")]:
+        x = scan(rows, device)
+        with torch.compiler.set_stance(stance):
+            assert_all_near([compiled(x)], [model(x)], 1e-5)
+
+
+class DownAndUp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down = spnn.Sequential(spnn.Conv3d(2, 4, 3, 2), spnn.BatchNorm(4), spnn.SiLU())
+        self.up = spnn.Conv3d(4, 2, 2, 2, transposed=True, bias=True)
+
+    def forward(self, x):
+        return self.up(self.down(x)) + x
+
+
+def check_one_graph(model, device, sizes, **options):
+    eager, warmer = copy.deepcopy(model), copy.deepcopy(model)
+    compiled = torch.compile(model, fullgraph=True, **options)
+    for step, rows in enumerate(sizes):
+        x = scan(rows, device)
+        x.feats.requires_grad_()
+        keeps_the_maps = warmer(x)
+        with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
+            assert_trains_like_eager(model, compiled, eager, x)
+        del keeps_the_maps
+
+
+def test_one_graph_once_the_maps_are_built(device):
+    check_one_graph(DownAndUp().to(device), device, (100, 300, 1500), backend="aot_eager")
+
+
+@pytest.mark.gpu
+def test_one_graph_with_inductor():
+    check_one_graph(SmallUNet().cuda(), "cuda", (100, 300, 1500))
+
+
+# These make new voxels or need a count on the host, so they run eagerly between two graphs.
+BREAK_THE_GRAPH = (
+    "add",
+    "devoxelize",
+    "pad_points",
+    "prune",
+    "roi_align3d-sparse",
+    "roi_pool3d-sparse",
+    "roiaware_pool3d-mean",
+    "unbind",
+    "voxel_query",
+    "voxelize",
+)
+
+
+@pytest.mark.gpu  # only because tracing them all takes a minute
+@pytest.mark.parametrize("case", FUNCTIONS + METHODS, ids=lambda case: case.name)
+def test_every_op(case):
+    arguments = case.arguments(Sizes(), "cuda", torch.float32)
+    keeps_the_maps = case.call(arguments)
+    expected = run(case, arguments)
+    whole = not case.name.startswith(BREAK_THE_GRAPH)
+    compiled = torch.compile(lambda given: case.call(given), backend="aot_eager", fullgraph=whole)
+    outputs = flattened(compiled(arguments))
+    assert_agree(outputs + backward(case, arguments, outputs), expected, 1e-5)
+    del keeps_the_maps

@@ -1,0 +1,106 @@
+"""Two gloo ranks against one process. On the GPU the ranks share a card."""
+
+import copy
+import datetime
+
+import pytest
+import torch
+from helpers import SmallUNet, assert_all_near, on_x_axis, output_and_gradients, random_tensor
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+import torchsparse3d as ts3
+import torchsparse3d.nn as spnn
+
+pytestmark = pytest.mark.no_sanitizer
+ROWS_BY_STEP = [(150, 90), (120, 0), (0, 1), (0, 0), (60, 200)]
+
+
+def on_two_ranks(checks, device, folder):
+    torch.multiprocessing.spawn(run_rank, (checks, device, folder / "rendezvous"), nprocs=2)
+
+
+def run_rank(rank, checks, device, store):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    timeout = datetime.timedelta(seconds=90)
+    distributed.init_process_group("gloo", store.as_uri(), timeout, world_size=2, rank=rank)
+    for check in checks:
+        check(rank, device)
+    distributed.destroy_process_group()
+
+
+def batches(device):
+    """Both ranks' inputs for each step. Every rank draws the same."""
+    for counts in ROWS_BY_STEP:
+        yield [random_tensor(rows, 2, device, torch.float64, batch_size=2) for rows in counts]
+
+
+def check_gradients_are_averaged(rank, device):
+    for options in ({}, {"gradient_as_bucket_view": True}, {"static_graph": True}):
+        alone = SmallUNet().to(device).double()
+        model = DistributedDataParallel(copy.deepcopy(alone), **options)
+        for inputs in batches(device):
+            first, second = (output_and_gradients(alone, x)[1:] for x in inputs)
+            expected = [(a + b) / 2 for a, b in zip(first, second)]
+            assert_all_near(output_and_gradients(model, inputs[rank])[1:], expected, 1e-10)
+
+
+class EitherHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(spnn.Conv3d(2, 3) for _ in range(3))
+
+    def forward(self, x, head):
+        return {"scores": self.heads[head](x)}
+
+
+def check_unused_parameters_are_found(rank, device):
+    alone = EitherHead().to(device).double()
+    model = DistributedDataParallel(copy.deepcopy(alone), find_unused_parameters=True)
+    for inputs in batches(device):
+        alone.zero_grad()
+        model.zero_grad()
+        for head, x in enumerate(inputs):
+            (alone(x, head)["scores"].feats.sum() / 2).backward()
+        model(inputs[rank], rank)["scores"].feats.sum().backward()
+        *grads, unused = (parameter.grad for parameter in model.parameters())
+        assert_all_near(grads, [head.weight.grad for head in alone.heads[:2]], 1e-10)
+        assert unused is None
+
+
+def check_ddp_moves_the_input(rank, device):
+    model = DistributedDataParallel(SmallUNet().to(device), device_ids=[0])
+    x = random_tensor(100, 2)
+    assert torch.equal(model(x).feats, model.module(x.to(device)).feats)
+
+
+def check_statistics_are_shared(rank, device):
+    norm = nn.SyncBatchNorm.convert_sync_batchnorm(spnn.BatchNorm(1)).to(device)
+    out = norm(on_x_axis(range(rank + 1), [[0], [2, 4]][rank], device)).feats
+    assert out.flatten().tolist() == pytest.approx([[-1.2247], [0, 1.2247]][rank], abs=1e-4)
+
+
+def check_synced_ranks_equal_one_batch(rank, device):
+    alone = SmallUNet().to(device).double()
+    model = DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(alone)))
+    for inputs in batches(device):
+        out, *grads = output_and_gradients(model, inputs[rank])
+        assert all(result.isfinite().all() for result in (out, *grads))
+        rows = [len(x.feats) for x in inputs]
+        whole, *summed = output_and_gradients(alone, ts3.sparse_collate(inputs))
+        if sum(rows) > 1:
+            expected = [whole.split(rows)[rank], *(grad / 2 for grad in summed)]
+            assert_all_near([out, *grads], expected, 1e-6)
+        assert all(buffer.isfinite().all() for buffer in model.buffers())
+
+
+def test_ddp(device, tmp_path):
+    checks = [check_gradients_are_averaged, check_unused_parameters_are_found]
+    on_two_ranks(checks + [check_ddp_moves_the_input] * (device == "cuda"), device, tmp_path)
+
+
+@pytest.mark.gpu
+def test_sync_batch_norm(tmp_path):
+    checks = [check_statistics_are_shared, check_synced_ranks_equal_one_batch]
+    on_two_ranks(checks, "cuda", tmp_path)
