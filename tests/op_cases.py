@@ -79,8 +79,12 @@ class Case:
     function: Callable | None = None  # by default the op of that name in F
     error: float = 1  # how many roundings a result takes
 
+    @property
+    def op(self):
+        return self.name.split("-")[0]
+
     def call(self, arguments):
-        return (self.function or getattr(F, self.name.split("-")[0]))(**arguments)
+        return (self.function or getattr(F, self.op))(**arguments)
 
     def __call__(self, arguments):
         return flattened(self.call(arguments))

@@ -9,6 +9,7 @@ from helpers import FLOATS, TOLERANCE, short_name
 from op_cases import (
     CASES,
     FUNCTIONS,
+    METHODS,
     Sizes,
     assert_agree,
     assert_identical,
@@ -17,6 +18,7 @@ from op_cases import (
     run,
     tensors_in,
 )
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchsparse3d as ts3
@@ -33,7 +35,7 @@ pytestmark = pytest.mark.usefixtures("exact_float32")
 
 def test_every_public_function_has_a_case():
     public = {name for name in F.__all__ if not inspect.isclass(getattr(F, name))}
-    assert public - {case.name.split("-")[0] for case in FUNCTIONS} == set()
+    assert public - {case.op for case in FUNCTIONS} == set()
 
 
 def reference(case, arguments):
@@ -168,6 +170,58 @@ def test_each_input_alone_can_want_a_gradient(case, device):
     for leaf, expected in zip(leaves, torch.autograd.grad(loss(leaves), leaves)):
         alone = [other if other is leaf else other.detach() for other in leaves]
         assert_agree(torch.autograd.grad(loss(alone), leaf), [expected], 1e-10)
+
+
+@each(DIFFERENTIABLE)
+def test_forward_mode_is_right_or_refused(case, device):
+    arguments = case.arguments(Sizes(), device, grad=False)
+    function, leaves = as_function(case, arguments), case.leaves(arguments)
+    steps = [torch.randn_like(leaf) for leaf in leaves]
+    with forward_ad.dual_level(), torch.no_grad():
+        try:
+            out = function(*map(forward_ad.make_dual, leaves, steps))[0]
+        except NotImplementedError as error:
+            assert "forward" in str(error)
+            return
+        tangent = forward_ad.unpack_dual(out).tangent
+    moved = function(*(leaf + 1e-7 * step for leaf, step in zip(leaves, steps)))[0]
+    assert_agree([tangent], [(moved - function(*leaves)[0]) / 1e-7], 1e-4)
+
+
+@each(FUNCTIONS)
+@pytest.mark.filterwarnings("ignore")
+def test_a_jit_trace_is_right_or_refused(case, device):
+    first, second = (case.arguments(Sizes(), device, grad=False) for _ in range(2))
+    names = [name for name, value in first.items() if tensors_in(value)]
+
+    def function(*tensors):
+        tensors = iter(tensors)
+        return tuple(
+            case({**first, **{n: map_tensors(lambda _: next(tensors), first[n]) for n in names}})
+        )
+
+    first_inputs, inputs = (tensors_in([given[n] for n in names]) for given in (first, second))
+    try:
+        traced = torch.jit.trace(function, tuple(first_inputs), check_trace=False)
+    except RuntimeError as error:
+        assert "cannot record" in str(error)
+    else:
+        assert_agree(traced(*inputs), function(*inputs), 1e-10)
+
+
+@each(FUNCTIONS + METHODS)
+def test_the_default_device_and_dtype_do_not_matter(case, device):
+    arguments = case.arguments(Sizes(), device, torch.float32)
+    expected = run(case, arguments)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            outputs = case(arguments)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    results = outputs + backward(case, arguments, outputs)
+    assert [result.dtype for result in results] == [result.dtype for result in expected]
+    assert_agree(results, expected, 1e-6)
 
 
 @each(CASES)

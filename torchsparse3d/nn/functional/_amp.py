@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _DEVICE_TYPES = ("cpu", "cuda")
 
@@ -20,11 +21,19 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 
 
 def wants_grad(*tensors: Tensor | None) -> bool:
+    """Every differentiable op asks this, so it also refuses tangents, which a kernel would drop."""
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(tensors)
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
+
+
+def _refuse_tangents(tensors: tuple[Tensor | None, ...]) -> None:
+    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        raise NotImplementedError("torchsparse3d's ops have no forward-mode derivative")
 
 
 def amp_function(rule: Any, cast_inputs: torch.dtype | None = None) -> Callable[..., Any]:

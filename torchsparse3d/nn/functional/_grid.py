@@ -79,7 +79,8 @@ def constant(values: Sequence[float], like: Tensor) -> Tensor:
     """`like.new_tensor(values)`, which would wait for the GPU and could not be captured."""
     if like.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing():
         return torch.stack([like.new_full((), value) for value in values])
-    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=like.is_cuda)
+    on_host = torch.tensor(values, dtype=like.dtype, device="cpu")
+    return on_host.to(like.device, non_blocking=like.is_cuda)
 
 
 def corner_weights(position: Tensor) -> Tensor:
