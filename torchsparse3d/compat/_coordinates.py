@@ -1,0 +1,92 @@
+"""Coordinates that model code may edit or replace, over native sets that never change."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._rows import Frame, Rows, index_rows
+
+
+class Coordinates:
+    """A peer's coordinate tensor and its indexed form. Each is made from the other when needed.
+
+    Sparse tensors that were given the same tensor share one of these, and with it their maps.
+    """
+
+    __slots__ = ("__weakref__", "_rows", "_seen", "_tensor")
+
+    def __init__(self, tensor: Any, rows: Rows | None) -> None:
+        self._tensor = tensor
+        self._rows = rows
+        self._seen: Any = -1  # the tensor's version when it was indexed, or a copy of it
+
+    @staticmethod
+    def of(tensor: Any) -> "Coordinates":
+        known = _BY_TENSOR.get(id(tensor))
+        if known is None:
+            known = _BY_TENSOR[id(tensor)] = Coordinates(tensor, None)
+        return known
+
+    def tensor(self) -> Any:
+        if self._tensor is None and self._rows is not None:
+            self._tensor = self._rows.shown()
+            self._remember()
+            _BY_TENSOR[id(self._tensor)] = self
+        return self._tensor
+
+    def current(self) -> Rows | None:
+        """The indexed form, unless there is none yet or the tensor has been edited since."""
+        tensor, seen = self._tensor, self._seen
+        if tensor is not None and self._rows is not None:
+            unedited = tensor._version == seen if type(seen) is int else torch.equal(tensor, seen)
+            if not unedited:
+                self._rows = None
+        return self._rows
+
+    def rows(self, frame: Frame) -> Rows:
+        rows = self.current()
+        if rows is None or rows.frame != frame:
+            rows = self._rows = index_rows(self.tensor(), frame)
+            self._remember()
+        return rows
+
+    def _remember(self) -> None:
+        # Inference tensors have no version, and NumPy edits a CPU tensor without changing it.
+        tensor = self._tensor
+        by_value = tensor.is_cpu or tensor.is_inference()
+        self._seen = tensor.clone() if by_value else tensor._version
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self.tensor(),)
+
+
+# An entry keeps its tensor alive, so the id cannot be reused while it is listed.
+_BY_TENSOR: "weakref.WeakValueDictionary[int, Coordinates]" = weakref.WeakValueDictionary()
+
+
+def _restored(tensor: Any) -> Coordinates:
+    return Coordinates.of(tensor)
+
+
+def showing(rows: Rows, candidate: Coordinates | None = None) -> Coordinates:
+    """Coordinates for a layer's output: `candidate`, if it still stands for these rows."""
+    if candidate is not None and candidate.current() is rows:
+        return candidate
+    return Coordinates(None, rows)
+
+
+def check_rows(name: str, feats: Any, rows: Rows) -> None:
+    """Checks that features fit their coordinates, which model code sets one after the other."""
+    if not isinstance(feats, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(feats).__name__}")
+    if feats.dim() != 2 or feats.shape[0] != rows.count:
+        raise ValueError(
+            f"{name} must have shape [{rows.count}, C], a row for each row of {rows.frame.name}, "
+            f"got {list(feats.shape)}"
+        )
+    if feats.device != rows.voxels.device:
+        raise ValueError(
+            f"{name} is on device {feats.device}, but {rows.frame.name} is on {rows.voxels.device}"
+        )

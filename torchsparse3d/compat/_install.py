@@ -1,0 +1,85 @@
+"""Makes the peers' import names resolve to our modules."""
+
+import importlib
+import pkgutil
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from .._checks import check_choice
+from ._rows import Duplicates
+
+_IMPORT_NAMES = {"spconv": "spconv", "torchsparse": "torchsparse", "torchsparse14": "torchsparse"}
+# torchsparse has a file for each op, and model code imports from some of them.
+_TORCHSPARSE_FILES = {
+    "nn.functional": "activation conv count crop devoxelize downsample hash pooling query voxelize",
+    "nn": "modules",
+    "nn.modules": "activation bev conv crop norm pooling",
+    "nn.utils": "apply kernel",
+    "utils": "utils",
+}
+_installed: dict[str, ModuleType] = {}
+
+
+def install(*interfaces: str, strict: bool = False) -> None:
+    """Makes `import spconv.pytorch` or `import torchsparse` give our stand-ins, in this process.
+
+    Call it before the model's code is imported.
+
+    Args:
+        interfaces: any of "spconv" and one of "torchsparse" (2.1) and "torchsparse14" (1.4 and
+            2.0). By default, the first two.
+        strict: duplicate coordinates raise `ValueError` instead of warning, in every interface.
+    """
+    interfaces = interfaces or ("spconv", "torchsparse")
+    for interface in interfaces:
+        check_choice("interfaces", interface, tuple(_IMPORT_NAMES))
+    if {"torchsparse", "torchsparse14"} <= set(interfaces):
+        raise ValueError("only one of 'torchsparse' and 'torchsparse14' can be installed")
+    wanted = []
+    for interface in interfaces:
+        name = _IMPORT_NAMES[interface]
+        present = sys.modules.get(name)
+        if present is None:
+            wanted.append(interface)
+        elif present is not _installed.get(interface):
+            raise RuntimeError(
+                f"cannot install {interface!r}: {name} is imported already, as {present!r}. Call "
+                "install before the first import, and for one version only"
+            )
+    for interface in wanted:
+        modules = _spconv() if interface == "spconv" else _torchsparse(interface)
+        sys.modules.update(modules)
+        _installed[interface] = modules[_IMPORT_NAMES[interface]]
+    Duplicates.strict = bool(strict)
+
+
+def _public_tree(interface: str, alias: str) -> dict[str, ModuleType]:
+    root = importlib.import_module(f"{__package__}.{interface}")
+    modules = {alias: root}
+    for found in pkgutil.walk_packages(root.__path__, f"{root.__name__}."):
+        tail = found.name.removeprefix(root.__name__)
+        if "._" not in tail:
+            modules[alias + tail] = importlib.import_module(found.name)
+    return modules
+
+
+def _spconv() -> dict[str, ModuleType]:
+    from .spconv._package import outer_modules
+
+    modules = outer_modules() | _public_tree("spconv", "spconv.pytorch")
+    for name, module in modules.items():
+        module.__spec__ = module.__spec__ or ModuleSpec(name, None)  # for importlib.util.find_spec
+        if name.count(".") == 1:
+            setattr(modules["spconv"], name.removeprefix("spconv."), module)
+    return modules
+
+
+def _torchsparse(interface: str) -> dict[str, ModuleType]:
+    modules = _public_tree(interface, "torchsparse")
+    for package, files in _TORCHSPARSE_FILES.items():
+        module = modules[f"torchsparse.{package}"]
+        for file in files.split():
+            modules[f"torchsparse.{package}.{file}"] = module
+            vars(module).setdefault(file, module)
+    return modules

@@ -1,0 +1,157 @@
+"""A peer's coordinates, checked and translated into a native coordinate set."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._checks import INTEGERS, Triple, check_tensor
+from ..geometry import CoordinateSet
+from ..geometry.coordinate_set import UNIT
+from ..geometry.sites import distinct_sites
+from ..nn.functional._links import Links
+
+
+class Frame(NamedTuple):
+    """How to read a peer's coordinate tensor."""
+
+    name: str  # the peer's word for it
+    axes: int = 3  # missing axes are appended, with extent 1
+    shape: tuple[int, ...] | None = None
+    batch_size: int | None = None
+    batch_last: bool = False
+    unit: Triple = UNIT  # the stored size of one voxel
+    negative: bool = False  # whether coordinates may be, where there is no shape
+
+    def native_shape(self) -> Any:
+        return None if self.shape is None else self.shape + (1,) * (3 - self.axes)
+
+
+class Duplicates:
+    """What to do about rows that share a voxel. It holds for the whole process."""
+
+    strict = False
+    warned = False
+
+
+class Rows:
+    """Immutable. With duplicates, `voxels` is the sorted distinct set, and two links relate it to
+    the rows: `lowest` gathers each voxel's lowest row, and `spread` each row's voxel.
+    """
+
+    __slots__ = ("count", "frame", "lowest", "spread", "voxels")
+
+    def __init__(self, voxels: CoordinateSet, frame: Frame, voxel_of_row: Tensor | None = None):
+        self.voxels = voxels
+        self.frame = frame
+        self.count = voxels.rows
+        self.lowest: Links | None = None
+        self.spread: Links | None = None
+        if voxel_of_row is not None:
+            self.count = voxel_of_row.shape[0]
+            self.spread = Links(voxel_of_row[:, None], voxels.rows)
+            rows, starts = self.spread.by_column()
+            self.lowest = Links(rows[starts[:-1], None], self.count)
+
+    def per_voxel(self, feats: Tensor) -> Tensor:
+        return feats if self.lowest is None else self.lowest.gather(feats)
+
+    def per_row(self, feats: Tensor) -> Tensor:
+        return feats if self.spread is None else self.spread.gather(feats)
+
+    def shown(self) -> Tensor:
+        """A new int32 tensor in the peer's form."""
+        frame = self.frame
+        with torch.inference_mode(False):  # inference tensors do not count their edits
+            coords = self.voxels.sites.coords.to(self.voxels.device)
+            if self.spread is not None:
+                coords = coords[self.spread.members[:, 0]]
+            coords = coords[:, : 1 + frame.axes].clone(memory_format=torch.contiguous_format)
+            if frame.unit != UNIT:
+                coords[:, 1:] *= _per_column(frame.unit, coords)
+            return coords.roll(-1, 1) if frame.batch_last else coords
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return index_rows, (self.shown(), self.frame, False)
+
+
+def index_rows(given: Tensor, frame: Frame, report_duplicates: bool = True) -> Rows:
+    """Checks and indexes a peer's coordinates."""
+    check_tensor(frame.name, given, ("N", 1 + frame.axes), INTEGERS)
+    coords = given.roll(1, 1) if frame.batch_last else given
+    if frame.unit != UNIT:
+        coords = _in_own_units(coords, given, frame)
+    if frame.axes < 3:
+        coords = torch.nn.functional.pad(coords, (0, 3 - frame.axes))
+    voxels = CoordinateSet.from_coords(coords, UNIT, frame.native_shape(), frame.batch_size)
+    try:
+        index = voxels.sites.index()
+    except ValueError:
+        pass  # stray or repeated rows, told apart below
+    else:
+        if frame.shape is None and not frame.negative and min(index.read_header().low) < 0:
+            _check_bounds(coords, given, frame)
+        return Rows(voxels, frame)
+    _check_bounds(coords, given, frame)
+    sites = distinct_sites(voxels.sites.coords)
+    samples = sites.samples() if frame.batch_size is None else frame.batch_size
+    distinct = CoordinateSet(sites, given.device, UNIT, voxels.spatial_shape, samples)
+    rows = Rows(distinct, frame, distinct.rows_of(voxels.sites.coords))
+    if report_duplicates:
+        _report_duplicates(rows, given)
+    return rows
+
+
+def _per_column(unit: Triple, like: Tensor) -> Tensor | int:
+    return unit[0] if len(set(unit)) == 1 else like.new_tensor(unit)
+
+
+def _in_own_units(coords: Tensor, given: Tensor, frame: Frame) -> Tensor:
+    unit = _per_column(frame.unit, coords)
+    problem = f"is not a multiple of the tensor's stride {frame.unit}"
+    _refuse_first((coords[:, 1:] % unit != 0).any(1), given, frame, problem)
+    return torch.cat([coords[:, :1], coords[:, 1:] // unit], 1)
+
+
+def _check_bounds(coords: Tensor, given: Tensor, frame: Frame) -> None:
+    batch, space = coords[:, 0].long(), coords[:, 1 : 1 + frame.axes].long()
+    _refuse_first(batch < 0, given, frame, "has a negative batch index")
+    if frame.batch_size is not None:
+        problem = f"has a batch index outside the batch size {frame.batch_size}"
+        _refuse_first(batch >= frame.batch_size, given, frame, problem)
+    if frame.shape is not None:
+        outside = ((space < 0) | (space >= space.new_tensor(frame.shape))).any(1)
+        problem = f"is out of bounds for the spatial shape {list(frame.shape)}"
+        _refuse_first(outside, given, frame, problem)
+    elif not frame.negative:
+        problem = (
+            "is negative; shift the scene, or call tensor.set_allow_negative_coordinates(True)"
+        )
+        _refuse_first((space < 0).any(1), given, frame, problem)
+
+
+def _refuse_first(wrong: Tensor, given: Tensor, frame: Frame, problem: str) -> None:
+    if wrong.any():
+        row = int(wrong.nonzero()[0])
+        raise ValueError(f"{frame.name} row {row}, {given[row].tolist()}, {problem}")
+
+
+def _report_duplicates(rows: Rows, given: Tensor) -> None:
+    if Duplicates.warned and not Duplicates.strict:
+        return
+    assert rows.lowest is not None and rows.spread is not None
+    lowest = rows.lowest.members[rows.spread.members[:, 0], 0]
+    second = int((lowest != torch.arange(rows.count, device=lowest.device)).nonzero()[0])
+    found = (
+        f"{rows.frame.name} has {rows.count - rows.voxels.rows} duplicate rows: rows "
+        f"{int(lowest[second])} and {second} are both {given[second].tolist()}"
+    )
+    if Duplicates.strict:
+        raise ValueError(f"{found}. Merge them, or leave out install(strict=True)")
+    warnings.warn(
+        f"{found}. Every row is kept, and a voxel's neighbours read its lowest row. This is said "
+        "once; torchsparse3d.compat.install(strict=True) makes it an error",
+        stacklevel=2,
+    )
+    Duplicates.warned = True

@@ -1,0 +1,316 @@
+"""`spconv.pytorch.conv`: the convolutions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._checks import as_int
+from ..._eager import never_compiled
+from .._ops import Step, as_block, pointwise, run_steps
+from .._unsupported import refuse, unsupported
+from ._base import Sizes, WindowLayer
+from .core import ConvAlgo, SparseConvTensor, checked_input, per_axis
+
+__all__ = [
+    "SparseConv1d",
+    "SparseConv2d",
+    "SparseConv3d",
+    "SparseConv4d",
+    "SparseConvTranspose1d",
+    "SparseConvTranspose2d",
+    "SparseConvTranspose3d",
+    "SparseConvTranspose4d",
+    "SparseConvolution",
+    "SparseInverseConv1d",
+    "SparseInverseConv2d",
+    "SparseInverseConv3d",
+    "SparseInverseConv4d",
+    "SubMConv1d",
+    "SubMConv2d",
+    "SubMConv3d",
+    "SubMConv4d",
+]
+
+
+class SparseConvolution(WindowLayer):
+    """The base of every convolution. `weight` is `[out_channels, *kernel_size, in_channels]`.
+
+    `algo`, `fp32_accum` and `large_kernel_fast_algo` are ignored.
+    """
+
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        ndim: int,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes = 3,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        subm: bool = False,
+        output_padding: Sizes = 0,
+        transposed: bool = False,
+        inverse: bool = False,
+        indice_key: Any = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        act_type: Any = None,
+        act_alpha: float = 0,
+        act_beta: float = 0,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        sizes = (kernel_size, stride, padding, dilation)
+        counted = record_voxel_count and not inverse
+        super().__init__(ndim, *sizes, subm, indice_key, algo, counted, name)
+        if groups != 1:
+            refuse(f"groups={groups}", "spconv has no groups either; torchsparse3d.nn.Conv3d has")
+        if act_type is not None and getattr(act_type, "name", None) != "None_":
+            refuse(f"act_type={act_type}", "put the activation after the layer, where it is fused")
+        self.in_channels = as_int("in_channels", in_channels)
+        self.out_channels = as_int("out_channels", out_channels)
+        self.output_padding = per_axis("output_padding", output_padding, ndim, 0)
+        self.groups = groups
+        self.transposed = transposed
+        self.inverse = inverse
+        self.fp32_accum = fp32_accum
+        self.conv1x1 = max(self.kernel_size) == 1 and (subm or max(self.stride) == 1)
+        if self.conv1x1 and not subm and any(self.padding):
+            raise ValueError(f"a layer of kernel size and stride 1 needs padding 0, got {padding}")
+        shape = (self.out_channels, *self.kernel_size, self.in_channels)
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.register_parameter(
+            "bias", nn.Parameter(self.weight.new_empty(self.out_channels)) if bias else None
+        )
+        if counted and not subm:
+            self.to(self.weight.device)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.weight[0].numel())
+        for parameter in (self.weight, self.bias):
+            if parameter is not None:
+                nn.init.uniform_(parameter, -bound, bound)
+
+    def is_inverseable(self) -> bool:
+        return self.indice_key is not None and not self.subm
+
+    @never_compiled
+    def forward(
+        self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
+    ) -> SparseConvTensor:
+        x = checked_input(input)
+        if self.conv1x1:
+            # spconv reads this layer's weight as [in, out], whatever its shape says.
+            matrix = self.weight.reshape(self.in_channels, self.out_channels)
+            out = x._with(pointwise(x._features, matrix, self.bias))
+        else:
+            out = run_blocks([(self, None, False)], x)
+        return out if add_input is None else out + add_input
+
+    def extra_repr(self) -> str:
+        shown = f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}"
+        return shown + ", bias=False" * (self.bias is None)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        errors = args[-1]
+        known = len(errors)
+        super()._load_from_state_dict(state, prefix, *args)
+        # Frameworks replace the base class's method with one that loads older layouts.
+        if len(errors) == known:
+            return
+        shape, own = getattr(state.get(prefix + "weight"), "shape", ()), self.weight.shape
+        if shape != own and sorted(shape) == sorted(own):
+            errors.append(
+                f"{prefix}weight may be in the layout of an spconv before 2.2: see "
+                "torchsparse3d.compat.convert_state_dict"
+            )
+
+
+def run_blocks(
+    blocks: Sequence[tuple[SparseConvolution, Any, bool]], x: SparseConvTensor
+) -> SparseConvTensor:
+    """Each block is a convolution, a plain BatchNorm1d or None, and whether a ReLU follows."""
+    rows, out, steps = x._rows(), x._with(x._features), []
+    for conv, norm, relu in blocks:
+        target, kernel_map = conv._advance(out, rows)
+        try:  # a tenth of the time of Module.__getattr__
+            weight: Any = conv._parameters["weight"]
+            bias: Any = conv._parameters["bias"]
+        except KeyError:
+            weight, bias = conv.weight, conv.bias
+        window, transposed = kernel_map.window, kernel_map.transposed
+        weight = weight.flatten(1, -2)
+        order = (2, 0, 1) if transposed else (0, 2, 1)
+        weight = weight.permute(order).unflatten(2, window.kernel).contiguous()
+        step = Step(rows, target, kernel_map, window, transposed, weight, bias)
+        steps.append(as_block(step, norm, relu))
+        rows = target
+    out._features = run_steps(x._features, steps)
+    return out
+
+
+class _Regular(SparseConvolution):
+    _NDIM: int
+    _TRANSPOSED = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: Any = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            self._NDIM,
+            *(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias),
+            transposed=self._TRANSPOSED,
+            indice_key=indice_key,
+            algo=algo,
+            fp32_accum=fp32_accum,
+            record_voxel_count=record_voxel_count,
+            name=name,
+        )
+
+
+class _Submanifold(SparseConvolution):
+    _NDIM: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: Any = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            self._NDIM,
+            *(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias),
+            subm=True,
+            indice_key=indice_key,
+            algo=algo,
+            fp32_accum=fp32_accum,
+            name=name,
+        )
+
+
+class _Inverse(SparseConvolution):
+    _NDIM: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        indice_key: Any,
+        bias: bool = True,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            self._NDIM,
+            *(in_channels, out_channels, kernel_size),
+            bias=bias,
+            inverse=True,
+            indice_key=indice_key,
+            algo=algo,
+            fp32_accum=fp32_accum,
+            name=name,
+        )
+
+
+class SubMConv1d(_Submanifold):
+    _NDIM = 1
+
+
+class SubMConv2d(_Submanifold):
+    _NDIM = 2
+
+
+class SubMConv3d(_Submanifold):
+    """Keeps its input's rows. Stride and padding are ignored."""
+
+    _NDIM = 3
+
+
+class SparseConv1d(_Regular):
+    _NDIM = 1
+
+
+class SparseConv2d(_Regular):
+    _NDIM = 2
+
+
+class SparseConv3d(_Regular):
+    """Writes every site whose window holds an input."""
+
+    _NDIM = 3
+
+
+class SparseConvTranspose1d(_Regular):
+    _NDIM = 1
+    _TRANSPOSED = True
+
+
+class SparseConvTranspose2d(_Regular):
+    _NDIM = 2
+    _TRANSPOSED = True
+
+
+class SparseConvTranspose3d(_Regular):
+    """Writes every site that an input reaches."""
+
+    _NDIM = 3
+    _TRANSPOSED = True
+
+
+class SparseInverseConv1d(_Inverse):
+    _NDIM = 1
+
+
+class SparseInverseConv2d(_Inverse):
+    _NDIM = 2
+
+
+class SparseInverseConv3d(_Inverse):
+    """Returns to the input rows of the earlier layer with the same `indice_key`."""
+
+    _NDIM = 3
+
+
+_ADVICE = "use one, two or three dimensions"
+SubMConv4d = unsupported("SubMConv4d", _ADVICE)
+SparseConv4d = unsupported("SparseConv4d", _ADVICE)
+SparseConvTranspose4d = unsupported("SparseConvTranspose4d", _ADVICE)
+SparseInverseConv4d = unsupported("SparseInverseConv4d", _ADVICE)

@@ -1,0 +1,5 @@
+"""`torchsparse.operators`."""
+
+from .._torchsparse.tensors import cat
+
+__all__ = ["cat"]
