@@ -1,11 +1,13 @@
 # Each target sets up what it needs in $(VENV). Nothing is installed anywhere else.
-#   make demo       trains the examples at a small size; pictures go to runs/demo/
-#   make test       all tests; those that need a GPU skip without one
-#   make test-gpu   the GPU tests, which fail without one
-#   make build      compiles in place: with CUDA if there is a GPU, or as TS3D_CUDA=0 or 1 says
-#   make lint       ruff, mypy and clang-format; `make format` applies the formatters
-#   make sanitize   the CPU tests under AddressSanitizer and UBSan (Linux, GCC)
-#   make docs       rewrites the API reference from the source
+#   make demo          trains the examples at a small size; pictures go to runs/demo/
+#   make test          all tests; those that need a GPU skip without one
+#   make test-gpu      the GPU tests, which fail without one
+#   make build         compiles in place: with CUDA if there is a GPU, or as TS3D_CUDA says
+#   make lint          ruff, mypy and clang-format; `make format` applies the formatters
+#   make sanitize      the CPU tests under AddressSanitizer and UBSan (Linux, GCC)
+#   make sanitize-gpu  the GPU tests under compute-sanitizer
+#   make docs          rewrites the API reference from the source
+#   make setup         only installs what all of these need
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -25,11 +27,13 @@ endif
 EXAMPLES ?= segment detect complete
 NATIVE_SOURCES = $(shell find torchsparse3d -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: help demo test test-gpu build lint format sanitize docs clean
+.PHONY: help setup demo test test-gpu build lint format sanitize sanitize-gpu docs clean
 .NOTPARALLEL:
 
 help:
-	@sed -n 's/^# \{0,1\}//p' Makefile | head -8
+	@sed -n 's/^# \{0,1\}//p' Makefile | head -10
+
+setup: $(addprefix $(VENV)/.with-,examples test lint)
 
 demo: $(VENV)/.with-examples build
 	@set -e; for example in $(EXAMPLES); do \
@@ -65,6 +69,9 @@ format: $(VENV)/.with-lint
 
 sanitize: $(VENV)/.with-test
 	bash .ci/sanitize "$(BIN)/python" $(PYTEST_ARGS)
+
+sanitize-gpu: $(VENV)/.with-test build
+	bash .ci/sanitize-gpu "$(BIN)/python"
 
 docs: build
 	"$(BIN)/python" -m build_tools.api_reference

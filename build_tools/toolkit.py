@@ -9,7 +9,8 @@ from pathlib import Path
 
 from .driver import Driver, find_driver, output_of
 
-DEFAULT_ARCHITECTURES = (80, 90, 100, 120)
+# Each one adds minutes to the build, and later cards run the PTX of the last.
+DEFAULT_ARCHITECTURES = (80, 90)
 OLDEST_ARCHITECTURE = 80
 NAMED_ARCHITECTURES = {
     "ampere": "8.0 8.6",
