@@ -8,6 +8,7 @@ import torch
 import torchsparse3d.nn as spnn
 
 from . import spconv_peer
+from .roofline import roofline_ms
 from .scans import Voxels, kitti_batches
 from .timing import Step, gpu_ms, relative_error, require_agreement, wall_ms
 
@@ -62,6 +63,8 @@ def compare_layer(
     out, forward, both = layer_steps(conv, voxels.ours(), voxels.feats)
     row: dict[str, Any] = {"forward ms": measure(forward), "with backward ms": measure(both)}
     row["with map ms"] = measure(torch.no_grad()(lambda _: conv(voxels.ours())))
+    if voxels.coords.is_cuda and dtype.itemsize == 2:
+        row["roofline ms"] = roofline_ms(conv, voxels.ours())
     if peer:
         twin = spconv_peer.convolution(conv, 0)
         threads = torch.get_num_threads()

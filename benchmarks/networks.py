@@ -12,6 +12,7 @@ from torch import nn
 import torchsparse3d as ts3
 
 from . import spconv_peer
+from .roofline import roofline_ms
 from .scans import Voxels, kitti_batches
 from .timing import Step, gpu_ms, peak_mib, relative_error, require_agreement, wall_ms
 
@@ -99,6 +100,8 @@ def gpu_cases(data: Path, peer: bool) -> Iterator[tuple[dict[str, Any], dict[str
             )
 
         row: dict[str, Any] = {"network": name, "batch": size, "mode": mode}
+        if not training:
+            row["roofline ms"] = sum(roofline_ms(model, b.ours()) for b in batches) / len(batches)
         with (
             torch.autocast("cuda", torch.float16, enabled=training),
             torch.set_grad_enabled(training),

@@ -50,6 +50,10 @@ class ConvSettings(NamedTuple):
         )
         return ConvSettings(window, as_int("groups", groups), *kind)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled layer holds its arguments alone, so that the other fields are free to change.
+        return ConvSettings.checked, self[:5]
+
     def route(
         self, voxels: CoordinateSet, target: SparseTensor | None
     ) -> tuple[CoordinateSet, KernelMap]:
