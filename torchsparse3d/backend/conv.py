@@ -19,10 +19,16 @@ def convolutions_use_tf32() -> bool:
     return bool(setting.fp32_precision == "tf32")
 
 
+def _out_channels(weight: Tensor, groups: int, transposed: bool) -> int:
+    """A weight has torch's five dimensions, or is channels-last: `[leading, taps, trailing]`."""
+    shape = weight.shape
+    return shape[2 if len(shape) == 3 else 1] * groups if transposed else shape[0]
+
+
 def _empty_output(
     x: Tensor, weight: Tensor, table: Tensor, rows: int, groups: int, transposed: bool, *_: Any
 ) -> Tensor:
-    return x.new_empty(rows, weight.shape[1] * groups if transposed else weight.shape[0])
+    return x.new_empty(rows, _out_channels(weight, groups, transposed))
 
 
 @operator(fake=_empty_output)
@@ -45,7 +51,7 @@ def conv(
 ) -> Tensor:
     """relu(batch_norm(conv(x) + bias) + residual), in x's dtype, to which the weight is rounded."""
     if x.is_cuda:
-        shape = (rows, weight.shape[1] * groups if transposed else weight.shape[0])
+        shape = (rows, _out_channels(weight, groups, transposed))
         epilogue = (gamma, beta, mean, variance, epsilon, residual, relu)
         return conv_on_cuda(x, weight, bias, shape, (table, groups, transposed, mirrored), epilogue)
     wide = widened(x)

@@ -145,7 +145,10 @@ def check_conv(
     like: Tensor, channels: int, weight: Tensor, bias: Tensor | None, settings: ConvSettings
 ) -> tuple[int, torch.dtype]:
     """The output's channels and dtype, for an input with the device and dtype of `like`."""
-    shape, groups = weight.shape, settings.groups
+    shape: Any = weight.shape
+    groups, (x, y, z) = settings.groups, settings.window.kernel
+    if len(shape) == 3 and shape[1] == x * y * z:  # channels-last
+        shape = (shape[0], shape[2], x, y, z)
     if shape[2:] != settings.window.kernel or shape[0] % groups or not shape[0] * shape[1]:
         raise ValueError(
             f"weight must have kernel size {settings.window.kernel}, some channels, and a first "
@@ -248,7 +251,7 @@ def weight_grad(
     result = conv_weight_grad(
         feats, grad, entries, list(like.shape), like.dtype, groups, kernel_map.transposed
     )
-    return result.flip(2, 3, 4) if mirrored else result
+    return result.flip((1,) if like.dim() == 3 else (2, 3, 4)) if mirrored else result
 
 
 class _WeightGrad(torch.autograd.Function):

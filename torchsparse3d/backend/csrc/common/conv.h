@@ -6,9 +6,11 @@
 namespace ts3d {
 
 // A weight in torch's layout: [out, in / groups, taps], or [in, out / groups, taps] if transposed.
+// One of three dimensions is channels-last, as spconv stores it: the taps come second.
 struct Weight {
   AnyFloats values;
   int groups, inputs, outputs, taps;  // inputs and outputs are per group
+  int tap_step, trailing_step;        // one of them is 1
   bool transposed;
   bool mirrored;  // taps are read in reverse, which turns a submanifold table into its inverse
 
@@ -17,33 +19,39 @@ struct Weight {
     TS3D_REQUIRE(weight.numel() > 0 && weight.numel() <= INT32_MAX / 8);
     TS3D_REQUIRE(group_count > 0 && weight.size(0) % group_count == 0);
     groups = int(group_count);
-    const int leading = int(weight.size(0) / groups), trailing = int(weight.size(1));
+    const bool channels_last = weight.dims == 3;
+    const int leading = int(weight.size(0) / groups),
+              trailing = int(weight.size(1 + channels_last));
     inputs = transposed ? leading : trailing;
     outputs = transposed ? trailing : leading;
     taps = int(weight.numel() / weight.size(0) / trailing);
+    tap_step = channels_last ? trailing : 1;
+    trailing_step = channels_last ? 1 : taps;
   }
 
   TS3D_HD int in_channels() const { return groups * inputs; }
   TS3D_HD int out_channels() const { return groups * outputs; }
 
-  // Where the taps of one pair of channels start.
-  TS3D_HD int offset(int group, int input, int output) const {
-    const int pair = transposed ? input * outputs + output : output * inputs + input;
-    return (group * inputs * outputs + pair) * taps;
+  TS3D_HD int input_step() const { return transposed ? outputs * taps : trailing_step; }
+
+  TS3D_HD int offset(int group, int tap, int input, int output) const {
+    const int output_step = transposed ? trailing_step : inputs * taps;
+    return group * inputs * outputs * taps + (mirrored ? taps - 1 - tap : tap) * tap_step +
+           input * input_step() + output * output_step;
   }
 
   // Zero beyond the last channel, for kernels that pad.
   template <typename T>
   TS3D_HD T at(int group, int tap, int input, int output) const {
     if (input >= inputs || output >= outputs) return T(0);
-    return values.get<T>(offset(group, input, output) + (mirrored ? taps - 1 - tap : tap));
+    return values.get<T>(offset(group, tap, input, output));
   }
 
   // The same for consecutive inputs.
   template <int kCount>
   TS3D_HD void run_at(int group, int tap, int input, int output, float (&run)[kCount]) const {
-    const int first = offset(group, input, output) + (mirrored ? taps - 1 - tap : tap);
-    const int step = transposed ? outputs * taps : taps;
+    const int first = offset(group, tap, input, output);
+    const int step = input_step();
     const int present = output < outputs ? inputs - input : 0;
     values.with_elements([&](const auto* elements) {
       for (int i = 0; i < kCount; ++i)

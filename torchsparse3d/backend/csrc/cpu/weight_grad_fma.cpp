@@ -131,7 +131,7 @@ void run(const T* x, const T* out_grad, const int32_t* table, int64_t rows, cons
           for (int c = 0; c < weight.outputs; ++c) sums[c] += more[c];
         }
         for (int c = 0; c < weight.outputs; ++c) {
-          weight_grad[weight.offset(group, input, c) + tap] = sums[c];
+          weight_grad[weight.offset(group, tap, input, c)] = sums[c];
         }
       }
     }

@@ -17,16 +17,15 @@ TS3D_HD constexpr int fragments_per_tap(int tiles) { return 32 * tiles + 1; }
 
 template <typename T, int kTiles, int kPerLane, int kThreads>
 __device__ __forceinline__ void pack_in_block(const Weight& weight, T* packed) {
-  const unsigned taps = weight.taps, step = weight.transposed ? weight.outputs * taps : taps;
+  const unsigned taps = weight.taps, step = weight.input_step();
   const unsigned lanes = kThreads / taps, tap = threadIdx.x % taps;
   if (threadIdx.x >= lanes * taps) return;
   weight.values.with_elements([&](const auto* elements) {
-    elements += weight.mirrored ? taps - 1 - tap : tap;
 #pragma unroll 3
     for (unsigned i = threadIdx.x / taps; i < 32 * kTiles; i += lanes) {
       const int input = i % 4 * kPerLane, output = tile_channel(i / 4, kTiles);
       const int present = output < weight.outputs ? weight.inputs - input : 0;
-      const auto* first = elements + weight.offset(0, input, output);
+      const auto* first = elements + weight.offset(0, tap, input, output);
       float values[kPerLane];
 #pragma unroll
       for (int k = 0; k < kPerLane; ++k)

@@ -7,7 +7,7 @@ namespace {
 // A block sums 32 * kWidth elements of up to 32 taps, a tap a warp, and turns them so that taps
 // are fastest.
 template <typename Sum, int kWidth>
-__global__ void __launch_bounds__(1024, 2) sum_partials_kernel(WeightGradProblem p, AnyFloats out) {
+__global__ void __launch_bounds__(1024, 2) sum_partials_kernel(WeightGradProblem p, Weight out) {
   __shared__ Sum tile[32][32 * kWidth + 1];
   const int first_tap = blockIdx.y * 32, taps = smaller(32, p.table.taps - first_tap);
   const int warp = threadIdx.x / 32, own = threadIdx.x % 32 * kWidth, tap = first_tap + warp;
@@ -28,11 +28,13 @@ __global__ void __launch_bounds__(1024, 2) sum_partials_kernel(WeightGradProblem
   const int own_tap = threadIdx.x % taps;
   for (int i = threadIdx.x / taps; warp < taps && i < 32 * kWidth && first + i < elements;
        i += 32) {
-    out.set((first + i) * p.table.taps + first_tap + own_tap, tile[own_tap][i]);
+    const int pair = int(first) + i, within = out.tap_step == 1 ? 0 : pair % out.tap_step;
+    out.values.set((pair - within) * out.taps + (first_tap + own_tap) * out.tap_step + within,
+                   tile[own_tap][i]);
   }
 }
 
-void sum_partials(const Context& context, const WeightGradProblem& p, AnyFloats out) {
+void sum_partials(const Context& context, const WeightGradProblem& p, const Weight& out) {
   const bool is_double = p.dtype == DType::Float64;
   const bool wide = !is_double && p.elements() % 4 == 0 && p.elements() >= 8192;
   const auto kernel = is_double ? sum_partials_kernel<double, 1>
@@ -89,7 +91,7 @@ int64_t conv_weight_grad(const Context& context, Array x, Array out_grad, Array 
   p.left = left.prepare(context);
   p.right = right.prepare(context);
   kernel.run(context, p);
-  sum_partials(context, p, weight.values);
+  sum_partials(context, p, weight);
   return 0;
 }
 TS3D_EXPORT(conv_weight_grad);
