@@ -106,7 +106,9 @@ def test_what_cannot_fit_is_refused_before_allocating(device):
     wide = on_x_axis([0], device=device, spatial_shape=2**20)
     many = random_tensor(1, 512, device, batch_size=2**31 - 1)
     block = ts3.SparseTensor(torch.ones(100_000, 1), random_coords(100_000, (50, 50, 50)))
-    block = block.to(device)
+    block, boxes = block.to(device), torch.zeros(1000, 7, device=device)
+    boxed = ts3.SparseTensor(block.feats, block.coords, spatial_shape=50)
+    generate = spnn.Conv3d(1, 1, 16, 16, padding=0, transposed=True, generative=True).to(device)
     for call in [
         wide.dense,
         on_x_axis([2**31 - 1], device=device).replace_feats(many.feats).dense,
@@ -116,8 +118,17 @@ def test_what_cannot_fit_is_refused_before_allocating(device):
         lambda: F.group_norm(many, 1),
         many.unbind,
         lambda: F.upsample(block, 32, generative=True),
+        lambda: F.upsample(block, 16, generative=True),
+        lambda: generate(block),
+        lambda: generate(boxed),
+        lambda: F.roi_grid_points(boxes, 1024),
+        lambda: F.roi_pool3d(wide, boxes, 1024),
+        lambda: F.roiaware_pool3d(boxes[:, :3], boxes, boxes, 1024),
+        lambda: F.box_iou3d(boxes[:1].expand(10**7, 7), boxes[:1].expand(10**7, 7)),
+        lambda: F.knn(boxes, boxes, 2**30),
+        lambda: F.voxel_query(wide, boxes[:1, :3].expand(10**8, 3), 1.0, 1.0, 2**16),
     ]:
-        with pytest.raises(ValueError, match=r"GiB|the limit is"):
+        with pytest.raises(ValueError, match=r"GiB|the limit"):
             call()
 
 

@@ -5,7 +5,7 @@ import numbers
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -74,7 +74,8 @@ def as_real(
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not lowest <= value <= highest:
+    number = cast(float, value)  # not converted yet: a huge integer would overflow
+    if not lowest <= number <= highest:
         wanted = f"from {lowest:g} to {highest:g}"
         if highest == _LARGEST_REAL:
             wanted = "finite" if lowest == -_LARGEST_REAL else f"finite and at least {lowest:g}"

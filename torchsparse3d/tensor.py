@@ -109,15 +109,15 @@ class SparseTensor(_Fields):
     C = coords
 
     @property
-    def stride(self) -> Stride:  # type: ignore[override]
+    def stride(self) -> Stride:
         return self._voxels.stride
 
     @property
-    def spatial_shape(self) -> Triple | None:  # type: ignore[override]
+    def spatial_shape(self) -> Triple | None:
         return self._voxels.spatial_shape
 
     @property
-    def batch_size(self) -> int:  # type: ignore[override]
+    def batch_size(self) -> int:
         return self._voxels.batch_size
 
     @property

@@ -62,6 +62,7 @@ class KernelMap(NamedTuple):
         inputs, outputs, window, transposed, _ = self
         index = inputs.index()
         outputs.index()
+        window.check_table_fits(outputs.coords.shape[0], outputs.coords.device)
         both_ways = inputs is outputs and window.is_symmetric()
         is_identity = both_ways and window.kernel == (1, 1, 1)
 

@@ -136,6 +136,8 @@ def distinct_sites(
     most = coords.shape[0] * window.fan_out(toward_fine)
     if toward_fine and clip is None and most > _MOST_ROWS:
         raise ValueError(f"this layer could make {most:,} voxels; the limit is {_MOST_ROWS:,}")
+    if toward_fine and (clip is None or not any(window.padding)):
+        window.check_table_fits(coords.shape[0] * window.fewest_children(), coords.device)
     rows = min(most, coords.shape[0] * (8 if toward_fine else 2), _MOST_ROWS)
     nodes = 2 * (rows if toward_fine else coords.shape[0])
     while True:

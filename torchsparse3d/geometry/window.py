@@ -1,8 +1,11 @@
 """A layer's footprint: fine = stride * coarse - padding + dilation * tap, on each axis."""
 
+import math
 from typing import NamedTuple
 
-from .._checks import Size3, Triple, as_triple
+import torch
+
+from .._checks import Size3, Triple, as_triple, check_fits_in_memory
 
 _LARGEST = 2**20
 _MOST_TAPS = 2**15
@@ -45,6 +48,15 @@ class Window(NamedTuple):
         for k, s, d in zip(self.kernel, self.stride, self.dilation):
             most *= k if toward_fine else min(k, d * (k - 1) // s + 1)
         return most
+
+    def check_table_fits(self, rows: int, device: torch.device) -> None:
+        taps = math.prod(self.kernel)
+        check_fits_in_memory(f"a map of {taps:,} taps for {rows:,} voxels", 4 * taps * rows, device)
+
+    def fewest_children(self) -> int:
+        """The fewest distinct sites that each coarse voxel adds, if none is clipped."""
+        axes = zip(self.kernel, self.stride, self.dilation)
+        return math.prod(min(k, s // math.gcd(s, d)) for k, s, d in axes)
 
     def output_shape(self, shape: Triple, transposed: bool, output_padding: Triple) -> Triple:
         """The shape that torch's dense layer would give."""

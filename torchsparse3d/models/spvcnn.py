@@ -87,6 +87,6 @@ class SPVCNN(UNetLayers):
         for half in range(2):
             point_feats = to_points(x) + self.point_branch[half](point_feats)
             x = self.dropout(to_voxels(point_feats, x))
-            for stage in (2 * half, 2 * half + 1):
-                x = self.decoder[stage](x, skips.pop())
+            for level in (2 * half, 2 * half + 1):
+                x = self.decoder[level](x, skips.pop())
         return self.head(to_points(x) + self.point_branch[2](point_feats))

@@ -1,9 +1,11 @@
 """Corners, contents and residual coding of rotated boxes."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from ...._checks import Size3, as_triple, check_same_device, check_tensor
+from ...._checks import Size3, as_triple, check_fits_in_memory, check_same_device, check_tensor
 from ....backend import accumulator_dtype
 from ....backend import boxes as native
 from ._arguments import check_box_rows, checked_scene, geometry_dtype
@@ -42,6 +44,8 @@ def roi_grid_points(boxes: Tensor, grid_size: Size3 = 6) -> Tensor:
     check_tensor("boxes", boxes, ("R", 7))
     boxes = boxes.to(accumulator_dtype(boxes.dtype))
     sizes = as_triple("grid_size", grid_size, 1, 1024)
+    size = (boxes.shape[0] + 1) * math.prod(sizes) * 3 * boxes.element_size()
+    check_fits_in_memory("the grid points", size, boxes.device)
     axes = [(torch.arange(n, device=boxes.device, dtype=boxes.dtype) + 0.5) / n for n in sizes]
     return _placed(torch.cartesian_prod(*axes) - 0.5, boxes).unflatten(1, sizes)
 

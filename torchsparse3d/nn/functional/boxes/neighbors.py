@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...._checks import Length3, Size3, Triple, as_int, as_triple, check_same_device, check_tensor
+from ...._checks import (
+    Length3,
+    Size3,
+    Triple,
+    as_int,
+    as_triple,
+    check_fits_in_memory,
+    check_same_device,
+    check_tensor,
+)
 from ....backend import grid_pool as native
 from ....backend import widened
 from ....backend.boxes import frames_of, is_set, new_fault, raise_unless_finite
@@ -43,6 +52,7 @@ def voxel_query(
     check_same_device(x=x.feats, query=query, batch=batch)
     grid = Grid.checked(voxel_size, point_range)
     ball = _ball(voxels, grid, checked_window(window), as_int("k", k, 1, 2**16), radius)
+    check_fits_in_memory("voxel_query", 8 * query.shape[0] * ball.k, x.device)
     home = voxels.sites.coords.device
     batch = None if batch is None else batch.to(home)
     _check_samples("batch", batch, voxels.batch_size)
