@@ -78,6 +78,24 @@ def test_one_graph_once_the_maps_are_built(device):
     check_one_graph(DownAndUp().to(device), device, (100, 300, 1500), backend="aot_eager")
 
 
+def test_a_graph_is_not_reused_for_voxels_that_only_look_alike(device):
+    x, weight = scan(300, device), torch.randn(2, 2, 3, 3, 3, device=device)
+    order = torch.randperm(300, device=device)
+    others = [x, ts3.SparseTensor(x.feats[order], x.coords[order]), scan(300, device)]
+
+    def add_and_read(x, other):
+        return (x + other).feats, spnn.functional.conv3d(x, weight, target=other).feats
+
+    def read(x, other):
+        return [spnn.functional.conv3d(x, weight, target=other).feats]
+
+    for function in (add_and_read, read):
+        expected = [function(x, other) for other in others]
+        compiled = torch.compile(function, backend="eager")
+        for other, wanted in zip(others, expected):
+            assert_all_near(compiled(x, other), wanted, 0)
+
+
 @pytest.mark.gpu
 def test_one_graph_with_inductor():
     check_one_graph(SmallUNet().cuda(), "cuda", (100, 300, 1500))

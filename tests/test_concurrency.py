@@ -105,6 +105,24 @@ def test_a_map_that_one_stream_is_building_is_safe_on_another(first_is_default):
 
 
 @pytest.mark.gpu
+def test_a_prefetched_tensor_outlives_the_work_on_it():
+    weight, side = torch.randn(2, 2, 3, 3, 3, device="cuda"), torch.cuda.Stream()
+    batch, later = (random_tensor(3000, 2, shape=(16, 16, 16)).pin_memory() for _ in range(2))
+    expected = F.conv3d(batch.cuda(), weight).feats
+    with torch.cuda.stream(side):
+        x = batch.cuda(non_blocking=True)
+        assert x.batch_size == 2  # which builds the index here
+    torch.cuda.current_stream().wait_stream(side)
+    x.record_stream(torch.cuda.current_stream())
+    torch.cuda._sleep(200_000_000)
+    out = F.conv3d(x, weight).feats
+    del x
+    with torch.cuda.stream(side):
+        assert later.cuda(non_blocking=True).batch_size == 2
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_on_a_gpu_that_is_not_the_current_one():
     for case in CASES:

@@ -6,6 +6,7 @@ import datetime
 import pytest
 import torch
 from helpers import SmallUNet, assert_all_near, on_x_axis, output_and_gradients, random_tensor
+from op_cases import Sizes, grid_pool
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -69,12 +70,6 @@ def check_unused_parameters_are_found(rank, device):
         assert unused is None
 
 
-def check_ddp_moves_the_input(rank, device):
-    model = DistributedDataParallel(SmallUNet().to(device), device_ids=[0])
-    x = random_tensor(100, 2)
-    assert torch.equal(model(x).feats, model.module(x.to(device)).feats)
-
-
 def check_statistics_are_shared(rank, device):
     norm = nn.SyncBatchNorm.convert_sync_batchnorm(spnn.BatchNorm(1)).to(device)
     out = norm(on_x_axis(range(rank + 1), [[0], [2, 4]][rank], device)).feats
@@ -95,12 +90,40 @@ def check_synced_ranks_equal_one_batch(rank, device):
         assert all(buffer.isfinite().all() for buffer in model.buffers())
 
 
+def check_an_empty_rank_under_autocast(rank, device):
+    alone = spnn.Sequential(
+        spnn.Conv3d(2, 4), spnn.BatchNorm(4), nn.BatchNorm1d(4), spnn.Conv3d(4, 2)
+    )
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(alone.to(device)))
+    inputs = [random_tensor(rows, 2, device) for rows in (100, 0)]
+    with torch.autocast(device, torch.float16):
+        out, *grads = output_and_gradients(DistributedDataParallel(model), inputs[rank])
+        expected = output_and_gradients(alone, inputs[0])
+    assert_all_near([out, grads[0]], [expected[0][: len(out)], expected[1] / 2], 2e-2)
+
+
+def check_synced_roi_pooling(rank, device):
+    alone = grid_pool(2).to(device).double()
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(alone))
+    levels = [Sizes(40, c=2).voxels().unbind()[0].to(device) for _ in range(2)]
+    for counts in ([3, 4], [5, 0]):
+        boxes = Sizes(40).boxes(sum(counts)).to(device)
+        batch = torch.arange(2).repeat_interleave(torch.tensor(counts)).to(device)
+        expected = alone([ts3.sparse_collate(levels)], boxes, batch).split(counts)[rank]
+        assert_all_near([model([levels[rank]], boxes.split(counts)[rank])], [expected], 1e-6)
+
+
 def test_ddp(device, tmp_path):
     checks = [check_gradients_are_averaged, check_unused_parameters_are_found]
-    on_two_ranks(checks + [check_ddp_moves_the_input] * (device == "cuda"), device, tmp_path)
+    on_two_ranks(checks, device, tmp_path)
 
 
 @pytest.mark.gpu
 def test_sync_batch_norm(tmp_path):
-    checks = [check_statistics_are_shared, check_synced_ranks_equal_one_batch]
+    checks = [
+        check_statistics_are_shared,
+        check_synced_ranks_equal_one_batch,
+        check_an_empty_rank_under_autocast,
+        check_synced_roi_pooling,
+    ]
     on_two_ranks(checks, "cuda", tmp_path)

@@ -237,14 +237,26 @@ def test_inference_mode_then_training(case, device):
     assert_agree(results, reference(case, arguments), case.error * TOLERANCE[torch.float32])
 
 
-@each(CASES)
-def test_repeats_bit_for_bit_under_the_deterministic_flag(case, device, deterministic):
-    sizes = Sizes(300, 40, 5) if device == "cpu" else Sizes(3000, 200, 32)
-    drawn = case.draw(sizes)
+def assert_repeats(case, device):
+    drawn = case.draw(Sizes(300, 40, 5) if device == "cpu" else Sizes(3000, 200, 32))
     first, *others = (run(case, case.prepared(drawn, device, torch.float32)) for _ in range(3))
     assert not any(result.isnan().any() for result in first)
     for other in others:
         assert_identical(other, first)
+
+
+@each(CASES)
+def test_repeats_bit_for_bit_under_the_deterministic_flag(case, device, deterministic):
+    assert_repeats(case, device)
+
+
+ATOMIC_GRADIENTS = ("max_pool3d", "nn_distance", "chamfer", "3d-dense", "RoIGridPool")
+
+
+@pytest.mark.gpu
+@each([case for case in CASES if not any(name in case.name for name in ATOMIC_GRADIENTS)])
+def test_repeats_bit_for_bit_without_the_flag(case):
+    assert_repeats(case, "cuda")
 
 
 class OperatorCalls(TorchDispatchMode):

@@ -81,6 +81,13 @@ def test_rowwise_layers_equal_their_namesakes(device, dtype, name):
     assert_matches(layer(x).feats, inputs, reference, slack * TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("rows", [0, 1])
+def test_sync_batch_norm_alone_on_under_two_rows(device, rows):
+    layer = nn.SyncBatchNorm.convert_sync_batchnorm(spnn.BatchNorm(4)).to(device)
+    assert not layer(random_tensor(rows, 4, device)).feats.any()
+    assert layer.running_var.tolist() == [1] * 4
+
+
 def test_dropout(device):
     x = random_tensor(500, 8, device)
     layer = spnn.Dropout(0.75)

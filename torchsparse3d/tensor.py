@@ -169,6 +169,15 @@ class SparseTensor(_Fields):
         pinned = voxels.with_storage(voxels.sites.coords.pin_memory(), voxels.device, voxels.parent)
         return on_voxels(self._feats.pin_memory(), pinned)
 
+    def record_stream(self, stream: torch.cuda.Stream) -> None:
+        """As `Tensor.record_stream`, for a tensor made on one stream and used on another."""
+        self._feats.record_stream(stream)
+        voxels: CoordinateSet | None = voxels_of(self)
+        while voxels is not None:
+            for tensor in voxels.storage():
+                tensor.record_stream(stream)
+            voxels = voxels.parent
+
     def dense(self) -> Tensor:
         """`[B, C, X, Y, Z]`, zero where there is no voxel.
 

@@ -84,6 +84,10 @@ class CoordinateSet:
             self._shown = (copy, copy._version)
         return self._shown[0]
 
+    def storage(self) -> list[Tensor]:
+        """The coordinates and their index. Tables look after their own streams."""
+        return [self.shown_coords(), self.sites.coords, self.sites.index().words]
+
     def check_unedited(self) -> None:
         if self._shown is None or torch.compiler.is_compiling():
             return

@@ -6,10 +6,11 @@ from torch import Tensor, nn
 from .. import nn as spnn
 from .._eager import never_compiled
 from ..nn import functional as F
-from ..nn.functional._grid import constant
-from ..nn.modules._hooks import is_plain
-from ..nn.modules.norm import normalize
-from ..tensor import SparseTensor
+from ..nn.functional._grid import Grid, constant
+from ..nn.functional._links import Links
+from ..nn.functional.devoxelize import interpolation_links
+from ..nn.modules.norm import apply_norm
+from ..tensor import SparseTensor, voxels_of
 from .minkunet import DECODER_CHANNELS, ENCODER_CHANNELS, UNetLayers, scaled
 
 
@@ -22,10 +23,7 @@ class _PointLayer(nn.Module):
         self.norm = nn.BatchNorm1d(out_channels)
 
     def forward(self, feats: Tensor) -> Tensor:
-        feats = self.linear(feats)
-        if is_plain(self.norm, nn.BatchNorm1d):
-            return normalize(self.norm, feats, None, None, True)
-        return self.norm(feats).relu()
+        return apply_norm(self.norm, self.linear(feats), relu=True)
 
 
 class SPVCNN(UNetLayers):
@@ -64,20 +62,21 @@ class SPVCNN(UNetLayers):
     ) -> Tensor:
         """Class scores `[P, num_classes]` for `points` `[P, 3]` with `feats` `[P, C]`."""
         x, rows = F.voxelize(points, feats, self.voxel_size, batch=batch, batch_size=batch_size)
-        cells = x.coords
+        cells, grid = x.coords, Grid.checked(self.voxel_size, None)
 
-        def to_points(x: SparseTensor) -> Tensor:
-            return F.devoxelize(x, points, self.voxel_size, batch=batch)
+        def reader(x: SparseTensor) -> Links:
+            return interpolation_links(voxels_of(x), points, batch, grid)
 
         def to_voxels(point_feats: Tensor, like: SparseTensor) -> SparseTensor:
             holders = F.lookup(like, cells // constant([1, *map(int, like.stride)], cells))
             # The extra entry is the one that a dropped point's row of -1 picks.
             own = torch.cat([holders, holders.new_full((1,), -1)])[rows]
-            counts = F.spcount(own, like.feats.shape[0])
-            return like.replace_feats(F.spvoxelize(point_feats, own, counts))
+            means = Links(own[:, None], like.feats.shape[0]).averaging()
+            return like.replace_feats(means.scatter(point_feats, like.dtype))
 
+        finest = reader(x)
         x = self.stem(x)
-        point_feats = to_points(x)
+        point_feats = finest.gather(x.feats)
         skips = [x]
         x = to_voxels(point_feats, x)
         for stage in self.encoder:
@@ -85,8 +84,8 @@ class SPVCNN(UNetLayers):
             skips.append(x)
         skips.pop()
         for half in range(2):
-            point_feats = to_points(x) + self.point_branch[half](point_feats)
+            point_feats = reader(x).gather(x.feats) + self.point_branch[half](point_feats)
             x = self.dropout(to_voxels(point_feats, x))
             for level in (2 * half, 2 * half + 1):
                 x = self.decoder[level](x, skips.pop())
-        return self.head(to_points(x) + self.point_branch[2](point_feats))
+        return self.head(finest.gather(x.feats) + self.point_branch[2](point_feats))

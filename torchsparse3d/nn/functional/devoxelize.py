@@ -42,11 +42,7 @@ def devoxelize(
     grid = Grid.checked(voxel_size, point_range)
     if mode == "nearest":
         return _nearest_links(voxels, points, batch, grid).gather(x.feats)
-    wide = points.detach().to(voxels.sites.coords.device).double()
-    size, low = constant(_level_size(grid, voxels) + grid.low, wide).view(2, 3)
-    position = (wide - low) / size - 0.5
-    corner = Grid((1.0, 1.0, 1.0)).cells(position, batch, max(voxels.batch_size, 1), drop_far=True)
-    return trilinear_links(voxels, position, corner).gather(x.feats)
+    return interpolation_links(voxels, points, batch, grid).gather(x.feats)
 
 
 def voxel_centers(
@@ -91,6 +87,16 @@ def _nearest_links(
     wide = cells.long()  # a stride may be past int32
     cells = (wide // constant([1, *(s.numerator for s in voxels.stride)], wide)).int()
     return Links(voxels.rows_of(cells)[:, None], voxels.rows)
+
+
+def interpolation_links(
+    voxels: CoordinateSet, points: Tensor, batch: Tensor | None, grid: Grid
+) -> Links:
+    wide = points.detach().to(voxels.sites.coords.device).double()
+    size, low = constant(_level_size(grid, voxels) + grid.low, wide).view(2, 3)
+    position = (wide - low) / size - 0.5
+    corner = Grid((1.0, 1.0, 1.0)).cells(position, batch, max(voxels.batch_size, 1), drop_far=True)
+    return trilinear_links(voxels, position, corner)
 
 
 def trilinear_links(voxels: CoordinateSet, position: Tensor, corner: Tensor) -> Links:

@@ -10,7 +10,7 @@ from ...tensor import SparseTensor, voxels_of
 from ._fusion import Block, find_block, is_plain_relu, run_block, run_blocks, whole_blocks
 from ._hooks import is_plain
 from .conv import Conv3d
-from .norm import BatchNorm
+from .norm import BatchNorm, apply_norm
 from .rowwise import ReLU, on_rows
 
 _ROWWISE_WITH_PARAMETERS = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.PReLU)
@@ -43,6 +43,8 @@ def _run(sequence: nn.Module, x: Any) -> Any:
             x, position = run_block(block, x), block.end
         elif type(layer) in _ROWWISE_WITH_PARAMETERS:
             x = on_rows(layer, x)
+        elif type(layer) is nn.SyncBatchNorm:
+            x = x.replace_feats(apply_norm(layer, x.feats))
         elif _takes_plain_tensors(layer):
             x = x.replace_feats(layer(x.feats))
         else:

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from ..._checks import FLOATS
+from ...backend import accumulator_dtype
 from ...backend.batch_norm import Statistics
 from ...tensor import SparseTensor, on_voxels, voxels_of
 from ..functional._batch_norm import batch_norm
@@ -45,10 +46,7 @@ class BatchNorm(nn.Module):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         voxels = voxels_of(x)
-        norm = self.norm
-        if not is_plain(norm, nn.BatchNorm1d):
-            return on_voxels(norm(x.feats), voxels)
-        return on_voxels(normalize(norm, x.feats, voxels.sites.count, None, False), voxels)
+        return on_voxels(apply_norm(self.norm, x.feats, voxels.sites.count), voxels)
 
     def __getattr__(self, name: str) -> Any:
         if name in _FORWARDED:
@@ -112,6 +110,32 @@ def normalize(
     return batch_norm(
         feats, count, gamma, beta, statistics_of(norm, mean, variance), residual, relu
     )
+
+
+def apply_norm(
+    norm: nn.Module, feats: Tensor, count: Tensor | None = None, relu: bool = False
+) -> Tensor:
+    """A BatchNorm1d or whatever has replaced it, on rows of which there may be fewer than two."""
+    if is_plain(norm, nn.BatchNorm1d):
+        return normalize(norm, feats, count, None, relu)
+    scarce = isinstance(norm, nn.SyncBatchNorm) and norm.training and feats.shape[0] < 2
+    out = _synchronize_scarce_rows(norm, feats) if scarce else norm(feats)
+    return out.relu() if relu else out
+
+
+def _synchronize_scarce_rows(norm: Any, feats: Tensor) -> Tensor:
+    if not distributed.is_initialized() or distributed.get_world_size(norm.process_group) < 2:
+        return normalize(norm, feats, None, None, False)
+    running = [t for t in (norm.running_mean, norm.running_var) if t is not None]
+    before = [t.clone() for t in running]
+    # An empty rank would send its statistics in the input's dtype, and the others in float32.
+    out = norm(feats.to(accumulator_dtype(feats.dtype)) if feats.shape[0] == 0 else feats)
+    if running:
+        # If all the ranks together have one row, torch's variance is 0 / 0.
+        undefined = running[1].isnan()
+        for tensor, old in zip(running, before):
+            tensor.copy_(torch.where(undefined, old, tensor))
+    return out.to(feats.dtype)
 
 
 class GroupNorm(nn.GroupNorm):

@@ -19,8 +19,7 @@ from ..functional.boxes.neighbors import (
     grid_neighbours,
     pool_neighbours,
 )
-from ._hooks import is_plain
-from .norm import normalize
+from .norm import apply_norm
 
 
 class RoIGridPool(nn.Module):
@@ -109,11 +108,11 @@ class RoIGridPool(nn.Module):
             with_moments=self.offset_norm.training or self.offset_norm.running_mean is None,
         )
         layers = zip(levels, self.feature_linears, self.feature_norms)
-        projected = [_normalized(norm, linear(x.feats), False) for x, linear, norm in layers]
+        projected = [apply_norm(norm, linear(x.feats), relu=False) for x, linear, norm in layers]
         feats = torch.cat(projected) if len(projected) > 1 else projected[0]
         affine = self._offset_affine(neighbours, accumulator_dtype(feats.dtype))
         pooled = pool_neighbours(feats, affine, neighbours)
-        out = _normalized(self.out_norm, nn.functional.linear(pooled, self._out_matrix()), True)
+        out = apply_norm(self.out_norm, nn.functional.linear(pooled, self._out_matrix()), relu=True)
         return out.view(boxes.shape[0], *self.grid_size, self.out_channels).permute(0, 4, 1, 2, 3)
 
     def extra_repr(self) -> str:
@@ -164,12 +163,6 @@ class RoIGridPool(nn.Module):
         shift = torch.addcmul(norm.bias, scale, mean, value=-1)
         affine = torch.cat([weight.view(-1, 3) * scale[:, None], shift[:, None]], 1)
         return affine.view(weight.shape[0], -1, 4)
-
-
-def _normalized(norm: nn.Module, feats: Tensor, relu: bool) -> Tensor:
-    if is_plain(norm, nn.BatchNorm1d):
-        return normalize(norm, feats, None, None, relu)
-    return norm(feats).relu() if relu else norm(feats)
 
 
 def _summed_over_ranks(norm: nn.Module, moments: Tensor, count: int) -> tuple[Tensor, int]:
