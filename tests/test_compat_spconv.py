@@ -13,6 +13,7 @@ from helpers import assert_near
 from spconv_networks import random_input, random_network, unet
 from torch import nn
 from torch.nn import functional as dense
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.compat import second_backbone
 from torchsparse3d.compat import _rows
@@ -175,6 +176,19 @@ def test_a_plain_backbone_is_fused(device, monkeypatch):
         model.eval()(x)
 
 
+@pytest.mark.parametrize("order", ["nrcnn", "rcrn", "cnrrnc", "cdnr", "ccn"])
+def test_layers_in_any_order(order):
+    kinds = {
+        "c": lambda: sp.SparseConv1d(2, 2, 2, padding=1),
+        "n": lambda: nn.BatchNorm1d(2),
+        "r": nn.ReLU,
+        "d": sp.ToDense,
+    }
+    model, x = sp.SparseSequential(*(kinds[k]() for k in order)).double(), tensor(9, 2, (20,))
+    actual, expected = (one(x) for one in (model, layer_by_layer(model)))
+    assert_near(*(y if "d" in order else y.dense() for y in (actual, expected)), 1e-9)
+
+
 def test_hooks_and_overrides_are_called():
     calls = []
 
@@ -201,6 +215,18 @@ def test_autocast(device, dtype):
     out.float().sum().backward()
     for parameter in model.parameters():
         assert parameter.grad.dtype == torch.float32 and parameter.grad.is_contiguous()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_parametrized_weights_and_checkpointing(device, checkpointed):
+    model, x = unet(sp, (2, 4)).to(device, torch.float64), tensor(40, 2, (6, 6, 6), device)
+    expected = model(x).features
+    (wanted,) = torch.autograd.grad(expected.sin().sum(), x.features)
+    for layer in filter(sp.modules.is_sparse_conv, list(model.modules())):
+        nn.utils.parametrizations.weight_norm(layer)
+    out = (checkpoint(model, x, use_reentrant=False) if checkpointed else model(x)).features
+    assert_near(out, expected, 1e-9)
+    assert_near(torch.autograd.grad(out.sin().sum(), x.features)[0], wanted, 1e-9)
 
 
 def test_the_container():

@@ -1,7 +1,8 @@
 """The native ops, on rows that may hold duplicates."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,60 +13,53 @@ from ..geometry.coordinate_set import UNIT
 from ..geometry.sites import distinct_sites
 from ..nn.functional._amp import autocast_dtype
 from ..nn.functional._links import Links
-from ..nn.functional.conv import conv_input, convolve
-from ..nn.modules._fusion import Block, finish, run_block, run_blocks
+from ..nn.functional.conv import ConvSettings, conv_input, convolve
+from ..nn.modules._fusion import convolve_block, finish
 from ..tensor import SparseTensor, on_voxels
 from ._rows import Frame, Rows
 
 
-class Step(NamedTuple):
-    """A convolution between known rows. The native fusion takes it for a layer and its settings."""
-
-    source: Rows
-    target: Rows
-    kernel_map: KernelMap
-    window: Window
-    transposed: bool
-    weight: Tensor  # in a layout that the native kernels read
-    bias: Tensor | None
-    groups: int = 1
-
-    def _operands(self) -> tuple[Tensor, Tensor | None, Any]:
-        return self.weight, self.bias, self
-
-    def route(self, voxels: CoordinateSet, target: None) -> tuple[CoordinateSet, KernelMap]:
-        return self.target.voxels, self.kernel_map
-
-
-def run_steps(feats: Tensor, blocks: Sequence[Any]) -> Tensor:
-    """`Block`s of steps, fused as in the native `Sequential`. Only a single one may lack a norm."""
-    first = blocks[0]
-    if all(step.source.spread is step.target.spread is None for step, _, _, _ in blocks):
-        x = on_voxels(feats, first.conv.source.voxels)
-        return (run_block(first, x) if first.norm is None else run_blocks(blocks, x))._feats
-    for step, norm, relu, _ in blocks:
-        feats = _convolve_duplicates(conv_input(feats, *step._operands()), step)
-        feats = finish(feats, step.target.voxels, norm, None, relu)
-    return feats
+def convolve_rows(
+    feats: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    source: Rows,
+    target: Rows,
+    window: Window,
+    transposed: bool,
+    norm: Any = None,
+    relu: bool = False,
+) -> Tensor:
+    """A convolution between given rows, then the plain BatchNorm1d and the ReLU, if any."""
+    feats = conv_input(feats, weight, bias, _settings(window, transposed))
+    kernel_map = KernelMap(source.voxels.sites, target.voxels.sites, window, transposed)
+    if source.spread is None and target.spread is None:
+        return convolve_block(feats, weight, bias, kernel_map, 1, target.voxels, norm, None, relu)
+    if target is source:
+        feats = _convolve_in_place(feats, weight, bias, source, kernel_map)
+    else:
+        feats = target.per_row(convolve(source.per_voxel(feats), weight, bias, kernel_map, 1))
+    return finish(feats, target.voxels, norm, None, relu)
 
 
-def as_block(step: Any, norm: Any = None, relu: bool = False) -> Block:
-    return Block(step, norm, relu, 0)
+@functools.cache
+def _settings(window: Window, transposed: bool) -> ConvSettings:
+    return ConvSettings.checked(window, 1, transposed, False, 0)
 
 
-def _convolve_duplicates(feats: Tensor, step: Step) -> Tensor:
-    """Neighbours read a voxel's lowest row. A row that stays in place reads itself, though."""
-    source, target, kernel_map, window, transposed, weight, bias, _ = step
-    if target is not source or source.spread is None:
-        return target.per_row(convolve(source.per_voxel(feats), weight, bias, kernel_map, 1))
+def _convolve_in_place(
+    feats: Tensor, weight: Tensor, bias: Tensor | None, rows: Rows, kernel_map: KernelMap
+) -> Tensor:
+    """Neighbours read a voxel's lowest row, but the centre tap reads each row itself."""
+    window = kernel_map.window
     if weight.dim() == 3:
         weight = weight.transpose(1, 2).unflatten(2, window.kernel)
     centre: Any = (..., *(p // d for p, d in zip(window.padding, window.dilation)))
     around = weight.clone(memory_format=torch.contiguous_format)
     around[centre] = 0
     own = weight[centre].to(feats.dtype)
-    neighbors = target.per_row(convolve(source.per_voxel(feats), around, bias, kernel_map, 1))
-    return neighbors + feats @ (own if transposed else own.T)
+    neighbors = rows.per_row(convolve(rows.per_voxel(feats), around, bias, kernel_map, 1))
+    return neighbors + feats @ (own if kernel_map.transposed else own.T)
 
 
 def pointwise(feats: Any, matrix: Tensor, bias: Tensor | None) -> Tensor:

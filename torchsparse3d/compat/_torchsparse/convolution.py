@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..._checks import Size3, Triple, as_int, as_triple
-from ...geometry import KernelMap, Window
+from ...geometry import Window
 from ...geometry.coordinate_set import UNIT
 from .._coordinates import Coordinates, showing
-from .._ops import Step, as_block, pointwise, run_steps
+from .._ops import convolve_rows, pointwise
 from .._rows import Frame, Rows
 from .downsampling import Rule, downsample
 from .taps import dense_weight
@@ -104,9 +104,7 @@ def convolve(
         raise ValueError(
             f"x has {feats.shape[1]} channels, but the kernel takes {kernel.shape[-2]}"
         )
-    kernel_map = KernelMap(source.voxels.sites, target.voxels.sites, window, transposed)
-    step = Step(source, target, kernel_map, window, transposed, weight, bias)
-    return run_steps(feats, [as_block(step)])
+    return convolve_rows(feats, weight, bias, source, target, window, transposed)
 
 
 def _check_kernel(kernel: Tensor, size: Triple) -> None:

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from ..._checks import Triple
-from ...geometry import KernelMap, Window
+from ...geometry import Window
 from ...nn.functional.conv import ConvSettings
 from .._coordinates import Coordinates, showing
 from .._rows import Frame, Rows
@@ -99,53 +99,55 @@ class WindowLayer(SparseModule):
         x, y, z = values + [lowest] * (3 - self.ndim)
         return x, y, z
 
-    def _advance(self, out: SparseConvTensor, rows: Rows) -> tuple[Rows, KernelMap]:
-        """Moves `out`, a copy of the input whose rows are `rows`, to this layer's output voxels."""
-        if rows.frame.axes != self.ndim:
+    def _advance(self, out: SparseConvTensor, rows: Rows) -> Rows:
+        """Moves `out`, a copy of the input whose rows are `rows`, to this layer's output rows."""
+        ndim, key, settings = self.ndim, self.indice_key, self._settings
+        if rows.frame.axes != ndim:
             raise ValueError(
-                f"{type(self).__name__} takes {self.ndim} axes, but the input's spatial_shape is "
+                f"{type(self).__name__} takes {ndim} axes, but the input's spatial_shape is "
                 f"{out.spatial_shape}"
             )
-        settings, key, source = self._settings, self.indice_key, (out._coordinates, rows)
-        window, transposed = settings.window, settings.transposed
         earlier = out.indice_dict.get(key)
         if self.inverse:
             return self._return(out, rows, earlier)
         if earlier is not None:
-            self._check_sharing(earlier)
-        if self.subm:
-            sites = rows.voxels.sites
-            target, kernel_map = rows, KernelMap(sites, sites, window, False)
-        else:
-            voxels, kernel_map = rows.voxels.through(
-                window, transposed, True, settings.output_padding
-            )
-            shape = voxels.spatial_shape[: self.ndim]  # type: ignore[index]
-            target = Rows(voxels, Frame("indices", self.ndim, shape, rows.frame.batch_size))
-            out._coordinates, out.spatial_shape = Coordinates(None, target), list(shape)
+            if self.subm and earlier.is_subm and earlier._window == settings.window:
+                return rows
+            self._refuse_sharing(earlier)
+        source = target = (out._coordinates, rows)
+        if not self.subm:
+            voxels = settings.route(rows.voxels, None)[0]
+            shape = voxels.spatial_shape[:ndim]  # type: ignore[index]
+            rows = Rows(voxels, Frame("indices", ndim, shape, rows.frame.batch_size))
+            out._coordinates, out.spatial_shape = Coordinates(None, rows), list(shape)
+            target = (out._coordinates, rows)
             if self.record_voxel_count:
-                self._buffers[VOXEL_COUNT].clamp_(min=target.count)  # type: ignore[union-attr]
-        if key is not None and earlier is None:
-            record = IndiceData(window, self.subm, transposed, source, (out._coordinates, target))
+                self._buffers[VOXEL_COUNT].clamp_(min=rows.count)  # type: ignore[union-attr]
+        if key is not None:
+            record = IndiceData(settings.window, self.subm, settings.transposed, source, target)
             out.indice_dict = {**out.indice_dict, key: record}
-        return target, kernel_map
+        return rows
 
-    def _check_sharing(self, earlier: IndiceData) -> None:
+    def _taps(self, x: SparseConvTensor) -> tuple[Window, bool]:
+        """The window that links the two sides, and whether the output is the fine one."""
+        if self.inverse:
+            earlier = x.indice_dict[self.indice_key]
+            return earlier._window, not earlier._transposed
+        return self._settings.window, self._settings.transposed
+
+    def _refuse_sharing(self, earlier: IndiceData) -> NoReturn:
         if not (self.subm and earlier.is_subm):
             raise ValueError(
                 f"indice_key {self.indice_key!r} is in use already; only SubM layers may share one"
             )
         # spconv 1 reused the earlier layer's pairs here, so its checkpoints mean something else.
-        if earlier._window != self._settings.window:
-            raise ValueError(
-                f"SubM layers that share indice_key {self.indice_key!r} must agree, but one has "
-                f"kernel size {earlier.ksize} and dilation {earlier.dilation}, and this one "
-                f"{self.kernel_size} and {self.dilation}"
-            )
+        raise ValueError(
+            f"SubM layers that share indice_key {self.indice_key!r} must agree, but one has "
+            f"kernel size {earlier.ksize} and dilation {earlier.dilation}, and this one "
+            f"{self.kernel_size} and {self.dilation}"
+        )
 
-    def _return(
-        self, out: SparseConvTensor, rows: Rows, earlier: IndiceData | None
-    ) -> tuple[Rows, KernelMap]:
+    def _return(self, out: SparseConvTensor, rows: Rows, earlier: IndiceData | None) -> Rows:
         what = f"an inverse layer with indice_key {self.indice_key!r}"
         if earlier is None or earlier.is_subm:
             keys = [key for key, record in out.indice_dict.items() if not record.is_subm]
@@ -167,8 +169,7 @@ class WindowLayer(SparseModule):
                 f"{target.voxels.device}"
             )
         out._coordinates, out.spatial_shape = showing(target, coordinates), earlier.spatial_shape
-        sites = (rows.voxels.sites, target.voxels.sites)
-        return target, KernelMap(*sites, earlier._window, not earlier._transposed)
+        return target
 
     def get_max_num_voxels(self) -> Tensor | None:
         """The most output voxels so far, with `record_voxel_count`."""

@@ -9,7 +9,11 @@ from torch import Tensor, nn
 
 from ..._checks import as_int
 from ..._eager import never_compiled
-from .._ops import Step, as_block, pointwise, run_steps
+from ...geometry import Window
+from ...nn.functional.conv import ConvSettings
+from ...nn.modules import _fusion
+from ...tensor import on_voxels
+from .._ops import convolve_rows, pointwise
 from .._unsupported import refuse, unsupported
 from ._base import Sizes, WindowLayer
 from .core import ConvAlgo, SparseConvTensor, checked_input, per_axis
@@ -115,8 +119,18 @@ class SparseConvolution(WindowLayer):
             matrix = self.weight.reshape(self.in_channels, self.out_channels)
             out = x._with(pointwise(x._features, matrix, self.bias))
         else:
-            out = run_blocks([(self, None, False)], x)
+            out = run_block(self, None, False, x)
         return out if add_input is None else out + add_input
+
+    def _operands(self) -> tuple[Tensor, Tensor | None, ConvSettings]:
+        """What the native fusion asks of a layer."""
+        try:  # a tenth of the time of Module.__getattr__
+            own: Any = self._parameters
+            weight, bias = own["weight"], own["bias"]
+        except KeyError:
+            weight, bias = self.weight, self.bias
+        settings = self._settings
+        return _for_kernels(weight, settings.window, settings.transposed), bias, settings
 
     def extra_repr(self) -> str:
         shown = f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}"
@@ -137,26 +151,36 @@ class SparseConvolution(WindowLayer):
             )
 
 
-def run_blocks(
-    blocks: Sequence[tuple[SparseConvolution, Any, bool]], x: SparseConvTensor
-) -> SparseConvTensor:
-    """Each block is a convolution, a plain BatchNorm1d or None, and whether a ReLU follows."""
-    rows, out, steps = x._rows(), x._with(x._features), []
-    for conv, norm, relu in blocks:
-        target, kernel_map = conv._advance(out, rows)
-        try:  # a tenth of the time of Module.__getattr__
-            weight: Any = conv._parameters["weight"]
-            bias: Any = conv._parameters["bias"]
-        except KeyError:
-            weight, bias = conv.weight, conv.bias
-        window, transposed = kernel_map.window, kernel_map.transposed
-        weight = weight.flatten(1, -2)
-        order = (2, 0, 1) if transposed else (0, 2, 1)
-        weight = weight.permute(order).unflatten(2, window.kernel).contiguous()
-        step = Step(rows, target, kernel_map, window, transposed, weight, bias)
-        steps.append(as_block(step, norm, relu))
-        rows = target
-    out._features = run_steps(x._features, steps)
+def _for_kernels(weight: Tensor, window: Window, transposed: bool) -> Tensor:
+    """The kernels read `[out, taps, in]` as it is, unless the layer is transposed."""
+    weight = weight.flatten(1, -2)
+    if transposed:
+        return weight.permute(2, 0, 1).unflatten(2, window.kernel).contiguous()
+    return weight
+
+
+def run_block(conv: Any, norm: Any, relu: bool, x: SparseConvTensor) -> SparseConvTensor:
+    """A convolution, then the plain BatchNorm1d and the ReLU, if any."""
+    rows, out = x._rows(), x._with(x._features)
+    target = conv._advance(out, rows)
+    window, transposed = conv._taps(x)
+    weight = _for_kernels(conv.weight, window, transposed)
+    layer = (weight, conv.bias, rows, target, window, transposed)
+    out._features = convolve_rows(x._features, *layer, norm, relu)
+    return out
+
+
+def run_blocks(blocks: Sequence[Any], x: SparseConvTensor) -> SparseConvTensor:
+    """Consecutive blocks as the native fusion has them. Each has a norm, and none is an inverse."""
+    rows = x._rows()
+    if rows.spread is not None:
+        for conv, norm, relu, _ in blocks:
+            x = run_block(conv, norm, relu, x)
+        return x
+    out, levels = x._with(x._features), [rows]  # held, so that the fusion finds them cached
+    for block in blocks:
+        levels.append(block[0]._advance(out, levels[-1]))
+    out._features = _fusion.run_blocks(blocks, on_voxels(x._features, rows.voxels))._feats
     return out
 
 

@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from ..._eager import never_compiled
-from ...nn.modules._hooks import is_plain
+from ...nn.modules._hooks import has_global_hooks, is_watched
 from ...nn.modules.norm import normalize
 from ._base import SparseModule
-from .conv import SparseConvolution, run_blocks
+from .conv import SparseConvolution, run_block, run_blocks
 from .core import SparseConvTensor
 
 __all__ = [
@@ -49,6 +49,10 @@ class SparseReLU(_EitherTensor, nn.ReLU):
 
 class SparseIdentity(_EitherTensor, nn.Identity):
     pass
+
+
+_NORMS = (nn.BatchNorm1d, SparseBatchNorm)
+_RELUS = (nn.ReLU, SparseReLU)
 
 
 def is_spconv_module(module: nn.Module) -> bool:
@@ -102,72 +106,59 @@ class SparseSequential(SparseModule):
 
     @never_compiled
     def forward(self, input: Any) -> Any:
-        layers = _flattened(self)
-        x, position = input, 0
-        while position < len(layers):
-            layer = layers[position]
-            if not isinstance(x, SparseConvTensor):
-                x, position = layer(x), position + 1
+        parts: list[Any] = []
+        if has_global_hooks():
+            parts += self._modules.values()
+        else:
+            _add_parts(self, parts)
+        x, run = input, []
+        for part in parts:
+            is_block = type(part) is list
+            is_whole = is_block and part[0] is not None and part[1] is not None
+            if is_whole and not part[0].inverse and isinstance(x, SparseConvTensor):
+                run.append(part)
                 continue
-            blocks, end = _find_blocks(layers, position)
-            if blocks:
-                x = run_blocks(blocks, x)
-            elif _is_norm(layer):
-                relu = end + 1 < len(layers) and _is_relu(layers[end + 1])
-                x, end = x._with(normalize(layer, x._features, None, None, relu)), end + 1 + relu
-            else:
-                x, end = _call(layer, x), end + 1
-            position = end
+            if run:
+                x, run = run_blocks(run, x), []
+            x = _call_block(part, x) if is_block else _call(part, x)
+        return run_blocks(run, x) if run else x
+
+
+def _add_parts(container: Any, parts: list[Any]) -> None:
+    """A part is a layer to call, or a block: [convolution, norm, has a ReLU, that ReLU]."""
+    block: Any = None  # the last part, while it can take more layers
+    for layer in container._modules.values():
+        kind = None if is_watched(layer) else type(layer)
+        if kind in _NORMS:
+            if block is None or block[1] is not None:
+                parts.append(block := [None, None, False, None])
+            block[1] = layer
+        elif kind in _RELUS and block is not None:
+            block[2], block[3], block = True, layer, None
+        elif kind is SparseSequential:
+            block = None
+            _add_parts(layer, parts)
+        elif getattr(kind, "forward", None) is SparseConvolution.forward and not layer.conv1x1:
+            parts.append(block := [layer, None, False, None])
+        else:
+            block = None
+            parts.append(layer)
+
+
+def _call_block(block: list[Any], x: Any) -> Any:
+    conv, norm, relu, activation = block
+    if not isinstance(x, SparseConvTensor):
+        for layer in (conv, norm, activation):
+            x = x if layer is None else layer(x)
         return x
+    if conv is None:
+        return x._with(normalize(norm, x._features, None, None, relu))
+    return run_block(conv, norm, relu, x)
 
 
-def _call(layer: nn.Module, x: SparseConvTensor) -> Any:
-    if is_spconv_module(layer):
+def _call(layer: nn.Module, x: Any) -> Any:
+    if is_spconv_module(layer) or not isinstance(x, SparseConvTensor):
         return layer(x)
     if x._features.shape[0] == 0 and not isinstance(layer, _NEVER_SKIPPED):
         return x
     return x.replace_feature(layer(x._features))
-
-
-def _flattened(container: Any) -> list[Any]:
-    layers = []
-    for layer in container._modules.values():
-        if type(layer) is SparseSequential and is_plain(layer, SparseSequential):
-            layers += _flattened(layer)
-        else:
-            layers.append(layer)
-    return layers
-
-
-def _is_norm(layer: nn.Module) -> bool:
-    return is_plain(layer, nn.BatchNorm1d, SparseBatchNorm)
-
-
-def _is_relu(layer: nn.Module) -> bool:
-    return is_plain(layer, nn.ReLU, SparseReLU)
-
-
-def _find_blocks(layers: list[Any], position: int) -> tuple[list[Any], int]:
-    """Consecutive (convolution, norm, relu), and the position after them.
-
-    A convolution without a norm stands alone, so that it does not keep the others from chaining.
-    """
-    blocks: list[Any] = []
-    count = len(layers)
-    while position < count:
-        conv = layers[position]
-        kind = type(conv)
-        is_ours = getattr(kind, "forward", None) is SparseConvolution.forward
-        if not is_ours or conv.conv1x1 or not is_plain(conv, kind):
-            break
-        end = position + 1
-        norm = layers[end] if end < count and _is_norm(layers[end]) else None
-        if norm is None and blocks:
-            break
-        end += norm is not None
-        relu = end < count and _is_relu(layers[end])
-        blocks.append((conv, norm, relu))
-        position = end + relu
-        if norm is None:
-            break
-    return blocks, position

@@ -55,7 +55,8 @@ class _Pool(WindowLayer):
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         rows, out = checked_input(input)._rows(), input.shadow_copy()
         check_tensor("features", input.features, ("N", "C"))
-        target, kernel_map = self._advance(out, rows)
+        target = self._advance(out, rows)
+        kernel_map = KernelMap(rows.voxels.sites, target.voxels.sites, *self._taps(input))
         pooled = self._reduce(rows.per_voxel(input.features), kernel_map)
         return out._with(target.per_row(pooled))
 
