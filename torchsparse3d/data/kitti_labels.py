@@ -13,6 +13,7 @@ import numpy as np
 _CLASSES = ("Car", "Van", "Truck", "Pedestrian", "Person_sitting", "Cyclist", "Tram", "Misc")
 _SPELLINGS = {name.lower(): name for name in (*_CLASSES, "DontCare")}
 _LABEL_FIELDS = 15
+_COMMENT = re.compile(r"(^|\s)#.*")
 _PUNCTUATION = re.compile("[,;\"']")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 
@@ -35,12 +36,15 @@ def read_kitti_labels(path: str | os.PathLike[str]) -> KittiLabels:
     """Reads a label or result file. A broken line raises `ValueError` with its number."""
     names: list[str] = []
     rows: list[list[float]] = []
-    for number, text in text_lines(path):
+    lines = text_lines(path)
+    for number, text in lines:
         try:
             fields = split_fields(text)
         except ValueError as error:
             raise ValueError(f"{path}, line {number}: {error}") from None
-        if not rows and _is_header(fields):
+        # Text with no table after it is not a title: it would read as a frame without objects.
+        could_head_a_table = number < lines[-1][0] or len(fields) >= _LABEL_FIELDS
+        if not rows and could_head_a_table and _is_header(fields):
             continue
         allowed = (len(rows[0]) + 1,) if rows else (_LABEL_FIELDS, _LABEL_FIELDS + 1)
         if len(fields) not in allowed:
@@ -71,7 +75,7 @@ def text_lines(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
     text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     if "\0" in text:
         raise ValueError(f"{path} is not text: expected UTF-8, or UTF-16 with a byte-order mark")
-    lines = (line.partition("#")[0].strip() for line in text.splitlines())
+    lines = (_COMMENT.sub("", line).strip() for line in text.splitlines())
     return [
         (number, line)
         for number, line in enumerate(lines, 1)
