@@ -19,7 +19,7 @@ _QUERIES_PER_THREAD = 32
 class Ball(NamedTuple):
     """How to search one level."""
 
-    index: Index
+    voxel_index: Index
     window: tuple[int, ...]
     k: int
     low: tuple[float, ...]
@@ -28,7 +28,7 @@ class Ball(NamedTuple):
 
     def arguments(self) -> tuple[Tensor, int, tuple[int, ...]]:
         bits = struct.unpack("7q", struct.pack("7d", *self.low, *self.size, self.radius))
-        return *self.index, (*self.window, self.k, *bits)
+        return *self.voxel_index, (*self.window, self.k, *bits)
 
 
 def voxel_query(points: Tensor, batch: Tensor | None, ball: Ball) -> Tensor:

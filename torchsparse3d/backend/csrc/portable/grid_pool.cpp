@@ -1,9 +1,8 @@
 // The core of RoI grid pooling, with no [queries, k, channels] tensor:
 //
-//   out[query, level, c] = relu(max over neighbours of feats[row, c] + affine[level, c] . (offset,
-//   1))
+//   out[query, level, c] = relu(max of feats[row, c] + affine[level, c] . (offset, 1))
 //
-// A query with no neighbour has one of zero features and zero offset.
+// The maximum is over the neighbours. A query with none has one of zero features and zero offset.
 #include "common/for_each.h"
 #include "common/roi_kernels.h"
 

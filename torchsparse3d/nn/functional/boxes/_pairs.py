@@ -43,8 +43,10 @@ def pool_pairs(
 
 class _PoolPairs:
     @staticmethod
-    def forward(ctx: Any, feats: Tensor, pairs: Pairs, *options: Any) -> Tensor:
-        out, shares = native.pool_pairs(feats, *pairs[1:], *options, True)
+    def forward(
+        ctx: Any, feats: Tensor, pairs: Pairs, shape: Any, channels_last: bool, reduction: int
+    ) -> Tensor:
+        out, shares = native.pool_pairs(feats, *pairs[1:], shape, channels_last, reduction, True)
         shares = shares if pairs.weights is None else pairs.weights
         ctx.save_for_backward(pairs.offsets, pairs.targets, shares)
         return out

@@ -36,7 +36,8 @@ class _PairedIoU:
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         refuse_second_derivative("box IoU")
-        slopes = native.box_iou_backward(grad, *ctx.saved_tensors, ctx.solid)
+        a_frames, b_frames = ctx.saved_tensors
+        slopes = native.box_iou_backward(grad, a_frames, b_frames, ctx.solid)
         return slopes[0], slopes[1], None
 
 

@@ -113,7 +113,8 @@ class _RoIGridPool:
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         refuse_second_derivative("RoIGridPool")
-        return *native.grid_pool_backward(grad, *ctx.saved_tensors, ctx.row_count), None, None
+        winners, rows, offsets = ctx.saved_tensors
+        return *native.grid_pool_backward(grad, winners, rows, offsets, ctx.row_count), None, None
 
 
 _pool = amp_function(_RoIGridPool)

@@ -113,7 +113,7 @@ def _pool_sparse(
     )
     pairs = Pairs(*lists, coords)
     if coords.device != x.device:
-        pairs = pairs._make(None if part is None else part.to(x.device) for part in pairs)
+        pairs = Pairs._make(None if part is None else part.to(x.device) for part in pairs)
     reduction = WEIGHTED_SUM if rule.interpolated else MAX
     return pool_pairs(x.feats, pairs, (rois.shape[0], *sizes), reduction)
 
