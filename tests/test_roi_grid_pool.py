@@ -60,6 +60,21 @@ def test_voxel_query_equals_brute_force(any_device, dtype, radius, k):
         assert torch.equal(found.cpu(), expected)
 
 
+@pytest.mark.parametrize("window", [(0, 0, 0), (1, 0, 40), (7, 6, 9), (30, 20, 2), (64, 64, 1)])
+@pytest.mark.parametrize("outlier", [0, 10**5])
+def test_voxel_query_in_large_windows_and_deep_indices(device, window, outlier):
+    coords = random_coords(3000, (30, 25, 70), low=-9)
+    coords[0, 1:] += outlier
+    x = ts3.SparseTensor(torch.ones(3000, 1, device=device), coords.to(device))
+    query, batch = 8 * torch.randn(60, 3).double() + 4, torch.randint(2, (60,))
+    for k in (7, 300):
+        expected, _ = voxel_query(x, query, batch, VOXEL, (0, 0, 0), 9, k, window)
+        found = F.voxel_query(
+            x, query.to(device), VOXEL, 9, k, window=window, batch=batch.to(device)
+        )
+        assert torch.equal(found.cpu(), expected)
+
+
 def test_voxel_query_includes_the_radius_and_checks_samples(device):
     coords = torch.tensor([[0, 2, 0, 0], [0, -2, 0, 0], [0, 0, 0, -2], [0, 2, 1, 0]], device=device)
     x = ts3.SparseTensor(torch.ones(4, 1, device=device), coords)

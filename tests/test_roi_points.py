@@ -102,6 +102,25 @@ def test_roipoint_equals_loop(any_device, dtype):
     assert_same_with_gradients(out.feats.mul_(1), feats, exact[indices] * used, exact)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=short_name)
+@pytest.mark.parametrize(("point_count", "box_count"), [(20000, 9), (300, 900)])
+def test_crowded_scenes_with_distant_sample_numbers(device, dtype, point_count, box_count):
+    points, feats, boxes, batches = scene(point_count, box_count, 16, dtype)
+    points, batches = points.double(), {name: 2**40 * batch + 3 for name, batch in batches.items()}
+    exact = feats.detach().double().requires_grad_()
+    feats = feats.to(device).requires_grad_()
+    arguments, options = (points.to(device), feats, boxes.to(device)), moved(batches, device)
+    for mode in ("max", "mean"):
+        expected, _ = roiaware_pool(points, exact, boxes, (1, 2, 1), mode, **batches)
+        out = F.roiaware_pool3d(*arguments, (1, 2, 1), mode=mode, **options)
+        assert_same_with_gradients(out, feats, expected, exact)
+    inside, _ = membership(points, boxes, **batches)
+    indices = torch.tensor([((own.nonzero()[:, 0].tolist() or [-1]) * 70)[:70] for own in inside])
+    out = F.roipoint_pool3d(*arguments, 70, **options)
+    assert torch.equal(out.indices.cpu(), indices)
+    assert_same_with_gradients(out.feats, feats, exact[indices] * (indices >= 0)[..., None], exact)
+
+
 def test_roipoint_gradcheck(device):
     points, feats, boxes = (part.double().to(device) for part in scene(40, 5, 2)[:3])
     inputs = (points.requires_grad_(), feats.requires_grad_())

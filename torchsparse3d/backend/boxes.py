@@ -4,6 +4,8 @@ Boxes and points come in one dtype, float32 or float64, and batch indices as int
 bad value in a `fault` word; only when it is set does Python search for the row to name.
 """
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor
 
@@ -12,13 +14,22 @@ from ._precision import kernel_ready
 from ._registry import operator
 
 
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` takes microseconds even with nothing to do, and these ops are host-bound."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def new_fault(like: Tensor) -> Tensor:
     return like.new_zeros(1, dtype=torch.int64)
 
 
+def can_wait(tensor: Tensor) -> bool:
+    """A CUDA graph that is being captured cannot wait for its stream, and goes unchecked."""
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def is_set(fault: Tensor) -> bool:
-    """Waits for the stream. A CUDA graph that is being captured cannot, and goes unchecked."""
-    return not (fault.is_cuda and torch.cuda.is_current_stream_capturing()) and bool(fault.item())
+    return can_wait(fault) and bool(fault.item())
 
 
 def raise_unless_finite(name: str, rows: Tensor) -> None:
@@ -32,10 +43,13 @@ def raise_if_negative(name: str, batch: Tensor | None) -> None:
             raise ValueError(f"{name} must not be negative, but {name}[{row}] is {int(batch[row])}")
 
 
-def raise_for_scene(boxes: Tensor, point_batch: Tensor | None, box_batch: Tensor | None) -> None:
+def raise_for_scene(
+    boxes: Tensor, point_batch: Tensor | None, box_batch: Tensor | None
+) -> NoReturn:
     raise_unless_finite("boxes", boxes)
     raise_if_negative("point_batch", point_batch)
     raise_if_negative("box_batch", box_batch)
+    raise RuntimeError("the boxes or batch indices changed during the call")
 
 
 def frames_of(

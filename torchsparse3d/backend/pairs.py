@@ -11,39 +11,36 @@ from .._checks import check_fits_in_memory
 from ._native import kernels
 from ._precision import accumulator_dtype, kernel_ready
 from ._registry import operator
-from .boxes import frames_of, raise_for_scene
-from .segment import segment_sum
+from .boxes import as_dtype, raise_for_scene
 
 WEIGHTED_SUM, MEAN, MAX = range(3)
-_BYTES_PER_PAIR = 40  # with the sort's
-
-
-def new_tally(like: Tensor) -> tuple[Tensor, Tensor]:
-    """Room for the offsets of `like`'s rows, and a fault word that is read back with the last."""
-    tally = like.new_zeros(like.shape[0] + 2, dtype=torch.int64)
-    return tally, tally[-1:]
+_BYTES_PER_PAIR = 32  # with the workspace that regroups them by bin
 
 
 def listed_pairs(
-    search: Callable[..., Any],
-    tally: Tensor,
-    raise_for_fault: Callable[[], None],
+    search: Callable[..., int],
+    arguments: tuple[Any, ...],
+    roi_count: int,
     weight_dtype: torch.dtype | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Offsets, targets, sources and weights, from the two passes of a native `search`."""
-    offsets = tally[:-1]
-    search(offsets, None, None, None)
-    offsets.cumsum_(0)
-    count, fault = tally[-2:].tolist()
-    if fault:
-        raise_for_fault()
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None] | None:
+    """Offsets, targets, sources and weights, from the two passes of a native `search`.
+
+    The first of its `arguments` has a row for each source. Returns None if the input is at fault.
+    """
+    like, source_count = arguments[0], arguments[0].shape[0]
+    size = kernels(like).pair_search_bytes(source_count, roi_count)
+    workspace = like.new_empty(size, dtype=torch.uint8)
+    count = search(*arguments, workspace, None, None, None, None)
+    if count < 0:
+        return None
     if count >= 2**31:
         raise ValueError(f"the RoIs' bins hold {count:,} entries in all; the limit is 2^31 - 1")
-    check_fits_in_memory("the contents of the RoIs", count * _BYTES_PER_PAIR, tally.device)
-    targets = tally.new_empty(count, dtype=torch.int32)
+    check_fits_in_memory("the contents of the RoIs", count * _BYTES_PER_PAIR, like.device)
+    offsets = like.new_empty(source_count + 1, dtype=torch.int64)
+    targets = like.new_empty(count, dtype=torch.int32)
     sources = torch.empty_like(targets)
-    weights = None if weight_dtype is None else tally.new_empty(count, dtype=weight_dtype)
-    search(offsets, targets, sources, weights)
+    weights = None if weight_dtype is None else like.new_empty(count, dtype=weight_dtype)
+    search(*arguments, workspace, offsets, targets, sources, weights)
     return offsets, targets, sources, weights
 
 
@@ -62,14 +59,11 @@ def box_pairs(
     sizes: Sequence[int],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each point with its bin, of `[R, *sizes]`, in every box that holds it."""
-    tally, fault = new_tally(points)
-    frames = frames_of(boxes, box_batch, fault)
-    scene = (points.contiguous(), point_batch, frames, box_batch, fault, tuple(sizes))
-    return listed_pairs(
-        lambda *lists: kernels(points).box_pairs(*scene, *lists),
-        tally,
-        lambda: raise_for_scene(boxes, point_batch, box_batch),
-    )[:3]
+    scene = (points.contiguous(), point_batch, boxes.contiguous(), box_batch, tuple(sizes))
+    lists = listed_pairs(kernels(points).box_pairs, scene, boxes.shape[0])
+    if lists is None:
+        raise_for_scene(boxes, point_batch, box_batch)
+    return lists[:3]
 
 
 def bin_coords(targets: Tensor, sizes: tuple[int, ...]) -> Tensor:
@@ -79,6 +73,11 @@ def bin_coords(targets: Tensor, sizes: tuple[int, ...]) -> Tensor:
     return coords
 
 
+def _regrouping_workspace(targets: Tensor, bins: int) -> Tensor:
+    size = kernels(targets).pairs_by_bin_bytes(targets.shape[0], bins)
+    return targets.new_empty(size, dtype=torch.uint8)
+
+
 def _empty_pooled(
     feats: Tensor,
     targets: Tensor,
@@ -86,7 +85,6 @@ def _empty_pooled(
     weights: Tensor | None,
     coords: Tensor | None,
     shape: Sequence[int],
-    channels_last: bool,
     reduction: int,
     for_backward: bool,
 ) -> tuple[Tensor, Tensor]:
@@ -95,10 +93,10 @@ def _empty_pooled(
         (shape[0], channels, *shape[1:]),
         dtype=feats.dtype,
         device=feats.device,
-        memory_format=torch.channels_last_3d if channels_last else torch.contiguous_format,
+        memory_format=torch.channels_last_3d if len(shape) > 1 else torch.contiguous_format,
     )
     if reduction == MAX and for_backward:
-        return out, feats.new_zeros(pairs, channels, dtype=torch.bool)
+        return out, feats.new_empty((pairs, channels), dtype=torch.bool)
     return out, feats.new_empty(pairs * (reduction == MEAN), dtype=accumulator_dtype(feats.dtype))
 
 
@@ -110,56 +108,57 @@ def pool_pairs(
     weights: Tensor | None,
     coords: Tensor | None,
     shape: Sequence[int],
-    channels_last: bool,
     reduction: int,
     for_backward: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`[shape[0], C, *shape[1:]]`, and each pair's share: its weight in a mean, or where it won."""
+    """`[shape[0], C, *shape[1:]]`, and each pair's share: its weight in a mean, or where it won.
+
+    `shape` has one size or four, and the channels are last in memory.
+    """
     ready = kernel_ready(feats)
-    sorted_targets, order = targets.sort(stable=True)
     out, shares = _empty_pooled(
-        ready, targets, sources, weights, coords, shape, channels_last, reduction, for_backward
+        ready, targets, sources, weights, coords, shape, reduction, for_backward
     )
     kernels(feats).pool_pairs(
         ready,
-        sorted_targets,
-        order,
+        targets,
         sources,
         coords,
         reduction,
+        _regrouping_workspace(targets, math.prod(shape)),
         shares if reduction == MEAN else weights,
         shares if shares.dtype == torch.bool else None,
-        _by_bin(out.zero_()),
+        _channels_last(out),
     )
-    return out.to(feats.dtype), shares
+    return as_dtype(out, feats.dtype), shares
 
 
 @operator(fake=lambda grad, offsets, *_: grad.new_empty(offsets.shape[0] - 1, grad.shape[1]))
 def pool_pairs_backward(grad: Tensor, offsets: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
-    ready = _by_bin(grad if grad.is_cuda else grad.to(accumulator_dtype(grad.dtype)))
-    out = ready.new_empty(offsets.shape[0] - 1, grad.shape[1])
+    inner = math.prod(grad.shape[2:])
+    # Scattered reads of a channels-first gradient beat transposing it while most bins are empty.
+    if grad.is_contiguous() and 2 * targets.shape[0] < grad.shape[0] * inner:
+        ready = kernel_ready(grad)
+    else:
+        ready, inner = kernel_ready(_channels_last(grad)), 1
+    out = ready.new_empty((offsets.shape[0] - 1, grad.shape[1]))
     weights, won = (None, shares) if shares.dtype == torch.bool else (shares, None)
-    kernels(grad).pool_pairs_backward(ready, offsets, targets, weights, won, out)
-    return out.to(grad.dtype)
+    kernels(grad).pool_pairs_backward(ready, inner, offsets, targets, weights, won, out)
+    return as_dtype(out, grad.dtype)
 
 
-def _by_bin(pooled: Tensor) -> Tensor:
-    """Contiguous `[outer, C, inner]`: a view, if `pooled` has its channels first or last."""
-    rows, channels, bins = *pooled.shape[:2], math.prod(pooled.shape[2:])
-    if pooled.is_contiguous(memory_format=torch.channels_last_3d):
-        return pooled.permute(0, 2, 3, 4, 1).view(rows * bins, channels, 1)
-    return pooled.contiguous().view(rows, channels, bins)
+def _channels_last(pooled: Tensor) -> Tensor:
+    return pooled.permute(0, 2, 3, 4, 1) if pooled.dim() == 5 else pooled
 
 
 def _empty_cycles(
     targets: Tensor, sources: Tensor, boxes: int, slots: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    order = torch.empty_like(targets, dtype=torch.int64)
     return (
-        order.new_empty(boxes, slots),
+        targets.new_empty((boxes, slots), dtype=torch.int64),
+        targets.new_empty(boxes, dtype=torch.bool),
+        targets.new_empty(boxes),
         torch.empty_like(targets),
-        order.new_empty(boxes + 1),
-        order,
     )
 
 
@@ -167,21 +166,33 @@ def _empty_cycles(
 def cycle_points(
     targets: Tensor, sources: Tensor, boxes: int, slots: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """int64 `[boxes, slots]`: each box's points over and over. Then what `uncycle` needs."""
-    sorted_boxes, order = targets.sort(stable=True)
-    numbers = torch.arange(boxes + 1, dtype=torch.int32, device=targets.device)
-    starts = torch.searchsorted(sorted_boxes, numbers)
-    indices = order.new_empty(boxes, slots)
-    kernels(targets).cycle_points(sources.index_select(0, order), starts, indices)
-    return indices, sorted_boxes, starts, order
+    """Each box's points over and over, and whether it has none. Then what `uncycle` needs."""
+    results = _empty_cycles(targets, sources, boxes, slots)
+    workspace = _regrouping_workspace(targets, boxes)
+    kernels(targets).cycle_points(targets, sources, workspace, *results)
+    return results
+
+
+def _empty_slots(values: Tensor, indices: Tensor) -> Tensor:
+    return values.new_empty((*indices.shape, values.shape[1]))
+
+
+@operator(fake=_empty_slots)
+def fill_slots(values: Tensor, indices: Tensor) -> Tensor:
+    """`[boxes, slots, C]`: the rows of `values`, and zeros for an index of -1."""
+    ready = kernel_ready(values)
+    out = _empty_slots(ready, indices)
+    kernels(values).fill_slots(ready, indices, out)
+    return as_dtype(out, values.dtype)
 
 
 @operator(fake=lambda grad, offsets, *_: grad.new_empty(offsets.shape[0] - 1, grad.shape[2]))
 def uncycle(
-    grad: Tensor, offsets: Tensor, sorted_boxes: Tensor, starts: Tensor, order: Tensor
+    grad: Tensor, offsets: Tensor, targets: Tensor, counts: Tensor, ranks: Tensor
 ) -> Tensor:
     """`[boxes, slots, C]` to `[P, C]`: the sum over the slots that hold each point."""
-    folded = grad.new_empty(order.shape[0], grad.shape[2], dtype=accumulator_dtype(grad.dtype))
-    kernels(grad).fold_cycles(kernel_ready(grad), sorted_boxes, starts, order, folded)
-    pairs = torch.arange(order.shape[0], device=grad.device)
-    return segment_sum(folded, pairs, offsets, None, None, offsets.shape[0] - 1, grad.dtype)
+    ready, channels = kernel_ready(grad), grad.shape[2]
+    folded = ready.new_empty((targets.shape[0], channels), dtype=accumulator_dtype(grad.dtype))
+    out = ready.new_empty((offsets.shape[0] - 1, channels))
+    kernels(grad).uncycle(ready, offsets, targets, counts, ranks, folded, out)
+    return as_dtype(out, grad.dtype)

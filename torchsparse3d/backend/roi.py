@@ -5,16 +5,16 @@ interpolate, `aligned` and `sampling_ratio`.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ._native import kernels
-from ._precision import accumulator_dtype, kernel_ready, widened
+from ._precision import accumulator_dtype, kernel_ready
 from ._registry import operator
-from .boxes import is_set, new_fault, raise_unless_finite
-from .pairs import listed_pairs, new_tally
+from .boxes import as_dtype, can_wait, raise_unless_finite
+from .pairs import listed_pairs
 
 _FARTHEST_CORNER = 2.0**40
 
@@ -28,14 +28,12 @@ def roi_pairs(
     weight_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Each of the CPU or CUDA `coords` with the bins that read it."""
-    tally, fault = new_tally(coords)
-    scaled, bounds = _scaled(rois, samples, scale, fault)
-    return listed_pairs(
-        lambda *lists: kernels(coords).roi_pairs(coords, scaled, bounds, settings, *lists),
-        tally,
-        lambda: _raise_for_rois(rois, scaled, samples),
-        weight_dtype,
-    )
+    scaled = rois.new_empty(rois.shape, dtype=torch.float64)
+    arguments = (coords, kernel_ready(rois), samples, *scale, scaled, settings)
+    lists = listed_pairs(kernels(coords).roi_pairs, arguments, rois.shape[0], weight_dtype)
+    if lists is None:
+        _raise_for_rois(rois, scaled, samples)
+    return lists
 
 
 def _empty_pooled(
@@ -54,16 +52,13 @@ def roi_dense(
     volume: Tensor, rois: Tensor, scale: Sequence[float], settings: Sequence[int], winners: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The pooled volume, the scaled RoIs and, if asked for, the cell of each maximum."""
-    fault, settings = new_fault(volume), tuple(settings)
-    scaled, _ = _scaled(rois, volume.shape[0], scale, fault)
-    if is_set(fault):
+    ready, settings = kernel_ready(volume), tuple(settings)
+    out, scaled, cells = _empty_pooled(ready, rois, scale, settings, winners)
+    arguments = (ready, kernel_ready(rois), *scale, settings, can_wait(volume))
+    results = (scaled, out, cells if winners else None)
+    if kernels(volume).roi_dense(*arguments, _workspace(scaled, settings), *results):
         _raise_for_rois(rois, scaled, volume.shape[0])
-    ready = kernel_ready(volume)
-    out = ready.new_empty(rois.shape[0], volume.shape[1], *settings[:3])
-    cells = out.new_empty(out.shape if winners else 0, dtype=torch.int32)
-    workspace = _workspace(scaled, settings)
-    kernels(volume).roi_dense(ready, scaled, settings, workspace, out, cells if winners else None)
-    return out.to(volume.dtype), scaled, cells
+    return as_dtype(out, volume.dtype), scaled, cells
 
 
 def _empty_volume(grad: Tensor, samples: int, settings: Sequence[int], *_: Any) -> Tensor:
@@ -82,7 +77,7 @@ def roi_dense_backward(
     kernels(grad).roi_dense_backward(
         kernel_ready(grad), scaled, settings, cells, in_order, _workspace(scaled, settings), out
     )
-    return out.to(grad.dtype)
+    return as_dtype(out, grad.dtype)
 
 
 def _workspace(scaled: Tensor, settings: tuple[int, ...]) -> Tensor:
@@ -90,17 +85,7 @@ def _workspace(scaled: Tensor, settings: tuple[int, ...]) -> Tensor:
     return scaled.new_empty(size, dtype=torch.uint8)
 
 
-def _scaled(
-    rois: Tensor, samples: int, scale: Sequence[float], fault: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The RoIs in cells, as float64, and int32 `[K, 8]` bounds on what they read."""
-    scaled = rois.new_empty(rois.shape, dtype=torch.float64)
-    bounds = rois.new_empty(rois.shape[0], 8, dtype=torch.int32)
-    kernels(rois).scale_rois(widened(rois), samples, *scale, scaled, bounds, fault)
-    return scaled, bounds
-
-
-def _raise_for_rois(rois: Tensor, scaled: Tensor, samples: int) -> None:
+def _raise_for_rois(rois: Tensor, scaled: Tensor, samples: int) -> NoReturn:
     raise_unless_finite("rois", rois)
     batch = scaled[:, 0]
     for row in ((batch < 0) | (batch >= samples) | (batch != batch.floor())).nonzero()[:1, 0]:

@@ -1,41 +1,170 @@
 // Lists of (source row, target bin) pairs, the form in which points and voxels meet RoIs.
 //
-// One thread searches for each source, twice: to count its pairs, and to write them. The list is
-// then in source order, as gradients need it, and a stable sort gives the order for pooling. Both
-// directions thus add in a fixed order with no atomics, however many sources share a bin.
+// Each source is searched twice: to count its pairs, and to write them. The list is then in source
+// order, as gradients need it, and pairs_by_bin.h gives the order for pooling. Both directions thus
+// add in a fixed order, however many sources share a bin.
 #pragma once
 
-#include "common/for_each.h"
+#include "common/device_memory.h"
+#include "common/roi_kernels.h"
+
+#ifdef __CUDACC__
+#include "cuda/block.cuh"
+#endif
 
 namespace ts3d {
 
-// `search(source, emit)` calls `emit(target, weight)` for each pair. Without `targets` this counts
-// them into `offsets[source + 1]`; with it, `offsets` must hold the running sums of those counts.
-template <typename Weight, typename Search>
-void list_pairs(const Context& context, int64_t source_count, Search search, const Array& offsets,
-                const Array& targets, const Array& sources, const Array& weights) {
-  TS3D_REQUIRE(source_count <= INT32_MAX);
-  const int64_t count = targets.numel();
-  int64_t* bounds = offsets.as<int64_t>({source_count + 1});
-  int32_t* target_of = targets.optional<int32_t>({count});
-  int32_t* source_of = targets ? sources.as<int32_t>({count}) : nullptr;
-  Weight* weight_of = weights.optional<Weight>({count});
-  const bool counting = !targets;
-  const auto list = TS3D_LAMBDA(int64_t source) {
-    int64_t next = counting ? 0 : larger<int64_t>(bounds[source], 0);
-    const int64_t end = counting ? 0 : smaller(bounds[source + 1], count);
-    if (!counting && next >= end) return;
-    search(source, [&](int32_t target, double weight) {
-      if (next < end) {
-        target_of[next] = target;
-        source_of[next] = int32_t(source);
-        if (weight_of) weight_of[next] = Weight(weight);
-      }
+// The workspace of a search, which is kept from its first pass to its second.
+struct PairSearch {
+#ifdef __CUDACC__
+  static constexpr int kLanes = 8;  // threads that share a source, each with every 8th RoI
+#else
+  static constexpr int kLanes = 1;
+#endif
+  static constexpr int kBlock = 256, kSampleSlots = 256, kBytesPerRoi = 64;
+
+  struct Tally {
+    int64_t pairs, fault;
+  };
+  // Bounds the RoIs of the samples that share a slot. It is tight if they come sample by sample.
+  struct SampleRois {
+    int32_t first_from_end, end;
+  };
+
+  int64_t source_count, roi_count, threads;
+  Tally* tally;
+  SampleRois* samples;
+  int64_t *group_totals, *block_totals;  // pairs of every kBlock blocks, and of every block
+  int32_t* counts;                       // [threads]
+  void* rois;                            // room for the RoIs, as the search wants to read them
+
+  PairSearch(Workspace&& workspace, int64_t source_count, int64_t roi_count)
+      : source_count(source_count),
+        roi_count(roi_count),
+        threads(source_count * kLanes),
+        tally(workspace.take<Tally>(1)),
+        samples(workspace.take<SampleRois>(kSampleSlots)),
+        group_totals(workspace.take<int64_t>(ceil_div(threads, kBlock * kBlock))),
+        block_totals(workspace.take<int64_t>(ceil_div(threads, kBlock))),
+        counts(workspace.take<int32_t>(threads)),
+        rois(workspace.take<uint8_t>(roi_count * kBytesPerRoi)) {
+    TS3D_REQUIRE(source_count <= INT32_MAX && roi_count <= INT32_MAX - 1024);
+  }
+
+  // Starts the first pass. `prepare(roi)` returns the RoI's sample, or -1 for a fault.
+  template <typename Prepare>
+  void begin(const Context& context, Prepare prepare) const {
+    clear(context, tally, block_totals);
+    const PairSearch self = *this;
+    const auto note = TS3D_LAMBDA(int64_t roi) {
+      const int64_t sample = prepare(roi);
+      if (sample < 0) self.tally->fault = 1;
+      SampleRois& bounds = self.samples[uint64_t(sample) % kSampleSlots];
+      raise_to(&bounds.first_from_end, int32_t(self.roi_count - roi));
+      raise_to(&bounds.end, int32_t(roi + 1));
+    };
+    for_each(context, roi_count, note, INT32_MAX);
+  }
+
+  TS3D_HD RoiRange rois_of(int64_t sample, int lane) const {
+    const SampleRois bounds = samples[uint64_t(sample) % kSampleSlots];
+    return {int(roi_count) - bounds.first_from_end + lane, bounds.end, kLanes};
+  }
+};
+
+template <typename Weight>
+struct PairList {
+  int64_t count;
+  int64_t* offsets;  // [sources + 1]
+  int32_t *targets, *sources;
+  Weight* weights;  // or null
+
+  template <typename Search>
+  TS3D_HD void write(const Search& search, int64_t thread, int64_t next, int64_t end) const {
+    const int64_t source = thread / PairSearch::kLanes;
+    end = smaller(end, count);
+    if (next < 0 || next >= end) return;
+    search(source, int(thread % PairSearch::kLanes), [&](int32_t target, double weight) {
+      if (next >= end) return;
+      targets[next] = target, sources[next] = int32_t(source);
+      if (weights) weights[next] = Weight(weight);
       ++next;
     });
-    if (counting) bounds[source + 1] = next;
-  };
-  for_each(context, source_count, list, 512);
+  }
+};
+
+template <typename Search>
+TS3D_HD int64_t count_pairs_of(const PairSearch& state, const Search& search, int64_t thread) {
+  int32_t count = 0;
+  search(thread / PairSearch::kLanes, int(thread % PairSearch::kLanes),
+         [&](int32_t, double) { ++count; });
+  return state.counts[thread] = count;
+}
+
+#ifdef __CUDACC__
+template <typename Search>
+__global__ void __launch_bounds__(PairSearch::kBlock) count_pairs(PairSearch state, Search search) {
+  const int64_t thread = int64_t(blockIdx.x) * PairSearch::kBlock + threadIdx.x;
+  const int64_t total =
+      block_sum<int64_t>(thread < state.threads ? count_pairs_of(state, search, thread) : 0);
+  if (threadIdx.x != 0) return;
+  state.block_totals[blockIdx.x] = total;
+  if (total == 0) return;
+  for (int64_t* sum : {&state.tally->pairs, state.group_totals + blockIdx.x / PairSearch::kBlock}) {
+    atomicAdd(reinterpret_cast<unsigned long long*>(sum), total);
+  }
+}
+
+template <typename Search, typename Weight>
+__global__ void __launch_bounds__(PairSearch::kBlock)
+    write_pairs(PairSearch state, Search search, PairList<Weight> list) {
+  constexpr int kBlock = PairSearch::kBlock;
+  const int64_t thread = int64_t(blockIdx.x) * kBlock + threadIdx.x;
+  const unsigned group = blockIdx.x / kBlock, block = group * kBlock + threadIdx.x;
+  int32_t earlier = block < blockIdx.x ? state.block_totals[block] : 0, total;
+  for (unsigned i = threadIdx.x; i < group; i += kBlock) earlier += state.group_totals[i];
+  const int32_t own = thread < state.threads ? state.counts[thread] : 0;
+  const int64_t first = block_sum(earlier) + block_exclusive_scan(own, total);
+  if (thread % PairSearch::kLanes == 0 && thread <= state.threads) {
+    list.offsets[thread / PairSearch::kLanes] = first;
+  }
+  list.write(search, thread, first, first + own);
+}
+#endif
+
+// `search(source, lane, emit)` calls `emit(target, weight)` for each pair. Without `targets` this
+// is the first pass, which waits for the stream and returns the number of pairs, or -1 for a fault.
+template <typename Weight, typename Search>
+int64_t list_pairs(const Context& context, const PairSearch& state, Search search,
+                   const Array& offsets, const Array& targets, const Array& sources,
+                   const Array& weights) {
+  if (!targets) {
+#ifdef __CUDACC__
+    const int64_t blocks = ceil_div(state.threads, PairSearch::kBlock);
+    launch(context, count_pairs<Search>, blocks, PairSearch::kBlock, 0, state, search);
+#else
+    for_each(context, state.threads, [&](int64_t i) { count_pairs_of(state, search, i); }, 512);
+    for (int64_t i = 0; i < state.threads; ++i) state.tally->pairs += state.counts[i];
+#endif
+    const PairSearch::Tally tally = read_back(context, state.tally);
+    return tally.fault ? -1 : tally.pairs;
+  }
+  const int64_t count = targets.numel();
+  TS3D_REQUIRE(count <= INT32_MAX);
+  const PairList<Weight> list{count, offsets.as<int64_t>({state.source_count + 1}),
+                              targets.as<int32_t>({count}), sources.as<int32_t>({count}),
+                              weights.optional<Weight>({count})};
+#ifdef __CUDACC__
+  const int64_t blocks = state.threads / PairSearch::kBlock + 1;
+  launch(context, write_pairs<Search, Weight>, blocks, PairSearch::kBlock, 0, state, search, list);
+#else
+  int64_t* starts = list.offsets;
+  starts[0] = 0;
+  for (int64_t i = 0; i < state.threads; ++i) starts[i + 1] = starts[i] + state.counts[i];
+  const auto write = [&](int64_t i) { list.write(search, i, starts[i], starts[i + 1]); };
+  for_each(context, state.threads, write, 512);
+#endif
+  return count;
 }
 
 }  // namespace ts3d

@@ -1,7 +1,7 @@
 // The rules of RoIPool and RoIAlign along one axis, in float64 and exact integers.
 #pragma once
 
-#include "common/box.h"
+#include "common/any_floats.h"
 #include "common/roi_kernels.h"
 
 namespace ts3d {
@@ -13,6 +13,36 @@ constexpr double kFarthestCorner = double(int64_t(1) << 40);
 template <typename T>
 struct Span {
   T first, last;
+};
+
+// Turns the corners of RoIs [count, 7] into cells.
+struct RoiScaling {
+  int64_t count, samples;
+  AnyFloats rois;
+  double scales[3];
+  double* scaled;
+
+  RoiScaling(const Array& rois, int64_t samples, double scale_0, double scale_1, double scale_2,
+             const Array& scaled)
+      : count(rois.size(0)),
+        samples(samples),
+        rois(rois, 7 * count),
+        scales{scale_0, scale_1, scale_2},
+        scaled(scaled.as<double>({count, 7})) {
+    TS3D_REQUIRE(samples <= INT32_MAX);
+  }
+
+  // The RoI's sample, or -1 if there is none such or a corner is not finite or too far.
+  TS3D_HD int64_t scale(int64_t roi) const {
+    const double sample = scaled[7 * roi] = rois.get<double>(7 * roi);
+    bool valid = sample >= 0 && sample < samples && sample == std::floor(sample);
+    for (int i = 0; i < 6; ++i) {
+      const double corner = rois.get<double>(7 * roi + 1 + i) * scales[i % 3];
+      scaled[7 * roi + 1 + i] = corner;
+      valid &= magnitude(corner) <= kFarthestCorner;
+    }
+    return valid ? int64_t(sample) : -1;
+  }
 };
 
 // Axis-aligned RoIs, already scaled, and what to do with them.

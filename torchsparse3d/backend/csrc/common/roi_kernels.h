@@ -1,7 +1,15 @@
 // Small pieces that the RoI kernels share.
 #pragma once
 
-#include "common/array.h"
+#include "common/box.h"
+
+// Unrolls the next loop on CUDA, so that its loads overlap.
+#ifdef __CUDA_ARCH__
+#define TS3D_PRAGMA(text) _Pragma(#text)
+#define TS3D_UNROLL(times) TS3D_PRAGMA(unroll times)
+#else
+#define TS3D_UNROLL(times)
+#endif
 
 namespace ts3d {
 
@@ -20,6 +28,34 @@ TS3D_HD void add_to(T* total, T value) {
   *total += value;
 #endif
 }
+
+// The same, for a maximum.
+TS3D_HD void raise_to(int32_t* highest, int32_t value) {
+#ifdef __CUDA_ARCH__
+  atomicMax(highest, value);
+#else
+  *highest = larger(*highest, value);
+#endif
+}
+
+// The RoIs that one thread tries.
+struct RoiRange {
+  int first, end, step;
+
+  // Calls `visit(roi)` on those that pass `is_near`, until it returns false. A word of RoIs is
+  // screened at a time, without branches, which lets the loads overlap.
+  template <typename IsNear, typename Visit>
+  TS3D_HD void screen(IsNear&& is_near, Visit&& visit) const {
+    for (int start = first; start < end; start += 32 * step) {
+      const int count = smaller(32, (end - start + step - 1) / step);
+      uint32_t near = 0;
+      for (int i = 0; i < count; ++i) near |= uint32_t(is_near(start + i * step)) << i;
+      for (; near; near &= near - 1) {
+        if (!visit(start + lowest_bit(near) * step)) return;
+      }
+    }
+  }
+};
 
 // Splits a task number into digits, the fastest first. 32-bit division is several times faster.
 struct Digits {

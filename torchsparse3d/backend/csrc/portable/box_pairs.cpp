@@ -8,36 +8,57 @@ namespace ts3d {
 
 template <typename T>
 struct BinSearch {
+  PairSearch state;
   BoxSearch<T> search;
   int sizes[3];
 
   template <typename Emit>
-  TS3D_HD void operator()(int64_t point, Emit&& emit) const {
-    search.for_each_box(point, [&](int index, const T* local) {
-      const Box<T>& box = search.boxes[index];
-      const T half[3] = {box.half_x, box.half_y, box.half_z};
-      int32_t target = index;
-      for (int axis = 0; axis < 3; ++axis) {
-        const T position = (local[axis] + half[axis]) / (2 * half[axis] / sizes[axis]);
-        const int bin = position > 0 ? int(smaller(position, T(sizes[axis] - 1))) : 0;
-        target = target * sizes[axis] + bin;
-      }
-      emit(target, 1);
-      return true;
-    });
+  TS3D_HD void operator()(int64_t point, int lane, Emit&& emit) const {
+    search.for_each_box(
+        point, state.rois_of(search.sample_of(point), lane), [&](int index, const T* local) {
+          const Box<T>& box = search.boxes[index];
+          const T half[3] = {box.half_x, box.half_y, box.half_z};
+          int32_t target = index;
+          for (int axis = 0; axis < 3; ++axis) {
+            const T position = (local[axis] + half[axis]) / (2 * half[axis] / sizes[axis]);
+            const int bin = position > 0 ? int(smaller(position, T(sizes[axis] - 1))) : 0;
+            target = target * sizes[axis] + bin;
+          }
+          emit(target, 1);
+          return true;
+        });
   }
 };
 
-void box_pairs(const Context& context, Array points, Array point_batch, Array frames,
-               Array box_batch, Array fault, Ints sizes, Array offsets, Array targets,
-               Array sources, Array weights) {
-  checked_bins(sizes, frames.size(0));
+template <typename T>
+void prepare_boxes(const Context& context, const PairSearch& state, const T* rows,
+                   const int64_t* batch) {
+  static_assert(sizeof(Box<T>) <= PairSearch::kBytesPerRoi);
+  Box<T>* boxes = static_cast<Box<T>*>(state.rois);
+  const auto prepare = TS3D_LAMBDA(int64_t i)->int64_t {
+    boxes[i] = Box<T>::from_row(rows + 7 * i);
+    return !all_finite(rows + 7 * i, 7) ? -1 : batch ? batch[i] : 0;
+  };
+  state.begin(context, prepare);
+}
+
+// One pass of `list_pairs`. A box that is not finite is a fault, and so is a negative batch index.
+int64_t box_pairs(const Context& context, Array points, Array point_batch, Array boxes,
+                  Array box_batch, Ints sizes, Array workspace, Array offsets, Array targets,
+                  Array sources, Array weights) {
+  const int64_t box_count = boxes.size(0);
+  checked_bins(sizes, box_count);
+  const PairSearch state(Workspace(workspace), points.size(0), box_count);
+  int64_t count = 0;
   dispatch_real(points.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
-    const BinSearch<T> search{BoxSearch<T>(points, point_batch, frames, box_batch, fault),
-                              {int(sizes[0]), int(sizes[1]), int(sizes[2])}};
-    list_pairs<T>(context, points.size(0), search, offsets, targets, sources, weights);
+    const BoxSearch<T> search(points, point_batch, static_cast<Box<T>*>(state.rois), box_count,
+                              box_batch, &state.tally->fault);
+    if (!targets) prepare_boxes(context, state, boxes.as<T>({box_count, 7}), search.box_batch);
+    const BinSearch<T> bins{state, search, {int(sizes[0]), int(sizes[1]), int(sizes[2])}};
+    count = list_pairs<T>(context, state, bins, offsets, targets, sources, weights);
   });
+  return count;
 }
 TS3D_EXPORT(box_pairs);
 

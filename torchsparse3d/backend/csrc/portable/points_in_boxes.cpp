@@ -8,7 +8,7 @@ template <typename T>
 void find_first_boxes(const Context& context, BoxSearch<T> search, int64_t* out) {
   const auto find = TS3D_LAMBDA(int64_t point) {
     int first = -1;
-    search.for_each_box(point, [&](int box, const T*) {
+    search.for_each_box(point, {0, int(search.box_count), 1}, [&](int box, const T*) {
       first = box;
       return false;
     });
@@ -21,8 +21,9 @@ void points_in_boxes(const Context& context, Array points, Array point_batch, Ar
                      Array box_batch, Array fault, Array out) {
   dispatch_real(points.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
-    find_first_boxes(context, BoxSearch<T>(points, point_batch, frames, box_batch, fault),
-                     out.as<int64_t>({points.size(0)}));
+    const BoxSearch<T> search(points, point_batch, boxes_of<T>(frames), frames.size(0), box_batch,
+                              fault.as<int64_t>({1}));
+    find_first_boxes(context, search, out.as<int64_t>({points.size(0)}));
   });
 }
 TS3D_EXPORT(points_in_boxes);

@@ -3,7 +3,7 @@
 // Small tables first say, for each RoI and axis, which cells a bin reads and with what weights.
 // Going forward, a thread takes one bin and a run of channels. Going back, it takes one cell of one
 // RoI and gathers from the bins that read it, so only overlapping RoIs ever add to the same place.
-#include "common/for_each.h"
+#include "common/device_memory.h"
 #include "common/roi_axis.h"
 
 namespace ts3d {
@@ -28,9 +28,10 @@ struct RoiTables {
   RoiGrids grids;
   int64_t samples, channels, volume;
   int runs, bin_total, cell_total;  // the totals are over the three axes
-  BinCells* bin_cells;              // [RoIs, bin_total]
-  Span<int>* cell_bins;             // [RoIs, cell_total], set within `extents` only
-  Span<int>* extents;               // [RoIs, 3]
+  int64_t* fault;
+  BinCells* bin_cells;   // [RoIs, bin_total]
+  Span<int>* cell_bins;  // [RoIs, cell_total], set within `extents` only
+  Span<int>* extents;    // [RoIs, 3]
   // [RoIs, cell_total + 2 * bin_total]. Neighbouring bins share at most two cells, so all fit in
   // one row if each is shifted two places further than the last.
   Weight* weights;
@@ -44,6 +45,7 @@ struct RoiTables {
     runs = int(ceil_div(channels, kRun));
     bin_total = grids.bins[0] + grids.bins[1] + grids.bins[2];
     cell_total = int(shape[0] + shape[1] + shape[2]);
+    fault = workspace.take<int64_t>(1);
     bin_cells = workspace.take<BinCells>(grids.count * bin_total);
     cell_bins = workspace.take<Span<int>>(grids.count * cell_total);
     extents = workspace.take<Span<int>>(grids.count * 3);
@@ -264,21 +266,35 @@ int64_t roi_dense_workspace_bytes(const Context&, Array rois, Ints settings) {
 }
 TS3D_EXPORT(roi_dense_workspace_bytes);
 
-// `winners`, if given, receives the cell of each maximum, or -1.
-void roi_dense(const Context& context, Array input, Array rois, Ints settings, Array bytes,
-               Array out, Array winners) {
-  const RoiGrids grids(rois, settings);
+void scale_rois(const Context& context, RoiScaling scaling, int64_t* fault) {
+  clear(context, fault, fault + 1);
+  const auto scale = TS3D_LAMBDA(int64_t roi) {
+    if (scaling.scale(roi) < 0) *fault = 1;
+  };
+  for_each(context, scaling.count, scale);
+}
+
+// Fills `scaled` and `out`. `winners`, if given, receives the cell of each maximum, or -1. With
+// `check` it waits for the stream, and returns 1 at once if a RoI is at fault.
+int64_t roi_dense(const Context& context, Array input, Array rois, double scale_0, double scale_1,
+                  double scale_2, Ints settings, bool check, Array bytes, Array scaled, Array out,
+                  Array winners) {
+  const RoiGrids grids(scaled, settings);
   const int64_t samples = input.size(0), channels = input.size(1);
   const auto pooled = {grids.count, channels, settings[0], settings[1], settings[2]};
+  int64_t fault = 0;
   dispatch_floating(input.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     Workspace workspace(bytes);
     const RoiTables<Accumulator<T>> tables(grids, samples, channels, workspace);
     const T* volume = input.as<T>({samples, channels, settings[3], settings[4], settings[5]});
+    scale_rois(context, RoiScaling(rois, samples, scale_0, scale_1, scale_2, scaled), tables.fault);
+    if (check && (fault = read_back(context, tables.fault))) return;
     fill_tables(context, tables, false);
     const auto pool = grids.interpolated ? pool_bins<true, T> : pool_bins<false, T>;
     pool(context, tables, volume, out.as<T>(pooled), winners.optional<int32_t>(pooled));
   });
+  return fault;
 }
 TS3D_EXPORT(roi_dense);
 

@@ -1,5 +1,8 @@
-// Finds the first k voxels within a radius of each query, one thread a query. The scan has z
-// outermost and x innermost, and looks up only the cells whose centres are inside the ball.
+// Finds the first k voxels within a radius of each query, one thread a query.
+//
+// Hits count with z outermost and x innermost, but the index keeps z innermost. So a thread reads
+// whole columns from the index's bitmaps, marks the hits in a bitmap of its own that is in the
+// order wanted, and looks up the rows of the first k alone. A large window goes slab by slab.
 #include "common/box.h"
 #include "common/for_each.h"
 #include "common/roi_kernels.h"
@@ -7,10 +10,42 @@
 
 namespace ts3d {
 
+// Reads which cells of the index are occupied.
+class Occupancy {
+ public:
+  TS3D_HD Occupancy(const IndexStorage& index) : nodes_(index.nodes), depth_(index.header->depth) {}
+
+  // A bit for each of up to 32 cells, from a key on.
+  TS3D_HD uint32_t bits(uint64_t key, int count) {
+    const int shift = key & 63;
+    uint64_t found = leaf(key >> 6) >> shift;
+    if (shift + count > 64) found |= leaf((key >> 6) + 1) << (64 - shift);
+    return uint32_t(found) & (~0u >> (32 - count));
+  }
+
+ private:
+  TS3D_HD uint64_t leaf(uint64_t number) {
+    if (number == number_) return leaf_;
+    IndexNode node = nodes_[number >> 6 * (depth_ - 1)];
+    for (int below = depth_ - 2; below >= 0 && node.bits; --below) {
+      const uint64_t own = uint64_t(1) << (number >> 6 * below & 63);
+      node = node.bits & own ? nodes_[node.first + count_bits(node.bits & (own - 1))] : IndexNode{};
+    }
+    number_ = number;
+    return leaf_ = node.bits;
+  }
+
+  const IndexNode* nodes_;
+  int depth_;
+  uint64_t number_ = ~uint64_t(0), leaf_ = 0;
+};
+
 struct BallScan {
+  static constexpr int kSlabCells = 1024;
+
   IndexStorage index;
   double low[3], size[3], radius;
-  int window[3], k;
+  int window[3], k, slab[3];
 
   // `settings` is the window, k, and the bits of seven doubles: low corner, voxel size and radius.
   BallScan(const Array& words, int64_t permuted_rows, const Ints& settings)
@@ -20,6 +55,10 @@ struct BallScan {
       TS3D_REQUIRE(settings[axis] >= 0 && settings[axis] <= 64);
       window[axis] = int(settings[axis]);
     }
+    const int depth = 2 * window[1] + 1;
+    slab[0] = 2 * window[0] + 1;
+    slab[1] = smaller(depth, kSlabCells / slab[0]);
+    slab[2] = clamped(kSlabCells / (slab[0] * depth), 1, 32);
     std::memcpy(low, settings.values + 4, sizeof(low));
     std::memcpy(size, settings.values + 7, sizeof(size));
     std::memcpy(&radius, settings.values + 10, sizeof(radius));
@@ -28,28 +67,56 @@ struct BallScan {
   // Calls `visit(slot, row, offset from the query to the voxel's centre)`, and returns how often.
   template <typename T, typename Visit>
   TS3D_HD int run(int64_t sample, const double (&query)[3], Visit&& visit) const {
+    const IndexHeader& header = *index.header;
+    if (header.depth == 0 || sample < header.low[0] || sample > header.high[0]) return 0;
     int64_t cell[3];
+    int first[3], last[3];  // the window's part inside the index's bounds
     T home[3], step[3];
     for (int axis = 0; axis < 3; ++axis) {
       const double position = std::floor((query[axis] - low[axis]) / size[axis]);
-      if (!(magnitude(position) < 0x1p32)) return 0;
-      cell[axis] = int64_t(position);
+      const double from = larger<double>(-window[axis], header.low[axis + 1] - position);
+      const double to = smaller<double>(window[axis], header.high[axis + 1] - position);
+      if (!(magnitude(position) < 0x1p32) || from > to) return 0;
+      cell[axis] = int64_t(position), first[axis] = int(from), last[axis] = int(to);
       home[axis] = T((position + 0.5) * size[axis] + low[axis] - query[axis]);
       step[axis] = T(size[axis]);
     }
-    IndexReader reader(*index.header, index);
+    const auto offset = [&](int axis, int steps) { return home[axis] + steps * step[axis]; };
     const T limit = T(radius) * T(radius);
+    const uint64_t column = uint64_t(int64_t(header.high[3]) - header.low[3] + 1);
+    IndexReader reader(header, index);
+    Occupancy occupancy(index);
     int found = 0;
-    for (int z = -window[2]; z <= window[2]; ++z) {
-      const T dz = home[2] + z * step[2];
-      for (int y = -window[1]; y <= window[1] && dz * dz <= limit; ++y) {
-        const T dy = home[1] + y * step[1], across = std::fma(dy, dy, dz * dz);
-        for (int x = -window[0]; x <= window[0] && across <= limit; ++x) {
-          const T dx = home[0] + x * step[0];
-          if (std::fma(dx, dx, across) > limit) continue;
+    for (int z0 = first[2]; z0 <= last[2]; z0 += slab[2]) {
+      for (int y0 = first[1]; y0 <= last[1]; y0 += slab[1]) {
+        const int layers = smaller(slab[2], last[2] + 1 - z0),
+                  y_end = smaller(y0 + slab[1], last[1] + 1);
+        uint32_t hits[kSlabCells / 32], words = 0;  // a word of hits counts once its bit is set
+        for (int x = first[0]; x <= last[0]; ++x) {
+          const T dx = offset(0, x);
+          uint64_t key = reader.key(sample, cell[0] + x, cell[1] + y0, cell[2] + z0);
+          for (int y = y0; y < y_end; ++y, key += column) {
+            const T dy = offset(1, y);
+            if (std::fma(dx, dx, dy * dy) > limit) continue;
+            for (uint32_t bits = occupancy.bits(key, layers); bits; bits &= bits - 1) {
+              const int layer = lowest_bit(bits);
+              const T dz = offset(2, z0 + layer);
+              if (std::fma(dx, dx, std::fma(dy, dy, dz * dz)) > limit) continue;
+              const uint32_t place = (layer * slab[1] + y - y0) * slab[0] + x - first[0],
+                             word = place / 32;
+              hits[word] = (words >> word & 1 ? hits[word] : 0) | 1u << place % 32;
+              words |= 1u << word;
+            }
+          }
+        }
+        while (words) {
+          const int word = lowest_bit(words);
+          Digits place{32 * word + lowest_bit(hits[word])};
+          if (!(hits[word] &= hits[word] - 1)) words &= words - 1;
+          const int x = first[0] + place.take(slab[0]), y = y0 + place.take(slab[1]);
+          const int z = z0 + int(place.rest);
           const int32_t row = reader.find(sample, cell[0] + x, cell[1] + y, cell[2] + z);
-          if (row < 0) continue;
-          visit(found, row, dx, dy, dz);
+          visit(found, row, offset(0, x), offset(1, y), offset(2, z));
           if (++found == k) return found;
         }
       }

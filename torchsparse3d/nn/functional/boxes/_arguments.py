@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 
 from ...._checks import INTEGERS, check_same_device, check_tensor
+from ....backend.boxes import as_dtype
 
 
 def geometry_dtype(first: Tensor, second: Tensor) -> torch.dtype:
     wide = first.dtype == torch.float64 or second.dtype == torch.float64
     return torch.float64 if wide else torch.float32
+
+
+def detached(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def as_real(name: str, value: Any, lowest: float, highest: float) -> float:
@@ -29,7 +34,7 @@ def as_labels(name: str, labels: Tensor | None, rows: int) -> Tensor | None:
     if labels is None:
         return None
     check_tensor(name, labels, (rows,), INTEGERS)
-    return labels.long().contiguous()
+    return as_dtype(labels, torch.int64).contiguous()
 
 
 def check_box_rows(name: str, boxes: Any) -> None:
@@ -59,7 +64,8 @@ def checked_scene(
     box_batch = as_labels("box_batch", box_batch, boxes.shape[0])
     check_same_device(points=points, boxes=boxes, point_batch=point_batch, box_batch=box_batch)
     dtype = geometry_dtype(points, boxes)
-    return Scene(points.detach().to(dtype), boxes.detach().to(dtype), point_batch, box_batch)
+    points, boxes = as_dtype(detached(points), dtype), as_dtype(detached(boxes), dtype)
+    return Scene(points, boxes, point_batch, box_batch)
 
 
 def refuse_second_derivative(what: str) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...._checks import Size3, Triple, as_triple, check_fits_in_memory
 from ....backend import pairs as native
 from .._amp import amp_function, wants_grad
-from ._arguments import refuse_second_derivative
+from ._arguments import detached, refuse_second_derivative
 
 
 class Pairs(NamedTuple):
@@ -32,29 +32,25 @@ def check_output_fits(feats: Tensor, shape: Sequence[int]) -> None:
     check_fits_in_memory("the pooled features", size, feats.device)
 
 
-def pool_pairs(
-    feats: Tensor, pairs: Pairs, shape: tuple[int, ...], reduction: int, channels_last: bool = False
-) -> Tensor:
+def pool_pairs(feats: Tensor, pairs: Pairs, shape: tuple[int, ...], reduction: int) -> Tensor:
     """`[sources, C]` to `[shape[0], C, *shape[1:]]`. The targets number the bins of `shape`."""
     if wants_grad(feats):
-        return _pool(feats, pairs, shape, channels_last, reduction)
-    return native.pool_pairs(feats.detach(), *pairs[1:], shape, channels_last, reduction, False)[0]
+        return _pool(feats, pairs, shape, reduction)
+    return native.pool_pairs(detached(feats), *pairs[1:], shape, reduction, False)[0]
 
 
 class _PoolPairs:
     @staticmethod
-    def forward(
-        ctx: Any, feats: Tensor, pairs: Pairs, shape: Any, channels_last: bool, reduction: int
-    ) -> Tensor:
-        out, shares = native.pool_pairs(feats, *pairs[1:], shape, channels_last, reduction, True)
+    def forward(ctx: Any, feats: Tensor, pairs: Pairs, shape: Any, reduction: int) -> Tensor:
+        out, shares = native.pool_pairs(feats, *pairs[1:], shape, reduction, True)
         shares = shares if pairs.weights is None else pairs.weights
         ctx.save_for_backward(pairs.offsets, pairs.targets, shares)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         refuse_second_derivative("RoI pooling")
-        return native.pool_pairs_backward(grad, *ctx.saved_tensors), None, None, None, None
+        return native.pool_pairs_backward(grad, *ctx.saved_tensors), None, None, None
 
 
 _pool = amp_function(_PoolPairs)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...._checks import (
@@ -17,6 +16,7 @@ from ...._checks import (
     check_same_device,
     check_tensor,
 )
+from ...._eager import never_compiled
 from ....backend import grid_pool as native
 from ....backend import widened
 from ....backend.boxes import frames_of, is_set, new_fault, raise_unless_finite
@@ -27,7 +27,7 @@ from .._grid import Grid
 from ._arguments import as_labels, as_real, refuse_second_derivative
 
 
-@torch.compiler.disable
+@never_compiled
 def voxel_query(
     x: SparseTensor,
     query: Tensor,

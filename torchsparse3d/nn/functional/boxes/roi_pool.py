@@ -3,7 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...._checks import (
@@ -16,12 +15,13 @@ from ...._checks import (
     check_same_device,
     check_tensor,
 )
+from ...._eager import never_compiled
 from ....backend import accumulator_dtype
 from ....backend import roi as native
 from ....backend.pairs import MAX, WEIGHTED_SUM
 from ....tensor import SparseTensor, voxels_of
 from .._amp import amp_function, wants_grad
-from ._arguments import refuse_second_derivative
+from ._arguments import detached, refuse_second_derivative
 from ._pairs import Pairs, check_output_fits, checked_bins, pool_pairs
 
 
@@ -44,7 +44,8 @@ def roi_pool3d(
 
     Returns:
         `[K, C, P0, P1, P2]`. Empty bins are 0, ties go to the first cell in axis order, and a NaN
-        propagates. Only the input gets gradients.
+        propagates. Only the input gets gradients. From a `SparseTensor` the result is
+        channels-last in memory.
     """
     return _pool(input, rois, output_size, spatial_scale, _Rule(False))
 
@@ -78,7 +79,7 @@ def _pool(
         check_tensor("input", values, ("B", "C", "S0", "S1", "S2"))
     check_tensor("rois", rois, ("K", 7), FLOATS + INTEGERS)
     check_same_device(input=values, rois=rois)
-    rois = rois.detach() if rois.is_floating_point() else rois.double()
+    rois = detached(rois) if rois.is_floating_point() else rois.double()
     sizes = checked_bins("output_size", output_size, rois.shape[0])
     scales = as_lengths("spatial_scale", scale)
     check_output_fits(values, (rois.shape[0], *sizes))
@@ -92,10 +93,10 @@ def _pool(
     settings = (*sizes, *input.shape[2:], *map(int, rule))
     if wants_grad(input):
         return _pool_dense(input, rois, scales, settings, not rule.interpolated)
-    return native.roi_dense(input.detach(), rois, scales, settings, False)[0]
+    return native.roi_dense(detached(input), rois, scales, settings, False)[0]
 
 
-@torch.compiler.disable
+@never_compiled
 def _pool_sparse(
     x: SparseTensor, rois: Tensor, sizes: tuple[int, ...], scales: tuple[float, ...], rule: _Rule
 ) -> Tensor:

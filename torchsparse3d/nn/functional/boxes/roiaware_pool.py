@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...._checks import Size3, Triple, check_choice, check_same_device, check_tensor
+from ...._eager import never_compiled
 from ....backend import pairs as native
 from ....geometry.coordinate_set import UNIT, CoordinateSet, geometry_device
 from ....geometry.sites import distinct_sites
@@ -52,10 +52,10 @@ def roiaware_pool3d(
     pairs = Pairs(*native.box_pairs(*scene, sizes))
     if sparse:
         return _pool_occupied(feats, pairs, boxes.shape[0], sizes, reduction)
-    return pool_pairs(feats, pairs, shape, reduction, channels_last=True)
+    return pool_pairs(feats, pairs, shape, reduction)
 
 
-@torch.compiler.disable
+@never_compiled
 def _pool_occupied(
     feats: Tensor, pairs: Pairs, boxes: int, sizes: Triple, reduction: int
 ) -> SparseTensor:

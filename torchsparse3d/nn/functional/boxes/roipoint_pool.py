@@ -6,9 +6,8 @@ from torch import Tensor
 
 from ...._checks import Length3, as_int, check_same_device, check_tensor, per_axis
 from ....backend import pairs as native
-from ....backend.segment import segment_sum
 from .._amp import amp_function, wants_grad
-from ._arguments import as_real, checked_scene, refuse_second_derivative
+from ._arguments import as_real, checked_scene, detached, refuse_second_derivative
 from ._pairs import check_output_fits
 
 
@@ -44,26 +43,21 @@ def roipoint_pool3d(
     if any(extra):
         scene = scene._replace(boxes=scene.boxes + scene.boxes.new_tensor([0, 0, 0, *extra, 0]))
     offsets, targets, sources = native.box_pairs(*scene, (1, 1, 1))
-    indices, *cycles = native.cycle_points(targets, sources, boxes.shape[0], slots)
+    indices, empty, *cycles = native.cycle_points(targets, sources, boxes.shape[0], slots)
     points, feats = (
-        _gather(values, indices, offsets, *cycles)
+        _gather(values, indices, offsets, targets, *cycles)
         if wants_grad(values)
-        else _rows_at(values.detach(), indices)
+        else native.fill_slots(detached(values), indices)
         for values in (points, feats)
     )
-    return RoIPoints(points, feats, indices, indices[:, 0] < 0)
-
-
-def _rows_at(values: Tensor, indices: Tensor) -> Tensor:
-    rows = segment_sum(values, indices, None, None, None, indices.numel(), values.dtype)
-    return rows.view(*indices.shape, values.shape[1]).detach()  # not a view, so it can be edited
+    return RoIPoints(points, feats, indices, empty)
 
 
 class _RoIPointPool:
     @staticmethod
     def forward(ctx: Any, values: Tensor, indices: Tensor, *lists: Tensor) -> Tensor:
         ctx.save_for_backward(*lists)
-        return _rows_at(values, indices)
+        return native.fill_slots(values, indices)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
