@@ -24,8 +24,14 @@ def make_levels(device="cpu", dtype=torch.float64):
     ]
 
 
-def make_pool():
-    options = {"radii": (0.7, 1.5), "grid_size": GRID, "channels": 7, "k": 5, "window": WINDOW}
+def make_pool(channels=7):
+    options = {
+        "radii": (0.7, 1.5),
+        "grid_size": GRID,
+        "channels": channels,
+        "k": 5,
+        "window": WINDOW,
+    }
     pool = spnn.RoIGridPool((4, 6), VOXEL, point_range=RANGE, **options)
     for parameter in pool.parameters():
         torch.nn.init.normal_(parameter)
@@ -89,17 +95,22 @@ def test_voxel_query_includes_the_radius_and_checks_samples(device):
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 2e-4)])
-def test_equals_unfused_layers(any_device, training, dtype, tolerance):
+@pytest.mark.parametrize(("hooked", "channels"), [(False, 7), (False, 16), (True, 7)])
+def test_equals_unfused_layers(any_device, training, dtype, tolerance, hooked, channels):
     levels, boxes, box_batch = make_levels(), random_boxes(9, 3), torch.randint(2, (9,))
     boxes[0, 2] = 9
-    reference = make_pool().double()
+    reference = make_pool(channels).double()
     unfused(reference, levels, boxes, box_batch)  # moves the running statistics
     pool = copy.deepcopy(reference.train(training)).to(any_device, dtype)
+    calls = []
+    if hooked:
+        pool.feature_norms[1].register_forward_hook(lambda *_: calls.append(1))
     inputs = [x.detach().to(any_device, dtype) for x in levels]
     leaves = [x.feats.requires_grad_() for x in inputs]
     expected = unfused(reference, levels, boxes, box_batch)
     out = pool(inputs, boxes.to(any_device, dtype), box_batch.to(any_device))
     assert_near(out, expected, tolerance)
+    assert len(calls) == hooked
     for (name, buffer), wanted in zip(pool.named_buffers(), reference.buffers()):
         assert_near(buffer, wanted, tolerance, name)
     grad = torch.randn_like(expected)

@@ -11,6 +11,8 @@ from torch import Tensor
 from ._native import kernels
 from ._precision import accumulator_dtype, kernel_ready
 from ._registry import operator
+from .batch_norm import Statistics
+from .boxes import as_dtype
 from .index import Index
 
 _QUERIES_PER_THREAD = 32
@@ -77,7 +79,7 @@ def grid_pool(
     ready = kernel_ready(feats)
     out, winners = _empty_pooled(ready, affine, rows, offsets)
     kernels(feats).grid_pool(ready, affine.contiguous(), rows, offsets, out, winners)
-    return out.to(feats.dtype), winners
+    return as_dtype(out, feats.dtype), winners
 
 
 def _empty_grads(
@@ -104,4 +106,38 @@ def grid_pool_backward(
     if routes is not None:
         sums.scatter_add_(0, routes.view(-1, channels), ready.view(-1, channels).to(wide))
         sums = sums[:row_count]
-    return sums.to(grad.dtype), partial_sums.sum(0)
+    return as_dtype(sums, grad.dtype), partial_sums.sum(0)
+
+
+def grid_weights(
+    offset_layer: Sequence[Tensor],
+    statistics: Statistics,
+    moments: Tensor | None,
+    count: int,
+    out_weight: Tensor,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`affine` for `grid_pool`, the block-diagonal output matrix, and what the gradient needs.
+
+    `offset_layer` is a weight, gamma and beta. Running statistics are updated in place.
+    """
+    levels, channels, _ = out_weight.shape
+    width = levels * channels
+    saved = out_weight.new_empty((width, 8), dtype=torch.float64)
+    affine = out_weight.new_empty((levels, channels, 4), dtype=accumulator_dtype(dtype))
+    matrix = out_weight.new_empty((width, width), dtype=dtype)
+    kernels(out_weight).grid_weights(
+        *offset_layer, *statistics[:5], moments, count, out_weight, saved, affine, matrix
+    )
+    return affine, matrix, saved
+
+
+def grid_weights_backward(
+    affine_grad: Tensor, matrix_grad: Tensor, weight: Tensor, gamma: Tensor, saved: Tensor
+) -> list[Tensor]:
+    """The gradients of the offsets' weight, gamma and beta, and of the output weight."""
+    levels, channels, _ = weight.shape
+    grads = [torch.empty_like(like) for like in (weight, gamma, gamma)]
+    grads.append(weight.new_empty((levels, channels, channels)))
+    kernels(weight).grid_weights_backward(affine_grad, matrix_grad, weight, gamma, saved, *grads)
+    return grads

@@ -8,10 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from ..._checks import Length3, Size3, as_int, check_same_device, check_tensor
+from ..._eager import is_eager, never_compiled
 from ...backend import accumulator_dtype
+from ...backend.boxes import as_dtype
 from ...tensor import SparseTensor, voxels_of
+from ..functional._amp import autocast_dtype
 from ..functional._grid import Grid
-from ..functional.boxes._arguments import as_labels, as_real, geometry_dtype
+from ..functional.boxes._arguments import as_labels, as_real, detached, geometry_dtype
+from ..functional.boxes._grid_layers import Layer, grid_layers
 from ..functional.boxes._pairs import checked_bins
 from ..functional.boxes.neighbors import (
     GridNeighbours,
@@ -19,7 +23,8 @@ from ..functional.boxes.neighbors import (
     grid_neighbours,
     pool_neighbours,
 )
-from .norm import apply_norm
+from ._hooks import is_plain
+from .norm import apply_norm, checked_tensors, statistics_of
 
 
 class RoIGridPool(nn.Module):
@@ -85,7 +90,7 @@ class RoIGridPool(nn.Module):
             bound = weight.shape[2] ** -0.5
             nn.init.uniform_(weight, -bound, bound)
 
-    @torch.compiler.disable
+    @never_compiled
     def forward(
         self, levels: Sequence[SparseTensor], boxes: Tensor, box_batch: Tensor | None = None
     ) -> Tensor:
@@ -98,7 +103,7 @@ class RoIGridPool(nn.Module):
         check_same_device(module=self.out_weight, boxes=boxes, box_batch=box_batch)
         neighbours = grid_neighbours(
             [voxels_of(x) for x in levels],
-            boxes.detach().to(geometry_dtype(boxes, self.out_weight)),
+            as_dtype(detached(boxes), geometry_dtype(boxes, self.out_weight)),
             box_batch,
             self._grid,
             self.grid_size,
@@ -107,12 +112,10 @@ class RoIGridPool(nn.Module):
             self.radii,
             with_moments=self.offset_norm.training or self.offset_norm.running_mean is None,
         )
-        layers = zip(levels, self.feature_linears, self.feature_norms)
-        projected = [apply_norm(norm, linear(x.feats), relu=False) for x, linear, norm in layers]
-        feats = torch.cat(projected) if len(projected) > 1 else projected[0]
-        affine = self._offset_affine(neighbours, accumulator_dtype(feats.dtype))
-        pooled = pool_neighbours(feats, affine, neighbours)
-        out = apply_norm(self.out_norm, nn.functional.linear(pooled, self._out_matrix()), relu=True)
+        feats = [x.feats for x in levels]
+        out = self._at_once(feats, neighbours)
+        if out is None:
+            out = self._layer_by_layer(feats, neighbours)
         return out.view(boxes.shape[0], *self.grid_size, self.out_channels).permute(0, 4, 1, 2, 3)
 
     def extra_repr(self) -> str:
@@ -131,6 +134,39 @@ class RoIGridPool(nn.Module):
             voxels_of(x, f"levels[{position}]")
             check_tensor(f"levels[{position}].feats", x.feats, ("N", width))
             check_same_device(levels=x.feats, boxes=boxes)
+
+    def _at_once(self, feats: Sequence[Tensor], neighbours: GridNeighbours) -> Tensor | None:
+        """None if a layer has hooks or has been replaced, or the kernels do not take the input."""
+        first, out_weight = feats[0], self.out_weight
+        dtype = autocast_dtype(out_weight) or out_weight.dtype
+        native = first.is_cuda or (first.is_cpu and min(dtype.itemsize, out_weight.itemsize) > 2)
+        if not (native and is_eager()) or any(
+            (autocast_dtype(part) or part.dtype) != dtype for part in feats
+        ):
+            return None
+        linears: list[Any] = list(self.feature_linears)
+        if not all(is_plain(linear, nn.Linear) and linear.bias is None for linear in linears):
+            return None
+        layers = []
+        weights = [*(linear.weight for linear in linears), self.offset_weight, out_weight]
+        for weight, norm in zip(weights, [*self.feature_norms, self.offset_norm, self.out_norm]):
+            if not is_plain(norm, nn.BatchNorm1d) or norm.momentum is None:
+                return None
+            gamma, beta, mean, variance = checked_tensors(norm, norm.num_features, first)
+            if gamma is None or beta is None:
+                return None
+            layers.append(
+                Layer(weight.contiguous(), gamma, beta, statistics_of(norm, mean, variance))
+            )
+        return grid_layers(feats, layers, neighbours, dtype)
+
+    def _layer_by_layer(self, feats: Sequence[Tensor], neighbours: GridNeighbours) -> Tensor:
+        layers = zip(feats, self.feature_linears, self.feature_norms)
+        projected = torch.cat([apply_norm(norm, fc(x), relu=False) for x, fc, norm in layers])
+        affine = self._offset_affine(neighbours, accumulator_dtype(projected.dtype))
+        pooled = pool_neighbours(projected, affine, neighbours)
+        mixed = nn.functional.linear(pooled, self._out_matrix())
+        return apply_norm(self.out_norm, mixed, relu=True)
 
     def _out_matrix(self) -> Tensor:
         """The levels' output layers as one block-diagonal matrix, which is faster than a batch."""

@@ -1,6 +1,6 @@
 // Rotated IoU and its gradient, one thread a pair.
 #include "common/box.h"
-#include "common/for_each.h"
+#include "common/device_memory.h"
 
 namespace ts3d {
 

@@ -3,22 +3,34 @@
 //   out[query, level, c] = relu(max of feats[row, c] + affine[level, c] . (offset, 1))
 //
 // The maximum is over the neighbours. A query with none has one of zero features and zero offset.
+#include "common/channel_runs.h"
 #include "common/for_each.h"
 #include "common/roi_kernels.h"
 
 namespace ts3d {
 namespace {
 
-#ifdef __CUDACC__
-constexpr int kRun = 4;
-#else
-constexpr int kRun = 16;
-#endif
+constexpr int kRun = ChannelRuns::kLength;
 
 // What `winners` holds where it names no slot.
 constexpr uint8_t kNoNeighbour = 254, kCutOff = 255;
 
 }  // namespace
+
+template <typename T>
+struct alignas(16) Terms {
+  T at[4];
+};
+
+// Fused only on CUDA: baseline x86-64 would make it a library call.
+template <typename T>
+TS3D_HD T multiply_add(T a, T b, T c) {
+#ifdef __CUDA_ARCH__
+  return std::fma(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
 
 template <typename Real>
 struct Neighbourhoods {
@@ -35,7 +47,7 @@ struct Neighbourhoods {
         row_count(row_count),
         rows(rows.as<int32_t>({levels, k, queries})),
         offsets(offsets.as<Real>({levels, k, queries, 3})) {
-    TS3D_REQUIRE(k <= kNoNeighbour && channels <= INT32_MAX);
+    TS3D_REQUIRE(k >= 1 && k <= kNoNeighbour && channels <= INT32_MAX && queries <= INT32_MAX);
   }
 
   TS3D_HD int64_t entry(int level, int slot, int64_t query) const {
@@ -48,38 +60,42 @@ template <typename T>
 void pool_neighbours(const Context& context, Neighbourhoods<Accumulator<T>> near, const T* feats,
                      const Accumulator<T>* affine, T* out, uint8_t* winners) {
   using Sum = Accumulator<T>;
-  const int runs = int(ceil_div(near.channels, kRun));
+  const ChannelRuns runs(near.channels, {feats, out, winners});
   const auto pool = TS3D_LAMBDA(int64_t task) {
     Digits digits{task};
-    const int channel = digits.take(runs) * kRun, level = digits.take(near.levels);
-    const int64_t query = digits.rest;
-    const int length = smaller(int(kRun), near.channels - channel);
-    Sum terms[4][kRun] = {}, best[kRun] = {};
-    int slots[kRun];
+    const int run = digits.take(runs.count);
+    const int64_t query = digits.take(int(near.queries));
+    const int level = int(digits.rest);
+    const Terms<Sum>* maps = reinterpret_cast<const Terms<Sum>*>(affine) + runs.offset(level, run);
+    Run<Sum> terms[4], best = {}, values;
+    Run<int> slots;
     for (int i = 0; i < kRun; ++i) {
-      const int64_t own = int64_t(level) * near.channels + channel + smaller(i, length - 1);
-      for (int term = 0; term < 4; ++term) terms[term][i] = affine[4 * own + term];
+      const Terms<Sum> own = maps[smaller(i, runs.length(run) - 1)];
+      for (int term = 0; term < 4; ++term) terms[term][i] = own.at[term];
       slots[i] = kNoNeighbour;
     }
-    for (int slot = 0; slot < near.k; ++slot) {
-      const int64_t entry = near.entry(level, slot, query);
-      if (!near.is_row(near.rows[entry])) break;
-      const T* row = feats + int64_t(near.rows[entry]) * near.channels + channel;
+    int64_t entry = near.entry(level, 0, query);
+    int32_t next = near.rows[entry];
+    for (int slot = 0; near.is_row(next); ++slot, entry += near.queries) {
+      runs.load(feats, next, run, values);
+      next = slot + 1 < near.k ? near.rows[entry + near.queries] : -1;
       const Sum* offset = near.offsets + 3 * entry;
-      for (int i = 0; i < kRun && i < length; ++i) {
-        const Sum value = Sum(row[i]) + terms[0][i] * offset[0] + terms[1][i] * offset[1] +
-                          terms[2][i] * offset[2];
+      for (int i = 0; i < kRun; ++i) {
+        Sum value = values[i];
+        for (int axis = 0; axis < 3; ++axis)
+          value = multiply_add(terms[axis][i], offset[axis], value);
         if (slot == 0 || beats(value, best[i])) best[i] = value, slots[i] = slot;
       }
     }
-    const int64_t at = (query * near.levels + level) * near.channels + channel;
-    for (int i = 0; i < kRun && i < length; ++i) {
-      const Sum value = best[i] + terms[3][i];
-      out[at + i] = T(relu(value));
-      winners[at + i] = uint8_t(value <= 0 ? int(kCutOff) : slots[i]);
+    for (int i = 0; i < kRun; ++i) {
+      best[i] = relu(best[i] + terms[3][i]);
+      if (best[i] == 0) slots[i] = kCutOff;
     }
+    runs.store(out, query * near.levels + level, run, best);
+    runs.store(winners, query * near.levels + level, run, slots);
   };
-  for_each(context, near.queries * near.levels * runs, pool, 256);
+  TS3D_REQUIRE(reinterpret_cast<uintptr_t>(affine) % alignof(Terms<Sum>) == 0);
+  for_each(context, near.queries * near.levels * runs.count, pool, 256);
 }
 
 void grid_pool(const Context& context, Array feats, Array affine, Array rows, Array offsets,
