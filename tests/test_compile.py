@@ -7,6 +7,7 @@ import torch
 from helpers import SmallUNet, assert_all_near, output_and_gradients, random_tensor
 from op_cases import FUNCTIONS, METHODS, Sizes, assert_agree, backward, flattened, run
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchsparse3d as ts3
 import torchsparse3d.nn as spnn
@@ -94,6 +95,16 @@ def test_a_graph_is_not_reused_for_voxels_that_only_look_alike(device):
         compiled = torch.compile(function, backend="eager")
         for other, wanted in zip(others, expected):
             assert_all_near(compiled(x, other), wanted, 0)
+
+
+def test_other_tracers_are_refused_where_they_would_miss_a_kernel(device):
+    x, other = scan(30, device), scan(30, device)
+    layer = spnn.Conv3d(2, 2).to(device)
+    with pytest.raises(RuntimeError, match="cannot be recorded"):
+        make_fx(lambda *parts: layer(ts3.SparseTensor(*parts)).feats)(x.feats, x.coords)
+    loss = spnn.ChamferLoss()
+    traced = make_fx(lambda a, b: loss(a, b))(x.feats, x.feats + 1)
+    assert torch.equal(traced(other.feats, x.feats), loss(other.feats, x.feats))
 
 
 @pytest.mark.gpu

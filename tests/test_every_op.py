@@ -52,6 +52,19 @@ def test_devices_agree_at_every_size(case, any_device):
         assert not any(result.cpu().isnan().any() for result in results)
 
 
+@pytest.mark.gpu
+@each(CASES)
+def test_devices_agree_on_a_larger_input(case):
+    """Large and wide enough for the tiled, tensor-core and tree kernels."""
+    sizes = Sizes(70, 70) if case.op == "earth_mover_distance" else Sizes(2500, 300, 64)
+    for dtype in (torch.float32, torch.float16):
+        arguments = case.arguments(sizes, "cuda", dtype)
+        outputs = case(arguments)
+        expected = case(case.prepared(arguments, "cpu", torch.float32, grad=False))
+        assert_agree(outputs, expected, 2 * case.error * TOLERANCE[dtype])
+        assert not any(grad.isnan().any() for grad in backward(case, arguments, outputs))
+
+
 @each(CASES)
 def test_dtypes(case, device):
     for dtype in FLOATS:

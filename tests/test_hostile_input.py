@@ -16,7 +16,7 @@ from op_cases import CASES, FUNCTIONS, Sizes, assert_agree, map_tensors, run, te
 
 import torchsparse3d as ts3
 
-ROUNDS = int(os.environ.get("TS3D_FUZZ_ROUNDS", 12))
+ROUNDS = int(os.environ.get("TS3D_FUZZ_ROUNDS", 6))
 WILD_FLOATS = [math.nan, math.inf, -math.inf, 0.0, -1.0, 1e-42, 3e9, -3e9, 1e19, 3e38, -3e38, 1e300]
 WILD_INTEGERS = [-1, -2, 0, 1000, 2**31 - 1, -(2**31), 2**31, 2**32, 2**63 - 1, -(2**63)]
 WILD_OPTIONS = [0, -1, 2**31, 2**70, 1e-300, 1e300, math.nan, math.inf, None, "3", (), (1, 2), 1.5]

@@ -11,6 +11,9 @@ import torch
 from ._fingerprint import SOURCES, source_fingerprint
 
 _EXCHANGE = torch.Tensor.__dlpack_c_exchange_api__
+# Inside a registered operator these are off. Outside one they would miss what the kernel writes.
+_RECORDING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 _REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir <the torchsparse3d source>"
 
 
@@ -80,4 +83,9 @@ def kernels(tensor: torch.Tensor) -> Any:
     Its functions take contiguous tensors of one device (or None), numbers and tuples of integers.
     They check all of that, run on the device's current stream, and raise if a launch fails.
     """
+    if _dispatch_modes() and any(map(torch._C._get_dispatch_mode, _RECORDING_MODES)):
+        raise RuntimeError(
+            "this torchsparse3d op needs real data and cannot be recorded by make_fx, torch.export "
+            "or a fake-tensor mode: use torch.compile or torchsparse3d.capture"
+        )
     return cuda if tensor.is_cuda else cpu
