@@ -158,6 +158,15 @@ def test_gradients_of_a_padded_batch(any_device, kind, deterministic):
     assert_near(ours[1].grad, y.grad, 1e-5)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_reductions_over_many_pairs(device, reduction):
+    x, y = torch.randn(2, 700, 5, 3, device=device).requires_grad_()
+    expected = getattr(F.chamfer_distance(x, y, kind="l1", reduction="none"), reduction)()
+    actual = F.chamfer_distance(x, y, kind="l1", reduction=reduction)
+    assert_near(actual, expected, 1e-6)
+    assert_near(*(torch.autograd.grad(3 * loss, y)[0] for loss in (actual, expected)), 1e-6)
+
+
 @pytest.mark.parametrize("function", [*LOSSES.values(), spnn.ChamferDistance()])
 @pytest.mark.parametrize("dims", [2, 3, 4])
 def test_gradcheck(device, function, dims):

@@ -189,12 +189,14 @@ def test_operators_are_registered_correctly(device):
     x, y = torch.rand(2, 70, 3, device=device), torch.rand(2, 9, 3, device=device)
     pair = (x, y, torch.tensor([70, 3], device=device), None)
     dist1, idx1, dist2, idx2 = backend.nn_distance(*pair)
+    value, indices = backend.chamfer_distance(*pair, True, "mean")
     for name, arguments in {
         "cloud_lengths": (pair[2], 70, "lengths"),
         "point_indices": (idx1, 9),
         "nn_distance": pair,
-        "chamfer_distance": (*pair, dist1, dist2, True),
-        "nn_distance_backward": (*pair, dist1, idx1, dist2, idx2, dist1, dist2, False),
+        "nn_distance_backward": (*pair, idx1, idx2, dist1, dist2),
+        "chamfer_distance": (*pair, True, "none"),
+        "chamfer_distance_backward": (*pair, indices, value, True, "mean"),
         "knn": (*pair, 3),
         "ball_query": (*pair, 0.5, 3),
         "farthest_point_sample": (x, pair[2], 5),

@@ -11,7 +11,7 @@ from ._registry import operator
 
 # Up to this many points in both clouds, building the trees costs more than it saves.
 _BRUTE_FORCE_CPU = 8
-_BRUTE_FORCE_CUDA = 64
+_BRUTE_FORCE_CUDA = 32
 # The most points that one CUDA block sorts: kSmallCloud in cuda/point_tree.cu.
 _SMALL_CLOUD = 16384
 
@@ -46,21 +46,19 @@ def _curve_order(points: Tensor, lengths: Tensor | None) -> Tensor | None:
     return keys.argsort(dim=1, stable=True)
 
 
-def _search(
-    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, *out: Tensor | None
-) -> None:
-    native = kernels(x)
+def _search_inputs(
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """The clouds, their lengths, their orders and the room for their trees."""
     (count, n, dims), m = x.shape, y.shape[1]
     x, y = x.contiguous(), y.contiguous()
     if dims > 3 or max(n, m) <= (_BRUTE_FORCE_CUDA if x.is_cuda else _BRUTE_FORCE_CPU):
-        native.nearest(x, y, x_lengths, y_lengths, None, None, None, *out)
-        return
+        return x, y, x_lengths, y_lengths, None, None, None
     if dims < 3:
-        x, y = (torch.nn.functional.pad(cloud, (0, 3 - dims)) for cloud in (x, y))
-    size = native.nearest_workspace(count, n, m, x.dtype == torch.float64)
-    workspace = x.new_empty(size, dtype=torch.uint8)
-    x_order, y_order = _curve_order(x, x_lengths), _curve_order(y, y_lengths)
-    native.nearest(x, y, x_lengths, y_lengths, x_order, y_order, workspace, *out)
+        x, y = (torch.nn.functional.pad(cloud, (0, 3 - dims)).contiguous() for cloud in (x, y))
+    size = kernels(x).nearest_workspace(count, n, m, x.dtype == torch.float64)
+    orders = _curve_order(x, x_lengths), _curve_order(y, y_lengths)
+    return x, y, x_lengths, y_lengths, *orders, x.new_empty(size, dtype=torch.uint8)
 
 
 def _empty_matches(
@@ -80,33 +78,33 @@ def nn_distance(
     x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     out = _empty_matches(x, y, x_lengths, y_lengths)
-    _search(x, y, x_lengths, y_lengths, *out)
-    return out
-
-
-def _empty_values(x: Tensor, *others: object) -> Tensor:
-    return x.new_empty(x.shape[0])
-
-
-@operator(fake=_empty_values)
-def chamfer_distance(
-    x: Tensor,
-    y: Tensor,
-    x_lengths: Tensor | None,
-    y_lengths: Tensor | None,
-    dist1: Tensor,
-    dist2: Tensor,
-    euclidean: bool,
-) -> Tensor:
-    out = _empty_values(x)
-    kernels(x).chamfer_distance(
-        x.contiguous(), y.contiguous(), x_lengths, y_lengths, dist1, dist2, euclidean, out
-    )
+    kernels(x).nearest(*_search_inputs(x, y, x_lengths, y_lengths), *out)
     return out
 
 
 def _empty_grads(x: Tensor, y: Tensor, *others: object) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), y.new_empty(y.shape)
+    contiguous = torch.contiguous_format
+    return torch.empty_like(x, memory_format=contiguous), torch.empty_like(
+        y, memory_format=contiguous
+    )
+
+
+def _may_scatter(x: Tensor) -> bool:
+    """The GPU adds the pulls on a neighbour in any order."""
+    return not (x.is_cuda and torch.are_deterministic_algorithms_enabled())
+
+
+def _with_reactions(
+    x_pulls: Tensor, y_pulls: Tensor, idx1: Tensor, idx2: Tensor
+) -> tuple[Tensor, Tensor]:
+    def add(grad: Tensor, pulls: Tensor, targets: Tensor) -> Tensor:
+        clouds = torch.arange(grad.shape[0], device=grad.device)[:, None].expand_as(targets)
+        reactions = torch.where(targets[..., None] >= 0, -pulls, 0)
+        return grad.index_put((clouds, targets.clamp(min=0)), reactions, accumulate=True)
+
+    if not x_pulls.numel() or not y_pulls.numel():
+        return x_pulls, y_pulls
+    return add(x_pulls, y_pulls, idx2), add(y_pulls, x_pulls, idx1)
 
 
 @operator(fake=_empty_grads)
@@ -115,30 +113,76 @@ def nn_distance_backward(
     y: Tensor,
     x_lengths: Tensor | None,
     y_lengths: Tensor | None,
-    dist1: Tensor,
     idx1: Tensor,
-    dist2: Tensor,
     idx2: Tensor,
     grad1: Tensor,
     grad2: Tensor,
-    euclidean: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The incoming gradients are those of the distances, or both `[B]`, of `chamfer_distance`."""
-    x_grad, y_grad = _empty_grads(x, y)
-    atomics_barred = x.is_cuda and torch.are_deterministic_algorithms_enabled()
+    out, scatter = _empty_grads(x, y), _may_scatter(x)
     kernels(x).nn_distance_backward(
-        *(x.contiguous(), y.contiguous(), x_lengths, y_lengths, dist1, idx1, dist2, idx2),
-        *(grad1.contiguous(), grad2.contiguous(), euclidean, not atomics_barred, x_grad, y_grad),
+        *(x.contiguous(), y.contiguous(), x_lengths, y_lengths, idx1, idx2),
+        *(grad1.contiguous(), grad2.contiguous(), scatter, *out),
     )
-    if atomics_barred and x.numel() and y.numel():
-        return _add_reactions(x_grad, y_grad, idx2), _add_reactions(y_grad, x_grad, idx1)
-    return x_grad, y_grad
+    return out if scatter else _with_reactions(*out, idx1, idx2)
 
 
-def _add_reactions(grad: Tensor, pulls: Tensor, targets: Tensor) -> Tensor:
-    clouds = torch.arange(grad.shape[0], device=grad.device)[:, None].expand_as(targets)
-    reactions = torch.where(targets[..., None] >= 0, -pulls, 0)
-    return grad.index_put((clouds, targets.clamp(min=0)), reactions, accumulate=True)
+def _empty_chamfer(
+    x: Tensor,
+    y: Tensor,
+    x_lengths: Tensor | None,
+    y_lengths: Tensor | None,
+    euclidean: bool,
+    reduction: str,
+) -> tuple[Tensor, Tensor]:
+    count, n, _ = x.shape
+    indices = x.new_empty(count * (n + y.shape[1]), dtype=torch.int64)
+    return x.new_empty((count,) if reduction == "none" else ()), indices
+
+
+def _pair_weight(x: Tensor, reduction: str) -> float:
+    return 1 / max(x.shape[0], 1) if reduction == "mean" else 1.0
+
+
+@operator(fake=_empty_chamfer)
+def chamfer_distance(
+    x: Tensor,
+    y: Tensor,
+    x_lengths: Tensor | None,
+    y_lengths: Tensor | None,
+    euclidean: bool,
+    reduction: str,
+) -> tuple[Tensor, Tensor]:
+    """The value, and the indices of all x's neighbours followed by those of y's."""
+    value, indices = _empty_chamfer(x, y, x_lengths, y_lengths, euclidean, reduction)
+    scratch = x.new_empty(indices.numel() + x.shape[0])
+    kernels(x).chamfer_distance(
+        *_search_inputs(x, y, x_lengths, y_lengths),
+        *(euclidean, _pair_weight(x, reduction), scratch, indices, value),
+    )
+    return value, indices
+
+
+@operator(fake=_empty_grads)
+def chamfer_distance_backward(
+    x: Tensor,
+    y: Tensor,
+    x_lengths: Tensor | None,
+    y_lengths: Tensor | None,
+    indices: Tensor,
+    grad: Tensor,
+    euclidean: bool,
+    reduction: str,
+) -> tuple[Tensor, Tensor]:
+    out, scatter = _empty_grads(x, y), _may_scatter(x)
+    kernels(x).chamfer_distance_backward(
+        *(x.contiguous(), y.contiguous(), x_lengths, y_lengths, indices, grad.contiguous()),
+        *(euclidean, _pair_weight(x, reduction), scatter, *out),
+    )
+    if scatter:
+        return out
+    (count, n, _), m = x.shape, y.shape[1]
+    idx1, idx2 = indices.split([count * n, count * m])
+    return _with_reactions(*out, idx1.view(count, n), idx2.view(count, m))
 
 
 def _empty_neighbors(
@@ -153,7 +197,7 @@ def knn(
     query: Tensor, x: Tensor, query_lengths: Tensor | None, x_lengths: Tensor | None, k: int
 ) -> tuple[Tensor, Tensor]:
     out = _empty_neighbors(query, x, query_lengths, x_lengths, k)
-    _search(query, x, query_lengths, x_lengths, *out, None, None)
+    kernels(x).nearest(*_search_inputs(query, x, query_lengths, x_lengths), *out, None, None)
     return out
 
 

@@ -1,9 +1,17 @@
 // The results of a nearest-neighbour search, and the search by brute force.
 #pragma once
 
+#include "common/binding.h"
 #include "common/point_cloud.h"
 
 namespace ts3d::cloud {
+
+// The neighbours of x in y and, given y's outputs, those of y in x. Brute force without the bytes
+// for the trees. Large clouds on the GPU come with their orders. Each module has its own
+// definition.
+void nearest(const Context& context, Array x_points, Array y_points, Array x_lengths,
+             Array y_lengths, Array x_order, Array y_order, Array bytes, Array x_distances,
+             Array x_indices, Array y_distances, Array y_indices);
 
 // Neighbours are ranked by distance, then by index, so no result depends on the order of a search.
 template <typename T, typename Index>

@@ -133,8 +133,8 @@ int64_t nearest_workspace(const Context&, int64_t count, int64_t n, int64_t m, b
 }
 TS3D_EXPORT(nearest_workspace);
 
-// The neighbours of x in y and, given y's outputs, those of y in x. Brute force without a
-// workspace. The two orders are for the GPU.
+}  // namespace
+
 void nearest(const Context&, Array x_points, Array y_points, Array x_lengths, Array y_lengths,
              Array, Array, Array bytes, Array x_distances, Array x_indices, Array y_distances,
              Array y_indices) {
@@ -163,5 +163,4 @@ void nearest(const Context&, Array x_points, Array y_points, Array x_lengths, Ar
 }
 TS3D_EXPORT(nearest);
 
-}  // namespace
 }  // namespace ts3d::cloud

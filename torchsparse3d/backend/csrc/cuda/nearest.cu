@@ -158,8 +158,8 @@ int64_t nearest_workspace(const Context&, int64_t count, int64_t n, int64_t m, b
 }
 TS3D_EXPORT(nearest_workspace);
 
-// The neighbours of x in y and, given y's outputs, those of y in x. Brute force without a
-// workspace.
+}  // namespace
+
 void nearest(const Context& context, Array x_points, Array y_points, Array x_lengths,
              Array y_lengths, Array x_order, Array y_order, Array bytes, Array x_distances,
              Array x_indices, Array y_distances, Array y_indices) {
@@ -192,5 +192,4 @@ void nearest(const Context& context, Array x_points, Array y_points, Array x_len
 }
 TS3D_EXPORT(nearest);
 
-}  // namespace
 }  // namespace ts3d::cloud

@@ -37,10 +37,17 @@ class Clouds(NamedTuple):
 def as_clouds(name: str, points: Tensor, lengths: Tensor | None, lengths_name: str) -> Clouds:
     batched = not isinstance(points, Tensor) or points.dim() != 2
     check_tensor(name, points, ("B", "N", "D") if batched else ("N", "D"))
-    if points.shape[-1] == 0 or points.shape[-2] > MAX_POINTS:
+    return _as_batch(name, points, lengths, lengths_name, batched)
+
+
+def _as_batch(
+    name: str, points: Tensor, lengths: Tensor | None, lengths_name: str, batched: bool
+) -> Clouds:
+    shape = points.shape
+    if shape[-1] == 0 or shape[-2] > MAX_POINTS:
         raise ValueError(
             f"{name} must have at least one coordinate and at most 2^30 points a cloud, "
-            f"got shape {list(points.shape)}"
+            f"got shape {list(shape)}"
         )
     if not batched:
         points = points[None]
@@ -65,7 +72,7 @@ def as_pair(
     check_tensor(names[1], y, (*x.shape[:-2], "M", x.shape[-1]))
     if y.device != x.device:
         check_same_device(**{names[0]: x, names[1]: y})
-    second = as_clouds(names[1], y, y_lengths, names[1] + "_lengths")
+    second = _as_batch(names[1], y, y_lengths, names[1] + "_lengths", first.batched)
     if first.points.dtype != second.points.dtype:
         first = Clouds(first.points.double(), first.lengths, first.batched)
         second = Clouds(second.points.double(), second.lengths, second.batched)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...._checks import check_choice
 from ....backend import points as backend
 from .._amp import amp_function, wants_grad
-from ._clouds import Clouds, as_number, as_pair, reduced
+from ._clouds import REDUCTIONS, Clouds, as_number, as_pair, reduced
 
 KINDS = ("l2", "l1")
 
@@ -58,14 +58,11 @@ def chamfer_distance(
         reduction: "mean", "sum" or "none".
     """
     check_choice("kind", kind, KINDS)
+    check_choice("reduction", reduction, REDUCTIONS)
     first, second = as_pair(x, y, x_lengths, y_lengths)
-    inputs = (first.points, second.points, first.lengths, second.lengths)
-    if wants_grad(x, y):
-        values = _chamfer(*inputs, kind == "l1")
-    else:
-        dist1, _, dist2, _ = backend.nn_distance(*inputs)
-        values = backend.chamfer_distance(*inputs, dist1, dist2, kind == "l1")
-    return reduced(values, reduction, first)
+    options = (kind == "l1", reduction if first.batched else "sum")
+    arguments = (first.points, second.points, first.lengths, second.lengths, *options)
+    return _chamfer(*arguments) if wants_grad(x, y) else backend.chamfer_distance(*arguments)[0]
 
 
 def density_aware_chamfer(
@@ -106,13 +103,12 @@ def nearest_points(x: Clouds, y: Clouds) -> NearestPoints:
     return NearestPoints(*search(x.points, y.points, x.lengths, y.lengths))
 
 
-def _gradients(ctx: Any, grad1: Tensor, grad2: Tensor, euclidean: bool) -> tuple[Tensor, Tensor]:
+def _refuse_second_derivative() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "nn_distance and the chamfer losses have no second derivative, so they cannot be "
             "differentiated with create_graph=True; the distances of knn(x, y, 1) can"
         )
-    return backend.nn_distance_backward(*ctx.saved_tensors, grad1, grad2, euclidean)  # type: ignore[call-arg]
 
 
 class _NnDistance:
@@ -120,14 +116,16 @@ class _NnDistance:
     def forward(
         ctx: Any, x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None
     ) -> tuple[Tensor, ...]:
-        nearest = backend.nn_distance(x, y, x_lengths, y_lengths)
-        ctx.save_for_backward(x, y, x_lengths, y_lengths, *nearest)
-        ctx.mark_non_differentiable(nearest[1], nearest[3])
-        return nearest
+        dist1, idx1, dist2, idx2 = backend.nn_distance(x, y, x_lengths, y_lengths)
+        ctx.save_for_backward(x, y, x_lengths, y_lengths, idx1, idx2)
+        ctx.mark_non_differentiable(idx1, idx2)
+        return dist1, idx1, dist2, idx2
 
     @staticmethod
     def backward(ctx: Any, grad1: Tensor, _1: Any, grad2: Tensor, _2: Any) -> tuple[Any, ...]:
-        return *_gradients(ctx, grad1, grad2, False), None, None
+        _refuse_second_derivative()
+        arguments = (*ctx.saved_tensors, grad1, grad2)
+        return *backend.nn_distance_backward(*arguments), None, None
 
 
 class _Chamfer:
@@ -139,16 +137,18 @@ class _Chamfer:
         x_lengths: Tensor | None,
         y_lengths: Tensor | None,
         euclidean: bool,
+        reduction: str,
     ) -> Tensor:
-        dist1, idx1, dist2, idx2 = backend.nn_distance(x, y, x_lengths, y_lengths)
-        ctx.save_for_backward(x, y, x_lengths, y_lengths, dist1, idx1, dist2, idx2)
-        ctx.euclidean = euclidean
-        return backend.chamfer_distance(x, y, x_lengths, y_lengths, dist1, dist2, euclidean)
+        value, indices = backend.chamfer_distance(x, y, x_lengths, y_lengths, euclidean, reduction)
+        ctx.save_for_backward(x, y, x_lengths, y_lengths, indices)
+        ctx.options = euclidean, reduction
+        return value
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        grad = grad.contiguous()
-        return *_gradients(ctx, grad, grad, ctx.euclidean), None, None, None
+        _refuse_second_derivative()
+        arguments = (*ctx.saved_tensors, grad, *ctx.options)
+        return *backend.chamfer_distance_backward(*arguments), None, None, None, None
 
 
 _nn_distance = amp_function(_NnDistance)
