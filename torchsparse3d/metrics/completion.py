@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ..nn.functional.points._clouds import Clouds, as_number, as_pair, reduced
+from .._checks import as_real
+from ..nn.functional.points._clouds import Clouds, as_pair, reduced
 from ..nn.functional.points.chamfer import nearest_points
 
 __all__ = ["f_score"]
@@ -27,7 +28,7 @@ def f_score(
     threshold is a Euclidean distance in the clouds' own units. A pair with an empty cloud scores 0,
     and one with a non-finite point NaN. The other arguments are as for `chamfer_distance`.
     """
-    limit = as_number("threshold", threshold, 0)
+    limit = as_real("threshold", threshold, 0)
     first, second = as_pair(x, y, x_lengths, y_lengths)
     dist1, _, dist2, _ = nearest_points(first, second)
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
-from ..._checks import as_int, check_choice
+from ..._checks import as_int, as_real, check_choice
 from .. import functional as F
-from ..functional.points._clouds import REDUCTIONS, as_number
+from ..functional.points._clouds import REDUCTIONS
 from ..functional.points.chamfer import KINDS
 from ..functional.points.grouping import Padded
 from ..functional.points.search import Neighbors
@@ -60,8 +60,8 @@ class DensityAwareChamferLoss(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("reduction", reduction, REDUCTIONS)
-        self.alpha = as_number("alpha", alpha, 0)
-        self.count_power = as_number("count_power", count_power, 0)
+        self.alpha = as_real("alpha", alpha, 0)
+        self.count_power = as_real("count_power", count_power, 0)
         self.reduction = reduction
 
     def forward(
@@ -86,7 +86,7 @@ class CosineEmbeddingCriterion(nn.Module):
 
     def __init__(self, margin: float = 0.0) -> None:
         super().__init__()
-        self.margin = as_number("margin", margin)
+        self.margin = as_real("margin", margin)
 
     def forward(self, similarity: Tensor, label: Tensor) -> Tensor:
         return F.cosine_embedding_criterion(similarity, label, self.margin)

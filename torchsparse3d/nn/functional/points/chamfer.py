@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...._checks import check_choice
+from ...._checks import as_real, check_choice
 from ....backend import points as backend
 from .._amp import amp_function, wants_grad
-from ._clouds import REDUCTIONS, Clouds, as_number, as_pair, reduced
+from ._clouds import REDUCTIONS, Clouds, as_pair, reduced
 
 KINDS = ("l2", "l1")
 
@@ -82,7 +82,7 @@ def density_aware_chamfer(
     over the other's. Costs are averaged over each cloud, then over the two. The other arguments
     are as for `chamfer_distance`.
     """
-    alpha, count_power = as_number("alpha", alpha, 0), as_number("count_power", count_power, 0)
+    alpha, count_power = as_real("alpha", alpha, 0), as_real("count_power", count_power, 0)
     first, second = as_pair(x, y, x_lengths, y_lengths)
     dist1, idx1, dist2, idx2 = nearest_points(first, second)
 

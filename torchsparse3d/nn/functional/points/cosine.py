@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._checks import FLOATS, INTEGERS, check_same_device, check_tensor
+from ...._checks import FLOATS, INTEGERS, as_real, check_same_device, check_tensor
 from ....backend import accumulator_dtype
 from ....backend import points as backend
 from .._amp import amp_function, wants_grad
-from ._clouds import as_number
 
 
 def cosine_embedding_criterion(similarity: Tensor, label: Tensor, margin: float = 0.0) -> Tensor:
@@ -26,7 +25,7 @@ def cosine_embedding_criterion(similarity: Tensor, label: Tensor, margin: float 
     check_tensor("label", label, similarity.shape, (*FLOATS, *INTEGERS, torch.bool))
     check_same_device(similarity=similarity, label=label)
     values = similarity.to(accumulator_dtype(similarity.dtype))
-    inputs = (values, label == 1, as_number("margin", margin))
+    inputs = (values, label == 1, as_real("margin", margin))
     if wants_grad(similarity):
         return _criterion(*inputs)
     return backend.cosine_embedding_criterion(*inputs)[0]

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...._checks import as_int, check_fits_in_memory
+from ...._checks import as_int, as_real, check_fits_in_memory
 from ....backend import points as backend
 from .._amp import wants_grad
-from ._clouds import MAX_POINTS, Clouds, as_clouds, as_number, as_pair
+from ._clouds import MAX_POINTS, Clouds, as_clouds, as_pair
 from ._rows import gather_rows
 
 
@@ -71,7 +71,7 @@ def ball_query(
         points.points.detach(),
         queries.lengths,
         points.lengths,
-        as_number("radius", radius, 0),
+        as_real("radius", radius, 0),
         _checked_k(k, queries, "ball_query"),
     )
     return Balls(queries.as_given(indices), queries.as_given(counts))
