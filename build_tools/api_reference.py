@@ -108,7 +108,7 @@ def _members(cls: type) -> list[str]:
     lines, plain = [], []
     for name, member in members.items():
         is_property = isinstance(member, property | functools.cached_property)
-        function = member if is_property else getattr(cls, name, None)
+        function: Any = member if is_property else getattr(cls, name, None)
         if name.startswith("_") or not (is_property or inspect.isroutine(function)):
             continue
         call = "" if is_property else _signature(function)
