@@ -124,7 +124,7 @@ def picked(shapes: Any, count: int | None) -> Subset:
     return Subset(shapes, order[:count].tolist())
 
 
-def evaluate(run: Run, model: nn.Module, shapes: Any, title: str, picture: Path) -> None:
+def evaluate(run: Run, model: nn.Module, shapes: Any, title: str, picture: Path | None) -> None:
     args = run.args
     shapes = picked(shapes, args.val_shapes)
     totals = torch.zeros(2, 4)
@@ -136,7 +136,7 @@ def evaluate(run: Run, model: nn.Module, shapes: Any, title: str, picture: Path)
     run.print(f"  {'':14}{'CD-L1':>8}{'CD-L2':>8}{'EMD':>8}{'F@0.01':>8}")
     for name, (l1, l2, emd, f_score) in zip(("partial input", "prediction"), means.tolist()):
         run.print(f"  {name:14}{l1:8.2f}{l2:8.3f}{emd:8.1f}{f_score:8.3f}")
-    if run.is_main:
+    if picture and run.is_main:
         shown = default_collate([shapes[i] for i in range(min(DRAWN_SHAPES, len(shapes)))])
         prediction = predict(run, model, shown.partial.to(run.device))
         rows = {"input": shown.partial, "prediction": prediction, "truth": shown.complete}
@@ -190,6 +190,7 @@ def main() -> None:
             None if args.checkpoint else load_shapes(run, args.data, "train"),
             lambda model, batch: losses(model, batch, args.emd_points),
             collate=default_collate,
+            evaluate=lambda: evaluate(run, model, scored[0][1], scored[0][0], None),
         )
         first_folder = len(scored) - len(folders)
         for number, (title, shapes) in enumerate(scored, 1 - first_folder):

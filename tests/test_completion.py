@@ -123,8 +123,10 @@ def test_the_example_trains_on_pcn_and_on_meshes(tmp_path, capsys, monkeypatch):
         (meshes / f"{name}.off").write_text(TETRAHEDRON)
     options = [*TINY, "--out", tmp_path / "run", "--steps", 1]
 
-    call_main("complete", *options, "--data", pcn, "--test", meshes)
-    assert re.findall(r"(\d+) scans", capsys.readouterr().out) == ["1", "4"]
+    call_main(
+        "complete", *options, "--data", pcn, "--test", meshes, "--steps", 2, "--eval-every", 1
+    )
+    assert re.findall(r"(\d+) scans", capsys.readouterr().out) == ["1", "1", "4"]
     call_main("complete", *options, "--data", meshes, "--test", pcn, pcn / "train")
     assert re.findall(r"(\d+) scans", capsys.readouterr().out) == ["4", "2", "3"]
     with pytest.raises(SystemExit, match="score it with --test"):
