@@ -124,6 +124,13 @@ struct Trees {
     nodes = workspace.take<Node<T, W>>(clouds * level_start[height]);
   }
 
+  // For two batches, of sizes n and m.
+  static int64_t bytes_for(int64_t clouds, int64_t n, int64_t m) {
+    Workspace measured;
+    for (int64_t size : {n, m}) Trees(clouds, size, measured);
+    return measured.used();
+  }
+
   TS3D_HD int node_count(int level) const { return level_start[level + 1] - level_start[level]; }
   TS3D_HD Tile<T, W>& tile(int64_t cloud, int i) const { return tiles[cloud * tile_count + i]; }
   TS3D_HD Node<T, W>& node(int64_t cloud, int level, int i) const {

@@ -149,12 +149,8 @@ __global__ void search_everything(Search<T> search) {
 }
 
 int64_t nearest_workspace(const Context&, int64_t count, int64_t n, int64_t m, bool is_double) {
-  Workspace workspace;
-  dispatch_real(is_double ? DType::Float64 : DType::Float32, [&](auto type) {
-    for (int64_t size : {n, m})
-      Trees<typename decltype(type)::type, kWidth>(count, size, workspace);
-  });
-  return workspace.used();
+  return is_double ? Trees<double, kWidth>::bytes_for(count, n, m)
+                   : Trees<float, kWidth>::bytes_for(count, n, m);
 }
 TS3D_EXPORT(nearest_workspace);
 
