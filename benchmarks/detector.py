@@ -1,6 +1,7 @@
 """The two-stage detector on KITTI frames: a training step with its loader, and points to boxes."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchsparse3d as ts3
-from examples._detection_data import Augmented, collate
+from examples._detection_data import Augmented, Batch, collate
 
-from .timing import gpu_ms, wall_ms
+from .timing import Step, gpu_ms, wall_ms
 
 BATCH_SIZE, WORKERS = 4, 8
 # More than the loader holds ready, so that the timed steps see its steady rate.
@@ -24,24 +25,28 @@ def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
         "camera view": [frames[i].points for i in range(min(len(frames), 44))],
         "whole scan": [frame.points for frame in whole],
     }
-    rows, steps = [], []
+    torch.manual_seed(0)
+    batches = _batches(frames, 2 * (WARMUP_STEPS + 2 * iterations))
+    rows, profiled = [], []
     for pooling in ("aware", "grid"):
-        torch.manual_seed(0)
         model = ts3.models.TwoStageDetector(pooling=pooling).cuda()
         # Training comes first, so that the proposals to pool lie on objects.
-        rows.append({"pooling": pooling, **_training(model, frames, 4 * iterations)})
+        rows.append({"pooling": pooling, **_training(model, batches, 2 * iterations)})
         for name, scans in inputs.items():
-            steps.append((len(rows), _inference(model.eval(), scans)))
-            milliseconds = wall_ms(steps[-1][1], "cuda", 2 * iterations, warmup=len(scans))
-            rows.append(
-                {"pooling": pooling, "case": f"points to boxes, {name}", "ms": milliseconds}
-            )
-    for row, step in steps:
-        rows[row]["GPU ms"] = gpu_ms(step)
+            with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
+                captured = model.eval().capture([scan.cuda() for scan in scans])
+            row: dict[str, Any] = {"pooling": pooling, "case": f"points to boxes, {name}"}
+            for column, own in (("ms", model), ("captured ms", captured)):
+                count = max(2 * iterations, len(scans))
+                row[column] = wall_ms(_inference(own, scans), "cuda", count)
+            rows.append(row)
+            profiled.append((row, _inference(model, scans)))
+    for row, step in profiled:
+        row["GPU ms"] = gpu_ms(step)
     return rows
 
 
-def _inference(model: torch.nn.Module, scans: list[torch.Tensor]) -> Any:
+def _inference(model: torch.nn.Module, scans: list[torch.Tensor]) -> Step:
     """From points in host memory to boxes in host memory."""
 
     @torch.inference_mode()
@@ -52,20 +57,24 @@ def _inference(model: torch.nn.Module, scans: list[torch.Tensor]) -> Any:
     return step
 
 
-def _training(model: torch.nn.Module, frames: ts3.data.Kitti, steps: int) -> dict[str, Any]:
+def _batches(frames: ts3.data.Kitti, count: int) -> Iterator[Batch]:
     data = Augmented(frames, ts3.data.ObjectBank(frames))
-    draws = torch.randint(len(frames), (WARMUP_STEPS + steps, BATCH_SIZE)).tolist()
-    loader = DataLoader(
-        data, batch_sampler=draws, num_workers=WORKERS, collate_fn=collate, pin_memory=True
+    draws = torch.randint(len(frames), (count, BATCH_SIZE)).tolist()
+    return iter(
+        DataLoader(
+            data, batch_sampler=draws, num_workers=WORKERS, collate_fn=collate, pin_memory=True
+        )
     )
-    optimizer = torch.optim.AdamW(model.parameters(), 2e-3, fused=True)
-    batches = iter(loader)
-    waits = []
 
-    def step() -> None:
+
+def _training(model: torch.nn.Module, batches: Iterator[Batch], steps: int) -> dict[str, Any]:
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-3, fused=True)
+
+    def step() -> float:
+        """Returns the seconds that it waited for its batch."""
         began = time.perf_counter()
         batch = next(batches)
-        waits.append(time.perf_counter() - began)
+        waited = time.perf_counter() - began
         points, frame, *targets = (
             field.cuda(non_blocking=True) for field in (batch.points, batch.frame, *batch.targets)
         )
@@ -75,17 +84,17 @@ def _training(model: torch.nn.Module, frames: ts3.data.Kitti, steps: int) -> dic
         sum(losses.values()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 10.0)
         optimizer.step()
+        return waited
 
     for _ in range(WARMUP_STEPS):
         step()
     torch.cuda.synchronize()
     began = time.perf_counter()
-    for _ in range(steps):
-        step()
+    waited = sum(step() for _ in range(steps))
     torch.cuda.synchronize()
     spent = time.perf_counter() - began
     return {
         "case": f"training step, batch {BATCH_SIZE}",
         "ms": 1000 * spent / steps,
-        "loader %": 100 * sum(waits[WARMUP_STEPS:]) / spent,
+        "loader %": 100 * waited / spent,
     }

@@ -1,6 +1,7 @@
 import copy
 import math
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -169,6 +170,39 @@ def test_a_sample_is_detected_alike_alone_and_in_a_batch(device, pooling, exact_
         together.select(together.batch == 2)[:3], alone[:3], atol=1e-3, rtol=0
     )
     assert F.box_iou_bev(alone.boxes, alone.boxes).triu(1).max() <= model.nms_threshold
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_captured_detector_equals_the_plain_one(device, training, exact_float32):
+    plain, scenes = detector(device), [street(device, i) for i in range(3)]
+    with torch.no_grad():
+        for _ in range(20):
+            plain(scenes[0][0])
+    own = copy.deepcopy(plain.train(training))
+    with torch.set_grad_enabled(training), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*ran eagerly")
+        captured = own.capture([points for points, _ in scenes])
+        assert captured.state_dict().keys() == plain.state_dict().keys()
+        for points, targets in scenes:
+            results = []
+            for model, owner in ((plain, plain), (captured, own)):
+                torch.manual_seed(0)
+                results.append(model(points, targets=targets if training else None))
+                if training:
+                    owner.zero_grad()
+                    sum(results.pop().values()).backward()
+                    results.append([p.grad / p.grad.norm() for p in owner.parameters()])
+            torch.testing.assert_close(*results, atol=0.02 if training else 1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("field, value", [("boxes", math.nan), ("classes", -1), ("batch", 1)])
+def test_a_bad_proposal_is_named(device, field, value):
+    points, (boxes, classes, batch) = street(device)[0], objects(device)
+    x, _ = F.voxelize(points[:, :3], points, 0.4, point_range=RANGE)
+    proposals = Detections(boxes, boxes.new_ones(4), classes, 0 * batch)
+    getattr(proposals, field)[2] = value
+    with pytest.raises(ValueError, match=rf"proposals\.{field}\[2\] must be"):
+        RefinementHead([4], 2, 0.4, RANGE, channels=2).to(device)([x], proposals)
 
 
 def test_a_sample_without_points_has_no_detections(device):

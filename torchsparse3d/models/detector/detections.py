@@ -35,17 +35,21 @@ class BoxTargets(NamedTuple):
     batch: Tensor  # [M], each box's sample
 
 
+# The detector hands these to its heads, which then need not wait for the GPU to check them.
 class _CheckedTargets(BoxTargets):
-    """Passed from the detector to its heads, which then need not wait for the GPU to check them."""
+    pass
 
 
-def check_detections(name: str, found: Detections) -> None:
-    if not isinstance(found, Detections):
-        raise TypeError(f"{name} must be Detections, got {type(found).__name__}")
-    check_tensor(f"{name}.boxes", found.boxes, ("R", 7))
-    check_tensor(f"{name}.scores", found.scores, (len(found.boxes),))
-    check_tensor(f"{name}.classes", found.classes, (len(found.boxes),), INTEGERS)
-    check_tensor(f"{name}.batch", found.batch, (len(found.boxes),), INTEGERS)
+class CheckedProposals(Detections):
+    pass
+
+
+def check_proposals(proposals: Detections, classes: int, samples: int, feats: Tensor) -> None:
+    if not isinstance(proposals, Detections):
+        raise TypeError(f"proposals must be Detections, got {type(proposals).__name__}")
+    if not isinstance(proposals, CheckedProposals):
+        _check_rows("proposals", proposals, range(classes), samples, feats)
+        check_tensor("proposals.scores", proposals.scores, (len(proposals.boxes),))
 
 
 def checked_targets(targets: BoxTargets, classes: int, samples: int, feats: Tensor) -> BoxTargets:
@@ -53,23 +57,30 @@ def checked_targets(targets: BoxTargets, classes: int, samples: int, feats: Tens
         return targets
     if not isinstance(targets, BoxTargets):
         raise TypeError(f"targets must be BoxTargets, got {type(targets).__name__}")
+    _check_rows("targets", targets, range(-1, classes), samples, feats)
     boxes, kinds, batch = targets
-    check_tensor("targets.boxes", boxes, ("M", 7))
-    check_tensor("targets.classes", kinds, (len(boxes),), INTEGERS)
-    check_tensor("targets.batch", batch, (len(boxes),), INTEGERS)
-    check_same_device(input=feats, **{f"targets.{k}": v for k, v in targets._asdict().items()})
-    kinds, batch = kinds.long(), batch.long()
+    return _CheckedTargets(boxes.detach().float(), kinds.long(), batch.long())
+
+
+def _check_rows(
+    name: str, rows: BoxTargets | Detections, classes: range, samples: int, feats: Tensor
+) -> None:
+    boxes = rows.boxes
+    check_tensor(f"{name}.boxes", boxes, ("M", 7))
+    check_tensor(f"{name}.classes", rows.classes, (len(boxes),), INTEGERS)
+    check_tensor(f"{name}.batch", rows.batch, (len(boxes),), INTEGERS)
+    check_same_device(input=feats, **{f"{name}.{k}": v for k, v in rows._asdict().items()})
+    kinds, batch, first, last = rows.classes.long(), rows.batch.long(), classes[0], classes[-1]
     rules = {
         "boxes": (boxes.isfinite().all(1) & (boxes[:, 3:6] > 0).all(1), "finite, of positive size"),
-        "classes": ((kinds >= -1) & (kinds < classes), f"from -1 to {classes - 1}"),
+        "classes": ((kinds >= first) & (kinds <= last), f"from {first} to {last}"),
         "batch": ((batch >= 0) & (batch < samples), f"from 0 to {samples - 1}"),
     }
     if not torch.cat([good for good, _ in rules.values()]).all():
-        for name, (good, rule) in rules.items():
+        for field, (good, rule) in rules.items():
             for row in (~good).nonzero()[:1, 0].tolist():
-                value = getattr(targets, name)[row].tolist()
-                raise ValueError(f"targets.{name}[{row}] must be {rule}, got {value}")
-    return _CheckedTargets(boxes.detach().float(), kinds, batch)
+                value = getattr(rows, field)[row].tolist()
+                raise ValueError(f"{name}.{field}[{row}] must be {rule}, got {value}")
 
 
 def checked_range(point_range: Sequence[float]) -> tuple[float, ...]:
@@ -85,16 +96,17 @@ def decoded(residuals: Tensor, anchors: Tensor) -> Tensor:
 
 
 def without_overflow(found: Detections) -> Detections:
-    """Box ops refuse NaN, so a box that overflowed becomes a unit cube of score 0."""
-    good = torch.cat([found.boxes, found.scores[:, None]], 1).isfinite().all(1)
-    return found._replace(
-        boxes=found.boxes.where(good[:, None], 1), scores=found.scores.where(good, 0)
-    )
+    """Box ops refuse NaN, so a box that overflowed gets finite numbers and a score of 0."""
+    scores = (found.scores + 0 * found.boxes.sum(1)).nan_to_num_(0)
+    return Detections(found.boxes.nan_to_num(1, 1, 1), scores, found.classes, found.batch)
 
 
-def turned(vectors: Tensor, angle: Tensor) -> Tensor:
-    """`[..., 2 + C]` with its first two columns turned about z."""
-    cos, sin, x, y = angle.cos(), angle.sin(), vectors[..., 0], vectors[..., 1]
-    return torch.cat(
-        [torch.stack([x * cos - y * sin, x * sin + y * cos], -1), vectors[..., 2:]], -1
-    )
+def axes_of(heading: Tensor) -> Tensor:
+    """`[R, 3, 3]`, whose rows point along, across and up each box."""
+    cos, sin, zero = heading.cos(), heading.sin(), torch.zeros_like(heading)
+    return torch.stack([cos, sin, zero, -sin, cos, zero, zero, zero, zero + 1], 1).view(-1, 3, 3)
+
+
+def along(axes: Tensor, vectors: Tensor) -> Tensor:
+    """The components of `vectors` `[..., 3]`. Autocast and TF32 would round a matrix product."""
+    return (axes * vectors.unsqueeze(-2)).sum(-1)

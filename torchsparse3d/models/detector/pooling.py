@@ -9,11 +9,15 @@ from ... import nn as spnn
 from ...nn import functional as F
 from ...tensor import SparseTensor
 from .constant import Constant
-from .detections import turned
+from .detections import along
 
 
 def _by_bin(grid: Tensor) -> Tensor:
-    return grid.permute(0, 2, 3, 4, 1).flatten(1, 3)
+    return grid.flatten(2).mT
+
+
+def samples_of(x: SparseTensor) -> Tensor | None:
+    return x.coords[:, 0] if x.batch_size > 1 else None
 
 
 class AwarePooling(nn.Module):
@@ -30,27 +34,21 @@ class AwarePooling(nn.Module):
     ) -> None:
         super().__init__()
         self.voxel_size, self.point_range = voxel_size, point_range
-        self.reduce = nn.ModuleList(
-            spnn.Sequential(
-                spnn.Linear(count, channels, bias=False), spnn.BatchNorm(channels), spnn.ReLU()
-            )
-            for count in in_channels
-        )
-        self.out_channels = len(in_channels) * channels
+        self.out_channels = sum(in_channels)
 
     def forward(self, levels: Sequence[SparseTensor], boxes: Tensor, batch: Tensor) -> Tensor:
         grids = [
             F.roiaware_pool3d(
                 F.voxel_centers(level, self.voxel_size, point_range=self.point_range),
-                reduce(level).feats,
+                level.feats,
                 boxes,
                 self.shape,
-                point_batch=level.coords[:, 0],
-                box_batch=batch,
+                point_batch=samples_of(level),
+                box_batch=batch if level.batch_size > 1 else None,
             )
-            for level, reduce in zip(levels, self.reduce)
+            for level in levels
         ]
-        return torch.cat([_by_bin(grid) for grid in grids], 2)
+        return _by_bin(torch.cat(grids, 1))
 
 
 class GridPooling(nn.Module):
@@ -66,7 +64,7 @@ class GridPooling(nn.Module):
         point_range: Sequence[float],
     ) -> None:
         super().__init__()
-        radii = [8 * voxel_size[0] * 2**level for level in range(len(in_channels))]
+        radii = [16 * voxel_size[0] * 2**level for level in range(len(in_channels))]
         self.pool = spnn.RoIGridPool(
             in_channels,
             voxel_size,
@@ -95,7 +93,9 @@ class SurfacePooling(nn.Module):
         centres = torch.cartesian_prod(*((torch.arange(n) + 0.5) / n - 0.5 for n in shape))
         self.centres = Constant(centres)
 
-    def forward(self, points: Tensor, point_batch: Tensor, boxes: Tensor, batch: Tensor) -> Tensor:
+    def forward(
+        self, points: Tensor, point_batch: Tensor | None, boxes: Tensor, batch: Tensor, axes: Tensor
+    ) -> Tensor:
         counted = nn.functional.pad(points.detach().float(), (0, 1), value=1)
         grid = F.roiaware_pool3d(
             points,
@@ -104,9 +104,10 @@ class SurfacePooling(nn.Module):
             self.shape,
             mode="mean",
             point_batch=point_batch,
-            box_batch=batch,
+            box_batch=None if point_batch is None else batch,
         )
         mean, occupied = _by_bin(grid).split([3, 1], 2)
-        local = turned(mean - boxes[:, None, :3], -boxes[:, 6:])
-        offset = 6 * (local - self.centres.value * boxes[:, None, 3:6])
-        return nn.functional.pad(torch.cat([offset, local / 2], 2), (0, 2), value=1) * occupied
+        centre, size, _ = boxes.unsqueeze(1).split(3, 2)
+        local = along(axes.unsqueeze(1), mean - centre)
+        offset = local.addcmul(self.centres.value, size, value=-1)
+        return torch.cat([6 * offset, local / 2, occupied, occupied], 2) * occupied

@@ -28,6 +28,22 @@ def _layers(in_channels: int, channels: int, stride: int, count: int) -> list[nn
     return layers
 
 
+class _BevNetwork(nn.Module):
+    """`[B, C, X, Y]` to `[B, X, Y, channels]`, through two levels."""
+
+    def __init__(self, in_channels: int, channels: int) -> None:
+        super().__init__()
+        self.fine = nn.Sequential(*_layers(in_channels, channels, 1, 2))
+        up = nn.ConvTranspose2d(channels, channels, 2, 2, bias=False)
+        self.coarse = nn.Sequential(*_layers(channels, channels, 2, 4), *_layer(up))
+        self.merge = nn.Sequential(*_layers(channels, channels, 1, 1))
+
+    def forward(self, bev: Tensor) -> Tensor:
+        fine = self.fine(bev)
+        coarse = self.coarse(fine)[:, :, : bev.shape[2], : bev.shape[3]]
+        return self.merge(fine + coarse).permute(0, 2, 3, 1).contiguous()
+
+
 class BevProposalHead(nn.Module):
     """A two-level 2D network that scores each cell and class, and fits a box at the best.
 
@@ -56,13 +72,12 @@ class BevProposalHead(nn.Module):
         if len(origin) != 2 or len(cell_size) != 2 or not min(cell_size) > 0:
             raise ValueError(f"origin and cell_size must be (x, y), got {origin!r}, {cell_size!r}")
         self.in_channels, self.num_classes = as_int("in_channels", in_channels), len(typical)
-        self.anchors = Constant(nn.functional.pad(typical, (0, 1)))
-        self.grid = Constant([origin, cell_size])
+        first_centre = torch.tensor([a + size / 2 for a, size in zip(origin, cell_size)])
+        rows = torch.cat([first_centre.expand(len(typical), 2), typical], 1)
+        self.anchors = Constant(nn.functional.pad(rows, (0, 1)))  # in the first cell
+        self.origin, self.cell_size = Constant(origin), Constant(cell_size)
         self.code_weights = Constant(_CODE_WEIGHTS)
-        self.fine = nn.Sequential(*_layers(in_channels, as_int("channels", channels), 1, 2))
-        up = nn.ConvTranspose2d(channels, channels, 2, 2, bias=False)
-        self.coarse = nn.Sequential(*_layers(channels, channels, 2, 4), *_layer(up))
-        self.merge = nn.Sequential(*_layers(channels, channels, 1, 1))
+        self.network = _BevNetwork(in_channels, as_int("channels", channels))
         self.score = nn.Linear(channels, self.num_classes)
         last = nn.Linear(2 * channels, self.num_classes * len(_CODE_WEIGHTS))
         self.box = nn.Sequential(nn.Linear(channels, 2 * channels), nn.ReLU(), last)
@@ -75,38 +90,42 @@ class BevProposalHead(nn.Module):
     ) -> tuple[Detections, dict[str, Tensor]]:
         """Each sample's best `candidates` boxes, before NMS, and the losses on any targets."""
         check_tensor("bev", bev, ("B", self.in_channels, "X", "Y"))
-        samples, _, width, depth = bev.shape
+        return self._propose(self.network(bev), targets, candidates)
+
+    def _propose(
+        self, feats: Tensor, targets: BoxTargets | None, candidates: int
+    ) -> tuple[Detections, dict[str, Tensor]]:
+        samples, width, depth, _ = feats.shape
+        logits, losses = self.score(feats).float(), {}
         if targets is not None:
-            targets = checked_targets(targets, self.num_classes, samples, bev)
-        fine = self.fine(bev)
-        feats = self.merge(fine + self.coarse(fine)[:, :, :width, :depth]).permute(0, 2, 3, 1)
-        logits = self.score(feats).float()
-        losses = {} if targets is None else self._losses(feats, logits, targets)
+            targets = checked_targets(targets, self.num_classes, samples, feats)
+            losses = self._losses(feats, logits, targets)
         with torch.no_grad():
-            by_sample = logits.flatten(1)
-            best, slots = by_sample.topk(
-                min(as_int("candidates", candidates), by_sample.shape[1]), sorted=False
-            )
-            batch = torch.arange(samples, device=bev.device)[:, None].expand_as(slots).flatten()
-            cell, classes = slots.flatten() // self.num_classes, slots.flatten() % self.num_classes
-            cells = torch.stack([cell // depth, cell % depth], 1)
-            codes = self._codes(feats, batch * (width * depth) + cell, classes)
-            axis = torch.atan2(codes[:, 7], codes[:, 6]) / 2
-            backwards = codes[:, 8] * axis.cos() + codes[:, 9] * axis.sin() < 0
+            size = width * depth * self.num_classes
+            count = min(as_int("candidates", candidates), size)
+            best, slots = logits.flatten(1).topk(count, sorted=False)
+            if samples > 1:
+                slots += torch.arange(0, samples * size, size, device=feats.device)[:, None]
+            slots = slots.flatten()
+            rows, classes = slots // self.num_classes, slots % self.num_classes
+            cells = torch.stack([rows // depth % width, rows % depth], 1)
+            codes = self._codes(feats, rows, classes)
             boxes = decoded(codes[:, :7], self._anchors(cells, classes))
-            boxes[:, 6] = axis - math.pi * backwards * torch.ones_like(axis).copysign(axis)
-            return without_overflow(
-                Detections(boxes, best.flatten().sigmoid(), classes, batch)
-            ), losses
+            doubled, front = torch.atan2(codes[:, 7::2], codes[:, 6::2]).unbind(1)
+            axis = doubled / 2
+            boxes[:, 6] = axis.add(((front - axis) / math.pi).round(), alpha=math.pi)
+            found = Detections(boxes, best.flatten().sigmoid(), classes, slots // size)
+            return without_overflow(found), losses
 
     def _anchors(self, cells: Tensor, classes: Tensor) -> Tensor:
-        origin, size = self.grid.value
-        return torch.cat([origin + (cells + 0.5) * size, self.anchors.value[classes]], 1)
+        anchors = self.anchors.value.index_select(0, classes)
+        anchors[:, :2].addcmul_(cells, self.cell_size.value)
+        return anchors
 
     def _codes(self, feats: Tensor, rows: Tensor, classes: Tensor) -> Tensor:
         codes = self.box(feats.flatten(0, 2).index_select(0, rows)).float()
-        codes = codes.unflatten(1, (self.num_classes, len(_CODE_WEIGHTS)))
-        return codes.take_along_dim(classes[:, None, None], 1)[:, 0]
+        codes = codes.view(-1, self.num_classes, len(_CODE_WEIGHTS))
+        return codes.gather(1, classes.view(-1, 1, 1).expand(-1, 1, codes.shape[2])).squeeze(1)
 
     def _losses(self, feats: Tensor, logits: Tensor, targets: BoxTargets) -> dict[str, Tensor]:
         """Shapes depend on the number of targets alone, so nothing is read back."""
@@ -114,8 +133,7 @@ class BevProposalHead(nn.Module):
         steps = torch.arange(-1, 2, device=feats.device)
         around = torch.cartesian_prod(steps, steps).repeat(len(targets.boxes), 1)
         boxes, classes, batch = (field.repeat_interleave(9, 0) for field in targets)
-        origin, size = self.grid.value
-        position = (boxes[:, :2] - origin) / size
+        position = (boxes[:, :2] - self.origin.value) / self.cell_size.value
         cells = position.floor().long() + around
         usable = (
             (classes >= 0) & (cells >= 0).all(1) & (cells[:, 0] < width) & (cells[:, 1] < depth)

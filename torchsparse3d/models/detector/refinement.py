@@ -13,14 +13,15 @@ from .constant import Constant
 from .detections import (
     BoxTargets,
     Detections,
-    check_detections,
+    along,
+    axes_of,
+    check_proposals,
     checked_range,
     checked_targets,
     decoded,
-    turned,
     without_overflow,
 )
-from .pooling import AwarePooling, GridPooling, SurfacePooling
+from .pooling import AwarePooling, GridPooling, SurfacePooling, samples_of
 
 _POOLINGS: dict[str, type[AwarePooling | GridPooling]] = {
     "aware": AwarePooling,
@@ -36,11 +37,11 @@ class RefinementHead(nn.Module):
     """Pools sparse features in each proposal, corrects the box, and predicts how well it fits.
 
     Args:
-        in_channels: of each level to pool, finest first; usually those at strides 2, 4 and 8.
+        in_channels: of each level to pool, finest first; usually those at strides 4 and 8.
         num_classes: of the proposals.
         voxel_size, point_range: as given to `F.voxelize`.
         pooling: "aware" (`F.roiaware_pool3d`) or "grid" (`spnn.RoIGridPool`).
-        channels: pooled from each level.
+        channels: of each bin; the layers after them have eight times as many.
     """
 
     def __init__(
@@ -55,7 +56,8 @@ class RefinementHead(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("pooling", pooling, tuple(_POOLINGS))
-        self.num_levels, self.num_classes = len(in_channels), as_int("num_classes", num_classes)
+        self.in_channels = tuple(as_int("in_channels", count) for count in in_channels)
+        self.num_classes = as_int("num_classes", num_classes)
         self.voxel_size = as_lengths("voxel_size", voxel_size)
         self.point_range = checked_range(point_range)
         self.pool: AwarePooling | GridPooling = _POOLINGS[pooling](
@@ -78,6 +80,8 @@ class RefinementHead(nn.Module):
         nn.init.normal_(last.weight, std=1e-3)
         nn.init.zeros_(last.bias)
         self.code_weights = Constant(_CODE_WEIGHTS)
+        self.widening = Constant([0, 0, 0, *[2 * _MARGIN] * 3, 0])
+        self.one_hot = Constant(torch.eye(num_classes))
 
     def forward(
         self,
@@ -93,36 +97,36 @@ class RefinementHead(nn.Module):
         A score is the geometric mean of the proposal's and this stage's. `points` `[P, 3]`, with
         their samples `point_batch`, show the surfaces; by default the finest level's centres do.
         """
-        if len(levels) != self.num_levels:
-            raise ValueError(f"levels must be {self.num_levels} SparseTensors, got {len(levels)}")
-        check_detections("proposals", proposals)
+        if (given := tuple(level.feats.shape[1] for level in levels)) != self.in_channels:
+            raise ValueError(f"levels must have {self.in_channels} channels, got {given}")
+        limits = (self.num_classes, levels[0].batch_size, levels[0].feats)
+        check_proposals(proposals, *limits)
         if targets is not None:
-            samples = levels[0].batch_size
-            targets = checked_targets(targets, self.num_classes, samples, levels[0].feats)
+            targets = checked_targets(targets, *limits)
         if points is None:
             points = F.voxel_centers(levels[0], self.voxel_size, point_range=self.point_range)
-            point_batch = levels[0].coords[:, 0]
-        elif point_batch is None:
-            raise ValueError("points and point_batch must be given together")
+            point_batch = samples_of(levels[0])
+        elif point_batch is None and levels[0].batch_size > 1:
+            raise ValueError("the points of several samples need point_batch")
         rois = proposals.boxes.detach().float()
         centre, size, heading = rois[:, :3], rois[:, 3:6], rois[:, 6]
-        wider = torch.cat([centre, size + 2 * _MARGIN, rois[:, 6:]], 1)
-        # Which faces can be seen depends on where the sensor is, in the RoI's axes.
-        sensor = turned(-centre[:, :2], -heading)
-        distance = sensor.norm(dim=1, keepdim=True).clamp(min=1)
-        kind = proposals.classes[:, None] == torch.arange(self.num_classes, device=rois.device)
-        context = torch.cat([sensor / distance, distance / 30, size - 1.5, kind], 1)
+        wider, axes = rois + self.widening.value, axes_of(heading)
         feats = self.pool(levels, wider, proposals.batch)
-        surface = self.surface(points, point_batch, wider, proposals.batch).to(feats.dtype)
+        surface = self.surface(points, point_batch, wider, proposals.batch, axes).to(feats.dtype)
+        # Which faces can be seen depends on the line of sight, in the RoI's axes.
+        sight = along(axes, centre)[:, :2]
+        distance = torch.linalg.vector_norm(sight, dim=1, keepdim=True).clamp(min=1)
+        kind = self.one_hot.value.index_select(0, proposals.classes.long())
+        context = torch.cat([sight / distance, distance / 30, size - 1.5, kind], 1)
         hidden = self.bins(torch.cat([feats, surface], 2)) + self.context(context.to(feats.dtype))
         output = self.predict(hidden).float()
         codes, logits = output[:, :7] * _CODE_SCALE, output[:, 7]
 
         own_frame = nn.functional.pad(size, (3, 1))
         with torch.no_grad():
-            boxes = turned(decoded(codes, own_frame), heading)
-            boxes[:, :3] += centre
-            boxes[:, 6] = (boxes[:, 6] + heading + math.pi) % math.tau - math.pi
+            shift, new_size, turn = decoded(codes, own_frame).split(3, 1)
+            new_heading = (turn + rois[:, 6:] + math.pi) % math.tau - math.pi
+            boxes = torch.cat([centre + along(axes.mT, shift), new_size, new_heading], 1)
             scores = (proposals.scores * logits.sigmoid()).sqrt()
             refined = without_overflow(proposals._replace(boxes=boxes, scores=scores))
         if targets is None:
@@ -131,10 +135,10 @@ class RefinementHead(nn.Module):
         overlap, refined_overlap, truth = _match(
             proposals._replace(boxes=rois), refined.boxes, targets
         )
-        local = turned(torch.cat([truth[:, :3] - centre, truth[:, 3:6]], 1), -heading)
+        local = along(axes, truth[:, :3] - centre)
         # A proposal that faces backwards is the same box, so it is not turned round.
         turn = (truth[:, 6] - heading + math.pi / 2) % math.pi - math.pi / 2
-        wanted = F.encode_boxes(torch.cat([local, turn[:, None]], 1), own_frame)
+        wanted = F.encode_boxes(torch.cat([local, truth[:, 3:6], turn[:, None]], 1), own_frame)
         close = overlap > _REGRESS_ABOVE
         errors = ((codes - wanted).abs() * self.code_weights.value).where(close[:, None], 0)
         fit = ((refined_overlap - 0.25) / 0.6).clamp(0, 1)

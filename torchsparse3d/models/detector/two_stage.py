@@ -1,24 +1,37 @@
 """The whole detector."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..._capture import capture
 from ..._checks import Length3, as_int, as_lengths, check_tensor
 from ...nn import functional as F
 from ...tensor import SparseTensor
 from ..minkunet import scaled
 from ..second import SecondBackbone
 from .constant import Constant
-from .detections import BoxTargets, Detections, checked_range, checked_targets, turned
+from .detections import (
+    BoxTargets,
+    CheckedProposals,
+    Detections,
+    along,
+    axes_of,
+    checked_range,
+    checked_targets,
+)
+from .pooling import samples_of
 from .proposals import BevProposalHead
 from .refinement import RefinementHead
 
 KITTI_RANGE = (0, -40, -3, 70.4, 40, 1)
 KITTI_ANCHORS = ((-1.0, 3.9, 1.6, 1.56), (-0.9, 0.8, 0.6, 1.73), (-0.9, 1.76, 0.6, 1.73))
 _BEV_STRIDE = 8
+_POOLED = slice(2, 4)  # the levels at strides 4 and 8
 _FEWEST_LAYERS = 24  # with fewer, the backbone's four steps down in z would leave none
 
 
@@ -83,7 +96,7 @@ class TwoStageDetector(nn.Module):
             bev_channels,
         )
         self.refinement_head = RefinementHead(
-            self.backbone.out_channels[1:4],
+            self.backbone.out_channels[_POOLED],
             len(anchors),
             self.voxel_size,
             self._grid_range,
@@ -92,6 +105,7 @@ class TwoStageDetector(nn.Module):
         )
         spread = [0.06, 0.08, 0.05, 0.06, 0.05, 0.05, 0.08]  # shares of the size, and radians
         self.jitter = Constant(spread)
+        self._replay: Any = None
 
     def forward(
         self,
@@ -111,34 +125,51 @@ class TwoStageDetector(nn.Module):
         if targets is not None:
             classes = self.proposal_head.num_classes
             targets = checked_targets(targets, classes, means.batch_size, means.feats)
-        levels = self.backbone(self._features(means))
-        found, losses = self.proposal_head(
-            F.to_bev(levels[-1]), targets, candidates=8 * self.proposals
-        )
+        levels, bev = self._maps(means) if self._replay is None else self._replay(means)
+        found, losses = self.proposal_head._propose(bev, targets, 8 * self.proposals)
         if refine:
-            overlap = 0.7 if targets is None else 0.8
-            found = _suppressed(found, overlap, self.proposals)
+            found = found.select(self._survivors(found, 0.7 if targets is None else 0.8))
             if targets is not None and len(targets.boxes):
-                extra = self._jittered(targets, levels[0].batch_size * self.proposals // 2)
+                extra = self._jittered(targets, means.batch_size * self.proposals // 2)
                 found = Detections(*map(torch.cat, zip(found, extra)))
-            found, more = self.refinement_head(
-                levels[1:4],
-                found,
-                targets,
-                points=means.feats[:, :3],
-                point_batch=means.coords[:, 0],
-            )
+            surface = {"points": means.feats[:, :3], "point_batch": samples_of(means)}
+            found, more = self.refinement_head(levels, CheckedProposals(*found), targets, **surface)
             losses |= more
         if targets is not None:
             return losses
-        found = _suppressed(found, self.nms_threshold, self.proposals)
-        # In a sample with no points the head sees only its own biases.
-        scanned = found.batch.new_zeros(levels[0].batch_size, dtype=torch.bool)
-        scanned.index_fill_(0, levels[-1].coords[:, 0].long(), True)
-        return found.select((found.scores > self.score_threshold) & scanned[found.batch])
+        wanted = found.scores > self.score_threshold
+        if means.batch_size > 1 or len(means.feats) == 0:
+            # In a sample with no points the head sees only its own biases.
+            scanned = wanted.new_zeros(means.batch_size)
+            wanted &= scanned.index_fill_(0, means.coords[:, 0].long(), True)[found.batch]
+        rows = self._survivors(found, self.nms_threshold)
+        return found.select(rows[wanted[rows]])
+
+    def capture(
+        self, examples: Iterable[Tensor | tuple[Any, ...]], *, headroom: float = 1.25
+    ) -> "TwoStageDetector":
+        """A detector on the same parameters, whose convolutions are replayed from CUDA graphs.
+
+        Each example is typical `points`, or `(points, batch, batch_size)`. The rules are those of
+        `torchsparse3d.capture`: a scan that does not fit runs eagerly, with a warning.
+        """
+        calls = [examples] if isinstance(examples, Tensor) else examples
+        voxels = [self._voxel_means(*(c if isinstance(c, tuple) else (c,))) for c in calls]
+        twin = copy.copy(self)
+        # Not a child, or each parameter would have two names.
+        vars(twin)["_replay"] = capture(_Maps(self), voxels, headroom=headroom)
+        return twin
+
+    def _maps(self, means: SparseTensor) -> tuple[Sequence[SparseTensor], Tensor]:
+        levels = self.backbone(self._features(means))
+        return levels[_POOLED], self.proposal_head.network(F.to_bev(levels[-1]))
+
+    def _survivors(self, found: Detections, overlap: float) -> Tensor:
+        boxes, scores, _, batch = found
+        return F.nms_bev(boxes, scores, overlap, groups=batch, max_keep=self.proposals)
 
     def _voxel_means(
-        self, points: Tensor, batch: Tensor | None, batch_size: int | None
+        self, points: Tensor, batch: Tensor | None = None, batch_size: int | None = None
     ) -> SparseTensor:
         check_tensor("points", points, ("P", self.in_channels), (torch.float32, torch.float64))
         return F.voxelize(
@@ -162,14 +193,21 @@ class TwoStageDetector(nn.Module):
         rows = torch.randint(len(targets.boxes), (count,), device=targets.boxes.device)
         boxes = targets.boxes[rows]
         noise = torch.randn_like(boxes) * self.jitter.value * (0.3 + torch.rand_like(boxes[:, :1]))
-        boxes[:, :3] += turned(noise[:, :3] * boxes[:, 3:6], boxes[:, 6])
+        boxes[:, :3] += along(axes_of(boxes[:, 6]).mT, noise[:, :3] * boxes[:, 3:6])
         boxes[:, 3:6] *= noise[:, 3:6].exp()
         boxes[:, 6] += noise[:, 6]
         classes = targets.classes[rows].clamp(min=0)
         return Detections(boxes, torch.ones_like(boxes[:, 0]), classes, targets.batch[rows])
 
 
-def _suppressed(found: Detections, overlap: float, most: int) -> Detections:
-    return found.select(
-        F.nms_bev(found.boxes, found.scores, overlap, groups=found.batch, max_keep=most)
-    )
+class _Maps(nn.Module):
+    """The part of a detector whose work does not depend on what it finds."""
+
+    def __init__(self, detector: TwoStageDetector) -> None:
+        super().__init__()
+        self.backbone, self.network = detector.backbone, detector.proposal_head.network
+        self.function = detector._maps
+        self.training = False  # only its layers have modes
+
+    def forward(self, means: SparseTensor) -> tuple[Sequence[SparseTensor], Tensor]:
+        return self.function(means)
