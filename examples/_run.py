@@ -104,6 +104,7 @@ def start(
     `defaults(args)`. Inside the block, bad input ends the program with its message alone.
     """
     args = parser.parse_args()
+    had_group = dist.is_initialized()
     try:
         _fill(args, {"out": Path("runs") / example})
         saved = _restore_options(example, args)
@@ -126,7 +127,7 @@ def start(
         cause = str(error).strip().splitlines()[-1] if "DataLoader" in str(error) else error
         raise SystemExit(f"{parser.prog}: error: {cause}") from None
     finally:
-        if dist.is_initialized():
+        if dist.is_initialized() and not had_group:
             dist.destroy_process_group()
 
 
@@ -176,5 +177,6 @@ def _join_processes(device: torch.device) -> tuple[int, int]:
         return 0, 1
     # NCCL refuses processes that share a GPU.
     own_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
-    dist.init_process_group("nccl" if device.type == "cuda" and own_gpu else "gloo")
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" and own_gpu else "gloo")
     return dist.get_rank(), dist.get_world_size()

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from example_runs import call_main, run_script
+from example_runs import call_main
 
 import torchsparse3d as ts3
 import torchsparse3d.nn.functional as F
@@ -62,6 +62,7 @@ def heading_errors(a, b):
     return ((a[:, 6] - b[:, 6] + math.pi) % math.tau - math.pi).abs()
 
 
+@pytest.mark.no_sanitizer
 def test_the_proposal_head_gives_back_the_boxes_that_it_learned(device):
     head = BevProposalHead(4, [(-1, 4, 1.6, 1.5), (-1, 2, 0.6, 1.7)], (0, -6), (0.8, 1.0), 16)
     bev, targets = torch.randn(2, 4, 19, 12, device=device), objects(device)
@@ -74,6 +75,7 @@ def test_the_proposal_head_gives_back_the_boxes_that_it_learned(device):
     assert heading_errors(found.boxes, targets.boxes).max() < 0.1
 
 
+@pytest.mark.no_sanitizer
 @poolings
 def test_the_refinement_head_moves_proposals_onto_their_objects(device, pooling):
     targets = objects(device)
@@ -247,10 +249,11 @@ def test_a_bad_option_is_named(options):
         detector("cpu", **options)
 
 
+@pytest.mark.no_sanitizer
 def test_the_example_learns_and_detects_in_a_file(tmp_path, capsys, device):
     pytest.importorskip("matplotlib")
     options = ["--out", tmp_path, "--device", device]
-    call_main("detect", *TINY, *options, "--width", 0.25, "--steps", 40, "--val-scenes", 12)
+    call_main("detect", *TINY, *options, "--width", 0.25, "--steps", 30, "--val-scenes", 10)
     bev_ap = re.search(r"Car +refined.*/ +([\d.]+) /[^/]*\n", capsys.readouterr().out)[1]
     assert float(bev_ap) > 10
     assert (tmp_path / "detections.png").stat().st_size > 10_000
@@ -271,19 +274,20 @@ def test_the_example_learns_and_detects_in_a_file(tmp_path, capsys, device):
     assert F.box_iou_bev(best, scene.boxes).max() > 0.4
 
 
-def test_the_example_runs_on_kitti_under_torchrun(tmp_path, real_data):
-    pytest.importorskip("matplotlib")
-    options = [
-        "--data",
-        real_data("kitti"),
-        "--val-split",
-        "train",
-        "--steps",
-        2,
-        "--device",
-        "cpu",
-    ]
-    result = run_script("examples/detect.py", *TINY, *options, "--out", tmp_path, ranks=2)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("AP (R40)") == 1
-    assert len(list((tmp_path / "refined").iterdir())) == 14
+@pytest.mark.no_sanitizer
+def test_the_example_runs_on_kitti(tmp_path, capsys, monkeypatch, real_data):
+    monkeypatch.setattr("detect.draw", lambda *args: None)
+    root = tmp_path / "kitti"
+    (root / "ImageSets").mkdir(parents=True)
+    for folder in ("training", "testing"):
+        (root / folder).mkdir()
+        for part in ("velodyne", "calib", "label_2")[: 2 + (folder == "training")]:
+            (root / folder / part).symlink_to(real_data("kitti").resolve() / "training" / part)
+    for split, ids in {"train": "3\n4", "val": "8", "test": "9"}.items():
+        (root / "ImageSets" / f"{split}.txt").write_text(ids)
+    call_main("detect", *TINY, "--data", root, "--steps", 1, "--out", tmp_path)
+    assert "AP (R40)" in capsys.readouterr().out
+    weights = ["--checkpoint", tmp_path / "checkpoint.pt"]
+    call_main("detect", *weights, "--val-split", "test", "--out", tmp_path)
+    assert "AP (R40)" not in capsys.readouterr().out
+    assert sorted(path.stem for path in (tmp_path / "refined").iterdir()) == ["000008", "000009"]

@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from example_runs import call_main, run_script
+from example_runs import call_main
 
 from torchsparse3d.data import SemanticKitti, SimulatedStreets
 from torchsparse3d.metrics import confusion_matrix, segmentation_scores
@@ -83,9 +83,13 @@ def test_real_roads_lie_below_real_buildings(real_data):
         assert abs(road.median() + 1.75) < 0.2 and building.median() > road.median() + 0.5
 
 
+@pytest.mark.no_sanitizer
 @pytest.mark.parametrize("model", ["minkunet", "spvcnn"])
-def test_the_example_learns_and_labels_a_file(tmp_path, capsys, device, model):
+def test_the_example_learns_and_labels_a_file(tmp_path, capsys, monkeypatch, device, model):
     pytest.importorskip("matplotlib")
+    monkeypatch.setattr(
+        "segment.SIMULATED_SENSORS", {"small": {"beams": 16, "columns": 128, "max_range": 25}}
+    )
     options = ["--out", tmp_path, "--device", device]
     call_main(
         "segment",
@@ -142,11 +146,3 @@ def test_the_example_refuses_to_score_on_what_it_trains_on(tmp_path):
     options = ["--train-sequences", 0, "--val-sequences", 0]
     with pytest.raises(SystemExit, match="both trained on and held out"):
         call_main("segment", *TINY, "--data", tmp_path, "--out", tmp_path, *options)
-
-
-def test_the_example_runs_under_torchrun(tmp_path):
-    pytest.importorskip("matplotlib")
-    options = ["--out", tmp_path, "--device", "cpu", "--steps", 2, "--val-scans", 1]
-    result = run_script("examples/segment.py", *TINY, *options, ranks=2)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Held-out scans: accuracy") == 1

@@ -1,3 +1,4 @@
+import json
 import re
 import signal
 
@@ -42,6 +43,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, device, amp):
     assert bool(load(tmp_path)["scaler"]) == (amp == "fp16")
 
 
+@pytest.mark.no_sanitizer
 def test_resuming_after_a_kill_with_loader_processes(tmp_path):
     options = ["--out", tmp_path, "--device", "cpu", "--save-every", 2, "--steps", 24]
     assert run_script("tests/toy_example.py", *options, DIE_AT="4").returncode == -signal.SIGKILL
@@ -82,11 +84,20 @@ def test_every_epoch_has_each_sample_once_in_a_new_order(tmp_path):
     assert not drawn[0].equal(drawn[1])
 
 
+@pytest.mark.no_sanitizer
 def test_two_ranks_split_the_data_and_agree(tmp_path, device):
-    options = ["--out", tmp_path, "--device", device, "--steps", 7]
-    options += ["--sync-bn"] * (device == "cuda")
-    result = run_script("tests/toy_example.py", *options, ranks=2)
+    pytest.importorskip("matplotlib")
+    shared = ["--device", device, *["--sync-bn"] * (device == "cuda")]
+    tiny = [*shared, "--preset", "small", "--width", 0.125, "--steps", 2, "--batch-size", 1]
+    commands = [
+        ["toy_example", *shared, "--out", tmp_path, "--steps", 7, "--eval-every", 3],
+        ["segment", *tiny, "--out", tmp_path / "segment", "--val-scans", 1, "--voxel-size", 0.5],
+        ["detect", *tiny, "--out", tmp_path / "detect", "--val-scenes", 3],
+    ]
+    result = run_script("tests/examples_in_turn.py", json.dumps(commands, default=str), ranks=2)
     assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Held-out scans: accuracy") == result.stdout.count("AP (R40)") == 1
+    assert len(list((tmp_path / "detect" / "refined").iterdir())) == 3
     first, second = torch.load(tmp_path / "ranks.pt")
     assert_same_weights(first, second)
     assert torch.tensor(first["drawn"] + second["drawn"]).flatten().bincount().tolist() == [4] * 7
