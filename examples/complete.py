@@ -34,7 +34,7 @@ PRESETS = {
     },
     "small": {
         **{"resolution": 32, "width": 0.25, "points": 4096, "emd_points": 128},
-        **{"steps": 600, "batch_size": 8, "lr": 1e-2, "val_shapes": 48},
+        **{"steps": 500, "batch_size": 8, "lr": 1e-2, "val_shapes": 48},
     },
 }
 SCAN_POINTS = 2048

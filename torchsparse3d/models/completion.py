@@ -21,7 +21,9 @@ _COARSEST = 4
 # The grid reaches this many of the scan's radii from the scan's centre.
 _REACH = 1.5
 # The far side of an object is uncertain, so a voxel survives on a low chance of being occupied.
-_LEAST_CHANCE = 0.1
+_LEAST_CHANCE = 0.05
+# Points go to voxels by this power of their chances; at 1, unlikely voxels make a haze.
+_SHARPNESS = 1.5
 # A level keeps at most this many voxels for each on a face of its grid.
 _MOST_FACES = 4
 
@@ -163,7 +165,7 @@ class CompletionNet(nn.Module):
 
     def _points(self, x: SparseTensor, chances: Tensor, keep: Tensor) -> Tensor:
         """Deals the points out to the voxels by their chances, and spreads them into patches."""
-        shares = ((4096 * chances).long() + 1) * keep
+        shares = ((4096 * chances**_SHARPNESS).long() + 1) * keep
         edges = nn.functional.pad(shares.cumsum(0), (1, 0))
         bounds = edges[_sample_starts(x)]
         slots = torch.arange(self.num_points, device=x.device)
