@@ -127,14 +127,15 @@ BREAK_THE_GRAPH = (
 )
 
 
-@pytest.mark.gpu  # only because tracing them all takes a minute
+@pytest.mark.gpu  # only because tracing them all takes minutes
 @pytest.mark.parametrize("case", FUNCTIONS + METHODS, ids=lambda case: case.name)
-def test_every_op(case):
-    arguments = case.arguments(Sizes(), "cuda", torch.float32)
-    keeps_the_maps = case.call(arguments)
-    expected = run(case, arguments)
+def test_every_op(case, device="cuda"):
     whole = not case.name.startswith(BREAK_THE_GRAPH)
     compiled = torch.compile(lambda given: case.call(given), backend="aot_eager", fullgraph=whole)
-    outputs = flattened(compiled(arguments))
-    assert_agree(outputs + backward(case, arguments, outputs), expected, 1e-5)
-    del keeps_the_maps
+    for step, sizes in enumerate([Sizes(23, 5), Sizes(31, 9), Sizes(41, 11)]):
+        arguments = case.arguments(sizes, device, torch.float32)
+        keeps_the_maps = case.call(arguments)
+        with torch.compiler.set_stance("fail_on_recompile" if whole and step == 2 else "default"):
+            outputs = flattened(compiled(arguments))
+        assert_agree(outputs + backward(case, arguments, outputs), run(case, arguments), 1e-5)
+        del keeps_the_maps

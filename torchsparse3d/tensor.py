@@ -188,7 +188,7 @@ class SparseTensor(_Fields):
         shape = voxels.spatial_shape or _enclosing_shape(coords)
         size = (voxels.batch_size, self._feats.shape[1], *shape)
         size_in_bytes = math.prod(size) * self._feats.element_size()
-        check_fits_in_memory(f"dense() of shape {list(size)}", size_in_bytes, self.device)
+        check_fits_in_memory("dense()", size_in_bytes, self.device)
         batch, x, y, z = coords.unbind(1)
         volume = self._feats.new_zeros(size)
         volume[batch, :, x, y, z] = self._feats

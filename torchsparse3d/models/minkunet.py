@@ -1,9 +1,10 @@
 """A sparse U-Net for segmentation."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from .. import nn as spnn
-from .._eager import whole_or_eager
 from ..tensor import SparseTensor, cat
 
 ENCODER_CHANNELS = (32, 32, 64, 128, 256)
@@ -20,21 +21,15 @@ def conv_block(conv: spnn.Conv3d) -> list[nn.Module]:
     return [conv, spnn.BatchNorm(conv.out_channels), spnn.ReLU()]
 
 
-class DecoderStage(nn.Module):
-    """Goes up one level, joins the encoder's features there, and applies two residual blocks."""
-
-    def __init__(self, in_channels: int, skip_channels: int, out_channels: int) -> None:
-        super().__init__()
-        up = spnn.Conv3d(in_channels, out_channels, 2, 2, transposed=True)
-        self.up = spnn.Sequential(*conv_block(up))
-        self.blocks = spnn.Sequential(
-            spnn.ResidualBlock(out_channels + skip_channels, out_channels),
-            spnn.ResidualBlock(out_channels, out_channels),
-        )
-
-    @whole_or_eager
-    def forward(self, x: SparseTensor, skip: SparseTensor) -> SparseTensor:
-        return self.blocks(cat([self.up(x), skip]))
+def decoder_stage(in_channels: int, skip_channels: int, out_channels: int) -> nn.ModuleDict:
+    """`up` goes up one level, and `blocks` take its output joined with the encoder's there."""
+    up = spnn.Conv3d(in_channels, out_channels, 2, 2, transposed=True)
+    stage = nn.ModuleDict({"up": spnn.Sequential(*conv_block(up))})
+    stage["blocks"] = spnn.Sequential(
+        spnn.ResidualBlock(out_channels + skip_channels, out_channels),
+        spnn.ResidualBlock(out_channels, out_channels),
+    )
+    return stage
 
 
 class UNetLayers(nn.Module):
@@ -55,7 +50,7 @@ class UNetLayers(nn.Module):
             )
             for before, after in zip(down, down[1:])
         )
-        self.decoder = nn.ModuleList(map(DecoderStage, [down[-1], *up], down[-2::-1], up))
+        self.decoder: Any = nn.ModuleList(map(decoder_stage, [down[-1], *up], down[-2::-1], up))
 
 
 class MinkUNet(UNetLayers):
@@ -76,5 +71,5 @@ class MinkUNet(UNetLayers):
             skips.append(x)
             x = stage(x)
         for stage in self.decoder:
-            x = stage(x, skips.pop())
+            x = stage.blocks(cat([stage.up(x), skips.pop()]))
         return self.head(x).feats

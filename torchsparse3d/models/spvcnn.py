@@ -4,26 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import nn as spnn
-from .._eager import never_compiled
 from ..nn import functional as F
-from ..nn.functional._grid import Grid, constant
-from ..nn.functional._links import Links
-from ..nn.functional.devoxelize import interpolation_links
-from ..nn.modules.norm import apply_norm
-from ..tensor import SparseTensor, voxels_of
+from ..tensor import SparseTensor, cat
 from .minkunet import DECODER_CHANNELS, ENCODER_CHANNELS, UNetLayers, scaled
-
-
-class _PointLayer(nn.Module):
-    """Linear, batch norm and ReLU on plain rows, of which there may be fewer than two."""
-
-    def __init__(self, in_channels: int, out_channels: int) -> None:
-        super().__init__()
-        self.linear = nn.Linear(in_channels, out_channels, bias=False)
-        self.norm = nn.BatchNorm1d(out_channels)
-
-    def forward(self, feats: Tensor) -> Tensor:
-        return apply_norm(self.norm, self.linear(feats), relu=True)
 
 
 class SPVCNN(UNetLayers):
@@ -47,12 +30,14 @@ class SPVCNN(UNetLayers):
         down, up = scaled(ENCODER_CHANNELS, width), scaled(DECODER_CHANNELS, width)
         channels = (down[0], down[-1], up[1], up[3])
         self.point_branch = nn.ModuleList(
-            _PointLayer(before, after) for before, after in zip(channels, channels[1:])
+            spnn.Sequential(
+                nn.Linear(before, after, bias=False), spnn.BatchNorm(after), spnn.ReLU()
+            )
+            for before, after in zip(channels, channels[1:])
         )
         self.dropout = spnn.Dropout(dropout)
         self.head = nn.Linear(up[3], num_classes)
 
-    @never_compiled
     def forward(
         self,
         points: Tensor,
@@ -62,21 +47,26 @@ class SPVCNN(UNetLayers):
     ) -> Tensor:
         """Class scores `[P, num_classes]` for `points` `[P, 3]` with `feats` `[P, C]`."""
         x, rows = F.voxelize(points, feats, self.voxel_size, batch=batch, batch_size=batch_size)
-        cells, grid = x.coords, Grid.checked(self.voxel_size, None)
+        cells = x.coords
+        # One voxel a point lets the point branch use the fused layers, which only read the rows.
+        numbers = torch.arange(len(points), dtype=torch.int32, device=points.device)
+        cloud = SparseTensor(feats, nn.functional.pad(numbers[:, None], (1, 2)))
 
-        def reader(x: SparseTensor) -> Links:
-            return interpolation_links(voxels_of(x), points, batch, grid)
+        def to_points(x: SparseTensor) -> Tensor:
+            return F.devoxelize(x, points, self.voxel_size, batch=batch)
+
+        def branch(step: int, point_feats: Tensor) -> Tensor:
+            return self.point_branch[step](cloud.replace_feats(point_feats)).feats
 
         def to_voxels(point_feats: Tensor, like: SparseTensor) -> SparseTensor:
-            holders = F.lookup(like, cells // constant([1, *map(int, like.stride)], cells))
+            coarse = torch.cat([cells[:, :1], cells[:, 1:] // int(like.stride[0])], 1)
             # The extra entry is the one that a dropped point's row of -1 picks.
-            own = torch.cat([holders, holders.new_full((1,), -1)])[rows]
-            means = Links(own[:, None], like.feats.shape[0]).averaging()
-            return like.replace_feats(means.scatter(point_feats, like.dtype))
+            own = nn.functional.pad(F.lookup(like, coarse), (0, 1), value=-1)[rows]
+            counts = F.spcount(own, like.feats.shape[0])
+            return like.replace_feats(F.spvoxelize(point_feats, own, counts))
 
-        finest = reader(x)
         x = self.stem(x)
-        point_feats = finest.gather(x.feats)
+        point_feats = to_points(x)
         skips = [x]
         x = to_voxels(point_feats, x)
         for stage in self.encoder:
@@ -84,8 +74,8 @@ class SPVCNN(UNetLayers):
             skips.append(x)
         skips.pop()
         for half in range(2):
-            point_feats = reader(x).gather(x.feats) + self.point_branch[half](point_feats)
+            point_feats = to_points(x) + branch(half, point_feats)
             x = self.dropout(to_voxels(point_feats, x))
-            for level in (2 * half, 2 * half + 1):
-                x = self.decoder[level](x, skips.pop())
-        return self.head(finest.gather(x.feats) + self.point_branch[2](point_feats))
+            for level in (self.decoder[2 * half], self.decoder[2 * half + 1]):
+                x = level.blocks(cat([level.up(x), skips.pop()]))
+        return self.head(to_points(x) + branch(2, point_feats))

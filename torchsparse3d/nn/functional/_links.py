@@ -30,12 +30,13 @@ class Links:
         columns: int,
         weights: Tensor | None = None,
         divisors: Tensor | None = None,
+        by_column: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         self.members = members
         self.columns = columns
         self.weights = weights
         self.divisors = divisors
-        self._by_column: tuple[Tensor, Tensor] | None = None
+        self._by_column = by_column
 
     def gather(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """`[columns, C]` to `[R, C]`."""
@@ -74,9 +75,7 @@ class Links:
     def averaging(self) -> "Links":
         """The same links, each divided by the number that its column has."""
         _, offsets = lists = self.by_column()
-        links = Links(self.members, self.columns, self.weights, offsets[1:] - offsets[:-1])
-        links._by_column = lists
-        return links
+        return Links(self.members, self.columns, self.weights, offsets[1:] - offsets[:-1], lists)
 
     def _rows_of(self, entries: Tensor) -> Tensor:
         width = self.members.shape[1]
@@ -112,6 +111,9 @@ class _LinkedSum:
     def forward(
         ctx: Any, values: Tensor, links: Links, transposed: bool, dtype: torch.dtype
     ) -> Tensor:
+        if is_compiling():  # it can hand backward only the sizes that were read here
+            columns = links.columns if transposed else values.shape[0]
+            links = Links(links.members, columns, links.weights, links.divisors, links._by_column)
         ctx.adjoint = (links, not transposed, values.dtype)
         return links._product(values, transposed, dtype)
 

@@ -59,7 +59,7 @@ def spcount(coords: Tensor, num: int) -> Tensor:
     """int32 `[num]`: how often each row occurs in `coords` `[P]`. Negative ones are skipped."""
     check_tensor("coords", coords, ("P",), INTEGERS)
     num = as_int("num", num, 0)
-    check_fits_in_memory(f"{num:,} counts", 4 * num, coords.device)
+    check_fits_in_memory("num counts", 4 * num, coords.device)
     slots = checked_rows(coords, num).clamp(min=-1) + 1
     counts = coords.new_zeros(num + 1, dtype=torch.int32)
     return counts.index_add_(0, slots, torch.ones_like(slots, dtype=torch.int32))[1:]

@@ -59,7 +59,9 @@ def sample_links(voxels: CoordinateSet, channels: int) -> Links:
     """Links each row to its sample."""
     voxels.sites.index()
     samples = voxels.batch_size
-    check_fits_in_memory(f"{samples:,} samples", samples * (32 + 8 * channels), voxels.device)
+    check_fits_in_memory(
+        "a result for batch_size samples", samples * (32 + 8 * channels), voxels.device
+    )
     batch = voxels.sites.coords[:, :1].to(voxels.device, torch.int64)
     used = voxels.used_rows()
     return Links(batch if used is None else batch.where(used[:, None], -1), samples)
