@@ -52,6 +52,12 @@ def test_a_gpu_that_torch_cannot_use_is_pointed_out(tmp_path, monkeypatch):
     assert "driver supports CUDA 13.0" in command._why_a_gpu_is_unused()
 
 
+def test_a_card_without_machine_code_is_pointed_out():
+    cards = [(7, 5), (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)]
+    built = "sm_80 sm_90 and PTX, by nvcc 13.0"
+    assert [card for card in cards if command._runs_ptx(built, *card)] == [(10, 0), (12, 0)]
+
+
 def test_a_missing_cuda_module_gives_the_command_that_builds_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchsparse3d.backend._cuda", None)
     with pytest.raises(RuntimeError, match=r"built without CUDA.*TS3D_CUDA=1"):

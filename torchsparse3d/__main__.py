@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+import re
 import runpy
 import shutil
 import subprocess
@@ -31,11 +32,19 @@ def _describe_build() -> None:
         print(f"{name:15}{text}")
 
 
+def _runs_ptx(architectures: str, major: int, minor: int) -> bool:
+    built = [divmod(int(number), 10) for number in re.findall(r"sm_(\d+)", architectures)]
+    has_machine_code = any((major, 0) <= target <= (major, minor) for target in built)
+    return not has_machine_code and max(built) < (major, minor)
+
+
 def _devices() -> dict[str, str]:
     devices = {"cpu": "cpu"}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         card = torch.cuda.get_device_properties(index)
         facts = f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
+        if _native.has_cuda() and _runs_ptx(_native.cuda.architectures, card.major, card.minor):
+            facts += "; no machine code was built for it, so the first run compiles PTX"
         devices[f"cuda:{index}"] = f"cuda:{index} ({facts})"
     other = torch.accelerator.current_accelerator(check_available=True)
     if other is not None and other.type != "cuda":
