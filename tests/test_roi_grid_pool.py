@@ -20,7 +20,7 @@ def make_levels(device="cpu", dtype=torch.float64):
             random_coords(rows, shape).to(device),
             stride,
         )
-        for rows, channels, shape, stride in [(900, 4, (20, 16, 8), 1), (200, 6, (10, 8, 4), 2)]
+        for rows, channels, shape, stride in [(900, 4, (20, 16, 8), 1), (200, 8, (10, 8, 4), 2)]
     ]
 
 
@@ -32,7 +32,7 @@ def make_pool(channels=7):
         "k": 5,
         "window": WINDOW,
     }
-    pool = spnn.RoIGridPool((4, 6), VOXEL, point_range=RANGE, **options)
+    pool = spnn.RoIGridPool((4, 8), VOXEL, point_range=RANGE, **options)
     for parameter in pool.parameters():
         torch.nn.init.normal_(parameter)
     return pool
@@ -123,8 +123,9 @@ def test_equals_unfused_layers(any_device, training, dtype, tolerance, hooked, c
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_autocast(device, dtype):
-    pool, levels = make_pool().to(device), make_levels(device, torch.float32)
+@pytest.mark.parametrize("channels", [7, 12])
+def test_autocast(device, dtype, channels):
+    pool, levels = make_pool(channels).to(device), make_levels(device, torch.float32)
     boxes, box_batch = random_boxes(9, 3).to(device), torch.randint(2, (9,), device=device)
     with torch.autocast(device, dtype):
         out = pool(levels, boxes, box_batch)

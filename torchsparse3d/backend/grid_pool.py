@@ -16,6 +16,7 @@ from .boxes import as_dtype
 from .index import Index
 
 _QUERIES_PER_THREAD = 32
+_QUERIES_PER_WARP = 32
 
 
 class Ball(NamedTuple):
@@ -55,7 +56,8 @@ def grid_query(
     """
     shape = (len(balls), balls[0].k, frames.shape[0] * math.prod(grid))
     rows, offsets = frames.new_empty(shape, dtype=torch.int32), frames.new_empty(*shape, 3)
-    moments = frames.new_empty(shape[0], 4, 3, shape[2]) if with_moments else None
+    parts = -(-shape[2] // _QUERIES_PER_WARP) if frames.is_cuda else shape[2]
+    moments = frames.new_empty(shape[0], 4, 3, parts) if with_moments else None
     for level, ball in enumerate(balls):
         first_row = sum(row_counts[:level])
         kernels(frames).grid_query(
@@ -109,35 +111,29 @@ def grid_pool_backward(
     return as_dtype(sums, grad.dtype), partial_sums.sum(0)
 
 
-def grid_weights(
-    offset_layer: Sequence[Tensor],
+def offset_affine(
+    layer: Sequence[Tensor],
     statistics: Statistics,
     moments: Tensor | None,
     count: int,
-    out_weight: Tensor,
     dtype: torch.dtype,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`affine` for `grid_pool`, the block-diagonal output matrix, and what the gradient needs.
+) -> tuple[Tensor, Tensor]:
+    """`affine` for `grid_pool` from a weight, gamma and beta, and what its gradient needs.
 
-    `offset_layer` is a weight, gamma and beta. Running statistics are updated in place.
+    Running statistics are updated in place.
     """
-    levels, channels, _ = out_weight.shape
-    width = levels * channels
-    saved = out_weight.new_empty((width, 8), dtype=torch.float64)
-    affine = out_weight.new_empty((levels, channels, 4), dtype=accumulator_dtype(dtype))
-    matrix = out_weight.new_empty((width, width), dtype=dtype)
-    kernels(out_weight).grid_weights(
-        *offset_layer, *statistics[:5], moments, count, out_weight, saved, affine, matrix
-    )
-    return affine, matrix, saved
-
-
-def grid_weights_backward(
-    affine_grad: Tensor, matrix_grad: Tensor, weight: Tensor, gamma: Tensor, saved: Tensor
-) -> list[Tensor]:
-    """The gradients of the offsets' weight, gamma and beta, and of the output weight."""
+    weight = layer[0]
     levels, channels, _ = weight.shape
+    saved = weight.new_empty((levels * channels, 8), dtype=torch.float64)
+    affine = weight.new_empty((levels, channels, 4), dtype=dtype)
+    kernels(weight).offset_affine(*layer, *statistics[:5], moments, count, saved, affine)
+    return affine, saved
+
+
+def offset_affine_backward(
+    grad: Tensor, weight: Tensor, gamma: Tensor, saved: Tensor
+) -> list[Tensor]:
+    """The gradients of the weight, gamma and beta."""
     grads = [torch.empty_like(like) for like in (weight, gamma, gamma)]
-    grads.append(weight.new_empty((levels, channels, channels)))
-    kernels(weight).grid_weights_backward(affine_grad, matrix_grad, weight, gamma, saved, *grads)
+    kernels(weight).offset_affine_backward(grad, weight, gamma, saved, *grads)
     return grads

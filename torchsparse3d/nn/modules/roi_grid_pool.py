@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._checks import Length3, Size3, as_int, check_same_device, check_tensor
+from ..._checks import Length3, Size3, as_int, as_real, check_same_device, check_tensor
 from ..._eager import is_eager, never_compiled
 from ...backend import accumulator_dtype
 from ...backend.boxes import as_dtype
 from ...tensor import SparseTensor, voxels_of
 from ..functional._amp import autocast_dtype
 from ..functional._grid import Grid
-from ..functional.boxes._arguments import as_labels, as_real, detached, geometry_dtype
+from ..functional.boxes._arguments import as_labels, detached, geometry_dtype
 from ..functional.boxes._grid_layers import Layer, grid_layers
 from ..functional.boxes._pairs import checked_bins
 from ..functional.boxes.neighbors import (

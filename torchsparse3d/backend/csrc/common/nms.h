@@ -5,6 +5,27 @@
 
 namespace ts3d {
 
+// False only if the IoU is at most `threshold`. It takes no division: the shared area is at most
+// the part of b that lies in a's bounding rectangle, in b's axes.
+template <typename T>
+TS3D_HD bool may_exceed(const Box<T>& a, const Box<T>& b, T threshold) {
+  const T reach = (a.half_x + a.half_y) + (b.half_x + b.half_y);
+  if (larger(magnitude(a.x - b.x), magnitude(a.y - b.y)) >= reach) return false;
+  const Footprint<T> seen(a, b);
+  const T c = magnitude(seen.heading.x), s = magnitude(seen.heading.y), slack = reach * T(1e-4);
+  const auto shared = [&](T centre, T half, T window) {
+    return relu(smaller(centre + half, window) - larger(centre - half, -window) + slack);
+  };
+  const T bound = shared(seen.centre.x, a.half_x * c + a.half_y * s, b.half_x) *
+                  shared(seen.centre.y, a.half_x * s + a.half_y * c, b.half_y);
+  return !(bound * (1 + threshold) < threshold * (a.area() + b.area()));
+}
+
+template <typename T>
+TS3D_HD bool may_exceed(const AlignedBox<T>&, const AlignedBox<T>&, T) {
+  return true;
+}
+
 template <typename Shape>
 struct NmsProblem {
   using T = typename Shape::Real;
@@ -26,7 +47,7 @@ struct NmsProblem {
   }
 
   TS3D_HD bool suppresses(const Shape& better, const Shape& worse) const {
-    return iou(better, worse) > threshold;
+    return may_exceed(better, worse, threshold) && iou(better, worse) > threshold;
   }
 };
 

@@ -103,6 +103,8 @@ class PoolAxis {
 // Trilinear weights are a product over the axes, and so are their sums over a bin's samples.
 class AlignAxis {
  public:
+  static constexpr double kReach = 1.001;  // of a sample, in cells, with room for rounding
+
   TS3D_HD AlignAxis(const RoiGrids& grids, int64_t roi, int axis)
       : bins_(grids.bins[axis]), size_(double(grids.shape[axis])) {
     const double length = grids.high(roi, axis) - grids.low(roi, axis);
@@ -154,7 +156,6 @@ class AlignAxis {
 
   // Which of `count` equal steps from `start` come within a cell's reach.
   static TS3D_HD Span<double> steps_near(int64_t cell, double start, double step, double count) {
-    constexpr double kReach = 1.001;
     if (step == 0) return {0, magnitude(cell - start) <= kReach ? count - 1 : -1};
     const double a = (cell - kReach - start) / step, b = (cell + kReach - start) / step;
     return {clamped(std::floor(smaller(a, b)), 0.0, count),

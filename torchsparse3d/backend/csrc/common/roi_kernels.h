@@ -13,10 +13,18 @@
 
 namespace ts3d {
 
+// How many entries of a list a thread loads before it uses any. The longest lists set a kernel's
+// time, and on CUDA that is their wait for memory.
+#ifdef __CUDACC__
+constexpr int kBatch = 4;
+#else
+constexpr int kBatch = 1;
+#endif
+
 // The maximum's rule: the first on ties, and a NaN before all.
 template <typename T>
 TS3D_HD bool beats(T value, T best) {
-  return value > best || (value != value && best == best);
+  return !(value <= best) & (best == best);
 }
 
 // Atomic on CUDA. On the CPU the caller must own the element.

@@ -10,8 +10,6 @@
 namespace ts3d {
 namespace {
 
-constexpr int kRun = ChannelRuns::kLength;
-
 // What `winners` holds where it names no slot.
 constexpr uint8_t kNoNeighbour = 254, kCutOff = 255;
 
@@ -36,7 +34,7 @@ template <typename Real>
 struct Neighbourhoods {
   int levels, k, channels;
   int64_t queries, row_count;
-  const int32_t* rows;  // [levels, k, queries]; a list ends at the first number that is no row
+  const int32_t* rows;  // [levels, k, queries]; unused slots hold -1
   const Real* offsets;  // [levels, k, queries, 3]
 
   Neighbourhoods(const Array& rows, const Array& offsets, int64_t row_count, int64_t channels)
@@ -56,38 +54,53 @@ struct Neighbourhoods {
   TS3D_HD bool is_row(int32_t row) const { return row >= 0 && row < row_count; }
 };
 
-template <typename T>
-void pool_neighbours(const Context& context, Neighbourhoods<Accumulator<T>> near, const T* feats,
-                     const Accumulator<T>* affine, T* out, uint8_t* winners) {
+template <typename T, typename Runs>
+void pool_neighbours(const Context& context, Runs runs, Neighbourhoods<Accumulator<T>> near,
+                     const T* feats, const Accumulator<T>* affine, T* out, uint8_t* winners) {
   using Sum = Accumulator<T>;
-  const ChannelRuns runs(near.channels, {feats, out, winners});
   const auto pool = TS3D_LAMBDA(int64_t task) {
     Digits digits{task};
     const int run = digits.take(runs.count);
     const int64_t query = digits.take(int(near.queries));
     const int level = int(digits.rest);
     const Terms<Sum>* maps = reinterpret_cast<const Terms<Sum>*>(affine) + runs.offset(level, run);
-    Run<Sum> terms[4], best = {}, values;
+    Run<Sum> terms[4], best = {};
     Run<int> slots;
-    for (int i = 0; i < kRun; ++i) {
+    for (int i = 0; i < kRunLength; ++i) {
       const Terms<Sum> own = maps[smaller(i, runs.length(run) - 1)];
       for (int term = 0; term < 4; ++term) terms[term][i] = own.at[term];
       slots[i] = kNoNeighbour;
     }
-    int64_t entry = near.entry(level, 0, query);
-    int32_t next = near.rows[entry];
-    for (int slot = 0; near.is_row(next); ++slot, entry += near.queries) {
-      runs.load(feats, next, run, values);
-      next = slot + 1 < near.k ? near.rows[entry + near.queries] : -1;
-      const Sum* offset = near.offsets + 3 * entry;
-      for (int i = 0; i < kRun; ++i) {
-        Sum value = values[i];
-        for (int axis = 0; axis < 3; ++axis)
-          value = multiply_add(terms[axis][i], offset[axis], value);
-        if (slot == 0 || beats(value, best[i])) best[i] = value, slots[i] = slot;
+    const int32_t* list = near.rows + near.entry(level, 0, query);
+    const Sum* offsets = near.offsets + 3 * near.entry(level, 0, query);
+    for (int first = 0; first < near.k; first += kBatch) {
+      int32_t rows[kBatch];
+      TS3D_UNROLL(kBatch)
+      for (int b = 0; b < kBatch; ++b)
+        rows[b] = list[smaller(first + b, near.k - 1) * near.queries];
+      if (!near.is_row(rows[0])) break;
+      Run<Sum> values[kBatch];
+      Sum offset[kBatch][3];
+      TS3D_UNROLL(kBatch)
+      for (int b = 0; b < kBatch; ++b) {
+        // Past the list's end this reads the batch's first again, which cannot win twice.
+        const bool used = near.is_row(rows[b]) && first + b < near.k;
+        runs.load(feats, used ? rows[b] : rows[0], run, values[b]);
+        const Sum* own = offsets + 3 * near.queries * (used ? first + b : first);
+        for (int axis = 0; axis < 3; ++axis) offset[b][axis] = own[axis];
       }
+      TS3D_UNROLL(kBatch)
+      for (int b = 0; b < kBatch; ++b) {
+        for (int i = 0; i < kRunLength; ++i) {
+          Sum value = values[b][i];
+          for (int axis = 0; axis < 3; ++axis)
+            value = multiply_add(terms[axis][i], offset[b][axis], value);
+          if ((first + b == 0) | beats(value, best[i])) best[i] = value, slots[i] = first + b;
+        }
+      }
+      if (!near.is_row(rows[kBatch - 1])) break;
     }
-    for (int i = 0; i < kRun; ++i) {
+    for (int i = 0; i < kRunLength; ++i) {
       best[i] = relu(best[i] + terms[3][i]);
       if (best[i] == 0) slots[i] = kCutOff;
     }
@@ -105,9 +118,11 @@ void grid_pool(const Context& context, Array feats, Array affine, Array rows, Ar
     using Sum = Accumulator<T>;
     const Neighbourhoods<Sum> near(rows, offsets, feats.size(0), feats.size(1));
     const auto pooled = {near.queries, int64_t(near.levels) * near.channels};
-    pool_neighbours(context, near, feats.as<T>({near.row_count, near.channels}),
-                    affine.as<Sum>({near.levels, near.channels, 4}), out.as<T>(pooled),
-                    winners.as<uint8_t>(pooled));
+    with_runs(near.channels, {feats.data, out.data, winners.data}, [&](auto runs) {
+      pool_neighbours(context, runs, near, feats.as<T>({near.row_count, near.channels}),
+                      affine.as<Sum>({near.levels, near.channels, 4}), out.as<T>(pooled),
+                      winners.as<uint8_t>(pooled));
+    });
   });
 }
 TS3D_EXPORT(grid_pool);
@@ -123,19 +138,31 @@ void route_gradients(const Context& context, Neighbourhoods<Accumulator<T>> near
     const int channel = digits.take(near.channels), level = digits.take(near.levels);
     const int64_t begin = digits.rest * chunk_size, end = smaller(begin + chunk_size, near.queries);
     Sum sums[4] = {};
-    for (int64_t query = begin; query < end; ++query) {
-      const int64_t at = (query * near.levels + level) * near.channels + channel;
-      const int slot = winners[at];
-      const Sum value = grad[at];
-      if (slot != kCutOff) sums[3] += value;
-      if (slot >= near.k) continue;
-      const int64_t entry = near.entry(level, slot, query), row = near.rows[entry];
-      if (!near.is_row(row)) continue;
-      for (int axis = 0; axis < 3; ++axis) sums[axis] += value * near.offsets[3 * entry + axis];
-      if (routes) {
-        routes[at] = row;
-      } else {
-        add_to(feats_grad + row * near.channels + channel, value);
+    const int64_t width = int64_t(near.levels) * near.channels,
+                  own = int64_t(level) * near.channels + channel;
+    for (int64_t first = begin; first < end; first += kBatch) {
+      int slots[kBatch];
+      int32_t rows[kBatch];
+      Sum values[kBatch], offset[kBatch][3];
+      TS3D_UNROLL(kBatch)
+      for (int b = 0; b < kBatch; ++b) {
+        const int64_t query = smaller(first + b, end - 1);
+        slots[b] = winners[query * width + own], values[b] = grad[query * width + own];
+        const int64_t entry = near.entry(level, slots[b] < near.k ? slots[b] : 0, query);
+        rows[b] = near.rows[entry];
+        for (int axis = 0; axis < 3; ++axis) offset[b][axis] = near.offsets[3 * entry + axis];
+      }
+      TS3D_UNROLL(kBatch)
+      for (int b = 0; b < kBatch; ++b) {
+        if (first + b >= end || slots[b] == kCutOff) continue;
+        sums[3] += values[b];
+        if (slots[b] >= near.k || !near.is_row(rows[b])) continue;
+        for (int axis = 0; axis < 3; ++axis) sums[axis] += values[b] * offset[b][axis];
+        if (routes) {
+          routes[(first + b) * width + own] = rows[b];
+        } else {
+          add_to(feats_grad + int64_t(rows[b]) * near.channels + channel, values[b]);
+        }
       }
     }
     for (int term = 0; term < 4; ++term) partial_sums[4 * task + term] = sums[term];

@@ -8,8 +8,6 @@
 namespace ts3d {
 namespace {
 
-constexpr int kRun = ChannelRuns::kLength;
-
 // Mirrored in backend/pairs.py.
 enum Reduction { kWeightedSum, kMean, kMax };
 
@@ -29,8 +27,8 @@ int64_t pairs_by_bin_bytes(const Context&, int64_t pairs, int64_t bins) {
 }
 TS3D_EXPORT(pairs_by_bin_bytes);
 
-template <typename T>
-void sum_bins(const Context& context, PairsByBin lists, ChannelRuns runs, const T* feats, bool mean,
+template <typename T, typename Runs>
+void sum_bins(const Context& context, PairsByBin lists, Runs runs, const T* feats, bool mean,
               Accumulator<T>* weights, T* out) {
   using Sum = Accumulator<T>;
   const auto pool = TS3D_LAMBDA(int64_t task) {
@@ -43,7 +41,7 @@ void sum_bins(const Context& context, PairsByBin lists, ChannelRuns runs, const 
     for (int m = 0; m < bin.count; ++m) {
       const Sum weight = mean ? Sum(1) : weights[members[m].pair];
       runs.load(feats, members[m].source, run, values);
-      for (int i = 0; i < kRun; ++i) sums[i] += weight * values[i];
+      for (int i = 0; i < kRunLength; ++i) sums[i] += weight * values[i];
     }
     if (mean && bin.count) {
       for (Sum& sum : sums) sum /= bin.count;
@@ -61,8 +59,8 @@ TS3D_HD bool comes_before(const Voxel a, const Voxel b) {
   return a.at[2] != b.at[2] ? a.at[2] < b.at[2] : a.at[3] < b.at[3];
 }
 
-template <typename T>
-void max_bins(const Context& context, PairsByBin lists, ChannelRuns runs, const T* feats,
+template <typename T, typename Runs>
+void max_bins(const Context& context, PairsByBin lists, Runs runs, const T* feats,
               const Voxel* voxels, bool* won, T* out) {
   using Sum = Accumulator<T>;
   const auto pool = TS3D_LAMBDA(int64_t task) {
@@ -70,13 +68,13 @@ void max_bins(const Context& context, PairsByBin lists, ChannelRuns runs, const 
     const int run = digits.take(runs.count);
     const PairsByBin::Bin bin = lists.bins[digits.rest];
     const PairsByBin::Member* members = lists.members + bin.first;
-    Run<Sum> best = {}, values;
+    Run<Sum> best = {};
     Run<int32_t> winners = {};
-    TS3D_UNROLL(2)
     for (int m = 0; m < bin.count; ++m) {
       const int32_t source = members[m].source;
+      Run<Sum> values;
       runs.load(feats, source, run, values);
-      for (int i = 0; i < kRun; ++i) {
+      for (int i = 0; i < kRunLength; ++i) {
         const bool wins = m == 0 || beats(values[i], best[i]) ||
                           (voxels && !beats(best[i], values[i]) &&
                            comes_before(voxels[source], voxels[winners[i]]));
@@ -87,7 +85,7 @@ void max_bins(const Context& context, PairsByBin lists, ChannelRuns runs, const 
     for (int m = 0; won && m < bin.count; ++m) {
       const PairsByBin::Member member = members[m];
       Run<bool> flags;
-      for (int i = 0; i < kRun; ++i) flags[i] = winners[i] == member.source;
+      for (int i = 0; i < kRunLength; ++i) flags[i] = winners[i] == member.source;
       runs.store(won, member.pair, run, flags);
     }
   };
@@ -103,24 +101,25 @@ void pool_pairs(const Context& context, Array feats, Array targets, Array source
   TS3D_REQUIRE(out.dims >= 1 && out.size(out.dims - 1) == channels);
   TS3D_REQUIRE(!coords || coords.size(0) == rows);
   const PairsByBin lists(Workspace(workspace), count, out.numel() / channels);
-  const ChannelRuns runs(channels, {feats.data, won.data, out.data});
   lists.fill(context, targets.as<int32_t>({count}), sources.as<int32_t>({count}), rows);
   dispatch_floating(feats.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     const T* values = feats.as<T>({rows, channels});
-    if (reduction == kMax) {
-      max_bins(context, lists, runs, values, coords ? voxels_of(coords) : nullptr,
-               won.optional<bool>({count, channels}), out.as<T>());
-    } else {
-      sum_bins(context, lists, runs, values, reduction == kMean,
-               weights.as<Accumulator<T>>({count}), out.as<T>());
-    }
+    with_runs(channels, {feats.data, won.data, out.data}, [&](auto runs) {
+      if (reduction == kMax) {
+        max_bins(context, lists, runs, values, coords ? voxels_of(coords) : nullptr,
+                 won.optional<bool>({count, channels}), out.as<T>());
+      } else {
+        sum_bins(context, lists, runs, values, reduction == kMean,
+                 weights.as<Accumulator<T>>({count}), out.as<T>());
+      }
+    });
   });
 }
 TS3D_EXPORT(pool_pairs);
 
-template <typename T>
-void collect_gradients(const Context& context, const Array& pooled, int64_t inner,
+template <typename T, bool kLast, bool kWinners, typename Runs>
+void collect_gradients(const Context& context, Runs runs, const Array& pooled, int64_t inner,
                        const Array& offsets, const Array& targets, const Array& weights,
                        const Array& won, const Array& out) {
   using Sum = Accumulator<T>;
@@ -130,29 +129,43 @@ void collect_gradients(const Context& context, const Array& pooled, int64_t inne
   const T* grad = pooled.as<T>();
   const int64_t* bounds = offsets.as<int64_t>({source_count + 1});
   const int32_t* target_of = targets.as<int32_t>({count});
-  const Sum* weight_of = weights.optional<Sum>({count});
-  const bool* winners = won.optional<bool>({count, channels});
+  const Sum* weight_of = kWinners ? nullptr : weights.as<Sum>({count});
+  const uint8_t* winners = reinterpret_cast<uint8_t*>(won.optional<bool>({count, channels}));
   T* rows = out.as<T>({source_count, channels});
-  const ChannelRuns runs(channels, {grad, winners, rows});
   const auto collect = TS3D_LAMBDA(int64_t task) {
     Digits digits{task};
     const int run = digits.take(runs.count);
     const int64_t source = digits.rest, end = bin_count ? smaller(bounds[source + 1], count) : 0;
-    Run<Sum> sums = {}, values = {};
-    Run<bool> flags = {};
-    TS3D_UNROLL(4)
-    for (int64_t pair = larger<int64_t>(bounds[source], 0); pair < end; ++pair) {
-      const uint32_t target = smaller(uint32_t(target_of[pair]), uint32_t(bin_count - 1));
-      if (inner == 1) {
-        runs.load(grad, target, run, values);
-      } else {
-        const uint32_t outer = target / uint32_t(inner);
-        const T* first = grad + runs.offset(outer, run) * inner + (target - outer * inner);
-        for (int i = 0; i < kRun; ++i) values[i] = first[smaller(i, runs.length(run) - 1) * inner];
+    Run<Sum> sums = {};
+    for (int64_t first = larger<int64_t>(bounds[source], 0); first < end; first += kBatch) {
+      Run<Sum> values[kBatch];
+      Run<uint8_t> flags[kBatch];
+      Sum shares[kBatch];
+      TS3D_UNROLL(kBatch)
+      for (int b = 0; b < kBatch; ++b) {
+        const int64_t pair = smaller(first + b, end - 1);
+        const uint32_t target = smaller(uint32_t(target_of[pair]), uint32_t(bin_count - 1));
+        if (kLast) {
+          runs.load(grad, target, run, values[b]);
+        } else {
+          const uint32_t outer = target / uint32_t(inner);
+          const T* bin = grad + runs.offset(outer, run) * inner + (target - outer * inner);
+          for (int i = 0; i < kRunLength; ++i)
+            values[b][i] = bin[smaller(i, runs.length(run) - 1) * inner];
+        }
+        if (kWinners) {
+          runs.load(winners, pair, run, flags[b]);
+        } else {
+          shares[b] = weight_of[pair];
+        }
       }
-      if (winners) runs.load(winners, pair, run, flags);
-      const Sum weight = weight_of ? weight_of[pair] : Sum(1);
-      for (int i = 0; i < kRun; ++i) sums[i] += !winners || flags[i] ? weight * values[i] : Sum(0);
+      TS3D_UNROLL(kBatch)
+      for (int b = 0; b < kBatch; ++b) {
+        for (int i = 0; i < kRunLength; ++i) {
+          const Sum share = !kWinners ? shares[b] * values[b][i] : flags[b][i] ? values[b][i] : 0;
+          if (first + b < end) sums[i] += share;
+        }
+      }
     }
     runs.store(rows, source, run, sums);
   };
@@ -164,7 +177,14 @@ void pool_pairs_backward(const Context& context, Array grad, int64_t inner, Arra
                          Array targets, Array weights, Array won, Array out) {
   dispatch_floating(grad.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
-    collect_gradients<T>(context, grad, inner, offsets, targets, weights, won, out);
+    with_runs(out.size(1), {grad.data, won.data, out.data}, [&](auto runs) {
+      using Runs = decltype(runs);
+      const auto last =
+          won ? collect_gradients<T, true, true, Runs> : collect_gradients<T, true, false, Runs>;
+      const auto first =
+          won ? collect_gradients<T, false, true, Runs> : collect_gradients<T, false, false, Runs>;
+      (inner == 1 ? last : first)(context, runs, grad, inner, offsets, targets, weights, won, out);
+    });
   });
 }
 TS3D_EXPORT(pool_pairs_backward);

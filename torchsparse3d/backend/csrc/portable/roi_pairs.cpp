@@ -6,7 +6,7 @@
 
 namespace ts3d {
 
-// The cells that a RoI may read, generously.
+// The cells that a RoI may read.
 struct alignas(16) RoiBounds {
   int32_t low[4], high[4];
 };
@@ -22,9 +22,12 @@ void prepare_rois(const Context& context, const PairSearch& state, RoiScaling sc
     box.low[0] = box.high[0] = int32_t(sample);
     for (int axis = 0; axis < 3; ++axis) {
       const double low = grids.low(roi, axis), high = grids.high(roi, axis);
-      // A sample reads up to 1.5 cells below the RoI, and 2 above a short one that is not aligned.
-      const double first = std::floor(smaller(low, high) - 1.5),
-                   last = std::ceil(larger(high, low + 1) + 1);
+      double first = std::round(low), last = larger(std::round(high), first);
+      if (grids.interpolated) {
+        const double shift = grids.aligned ? 0.5 : 0;
+        first = std::ceil((grids.aligned ? smaller(low, high) : low) - shift - AlignAxis::kReach);
+        last = std::floor(larger(high, grids.aligned ? low : low + 1) - shift + AlignAxis::kReach);
+      }
       box.low[axis + 1] = int32_t(clamped<double>(first, INT32_MIN, INT32_MAX));
       box.high[axis + 1] = int32_t(clamped<double>(last, INT32_MIN, INT32_MAX));
     }

@@ -30,14 +30,13 @@ void cycle_points(const Context& context, Array targets, Array sources, Array wo
 }
 TS3D_EXPORT(cycle_points);
 
-template <typename T>
-void copy_rows(const Context& context, const Array& values, const Array& indices,
+template <typename T, typename Runs>
+void copy_rows(const Context& context, Runs runs, const Array& values, const Array& indices,
                const Array& out) {
   const int64_t rows = values.size(0), channels = values.size(1);
   const T* source = values.as<T>({rows, channels});
   const int64_t* row_of = indices.as<int64_t>();
   T* target = out.as<T>({indices.size(0), indices.size(1), channels});
-  const ChannelRuns runs(channels, {source, target});
   const auto copy = TS3D_LAMBDA(int64_t task) {
     Digits digits{task};
     const int run = digits.take(runs.count);
@@ -52,7 +51,9 @@ void copy_rows(const Context& context, const Array& values, const Array& indices
 // `out` is [boxes, slots, channels], with zeros where an index is no row.
 void fill_slots(const Context& context, Array values, Array indices, Array out) {
   dispatch_floating(values.dtype, [&](auto type) {
-    copy_rows<typename decltype(type)::type>(context, values, indices, out);
+    with_runs(values.size(1), {values.data, out.data}, [&](auto runs) {
+      copy_rows<typename decltype(type)::type>(context, runs, values, indices, out);
+    });
   });
 }
 TS3D_EXPORT(fill_slots);
@@ -61,49 +62,43 @@ TS3D_EXPORT(fill_slots);
 struct Cycles {
   int64_t count, boxes, slots;
   const int32_t *box_of, *rank_of, *held;
-
-  struct Slots {
-    int64_t first, step, end;  // rows of [boxes * slots]
-    TS3D_HD bool repeat() const { return first + step < end; }
-  };
-
-  TS3D_HD Slots slots_of(int64_t pair) const {
-    const int64_t box = box_of[pair], rank = rank_of[pair];
-    if (uint64_t(box) >= uint64_t(boxes) || rank < 0) return {0, 1, 0};
-    return {box * slots + rank, larger(held[box], 1), (box + 1) * slots};
-  }
 };
 
-// Repeats are added up first, pair by pair: a far point can fill every slot of many boxes.
-template <typename T>
+template <typename Runs, typename T, typename Sum>
+TS3D_HD void add_rows(Runs runs, const T* rows, int64_t first, int64_t step, int count, int run,
+                      Run<Sum>& sums) {
+  TS3D_UNROLL(8)
+  for (int turn = 0; turn < count; ++turn) {
+    Run<Sum> values;
+    runs.load(rows, first + turn * step, run, values);
+    for (int i = 0; i < kRunLength; ++i) sums[i] += values[i];
+  }
+}
+
+// Each pair's slots are added up first, apart: a far point can fill every slot of many boxes.
+template <typename T, typename Runs>
 void add_slots(const Context& context, Cycles cycles, const T* grad, const int64_t* offsets,
-               int64_t points, ChannelRuns runs, Accumulator<T>* folded, T* out) {
+               int64_t points, Runs runs, Accumulator<T>* folded, T* out) {
   using Sum = Accumulator<T>;
   const auto fold = TS3D_LAMBDA(int64_t task) {
     Digits digits{task};
     const int run = digits.take(runs.count);
-    const Cycles::Slots own = cycles.slots_of(digits.rest);
-    if (!own.repeat()) return;
-    const int repeats = 1 + int(own.end - 1 - own.first) / int(own.step);
-    Run<Sum> sums = {}, values;
-    TS3D_UNROLL(8)
-    for (int turn = 0; turn < repeats; ++turn) {
-      runs.load(grad, own.first + turn * own.step, run, values);
-      for (int i = 0; i < ChannelRuns::kLength; ++i) sums[i] += values[i];
+    const int64_t box = cycles.box_of[digits.rest], rank = cycles.rank_of[digits.rest];
+    Run<Sum> sums = {};
+    if (uint64_t(box) < uint64_t(cycles.boxes) && uint64_t(rank) < uint64_t(cycles.slots)) {
+      const int step = larger(cycles.held[box], 1),
+                repeats = 1 + int(cycles.slots - 1 - rank) / step;
+      add_rows(runs, grad, box * cycles.slots + rank, step, repeats, run, sums);
     }
     runs.store(folded, digits.rest, run, sums);
   };
   const auto collect = TS3D_LAMBDA(int64_t task) {
     Digits digits{task};
     const int run = digits.take(runs.count);
-    const int64_t end = smaller(offsets[digits.rest + 1], cycles.count);
-    Run<Sum> sums = {}, values;
-    for (int64_t pair = larger<int64_t>(offsets[digits.rest], 0); pair < end; ++pair) {
-      const Cycles::Slots own = cycles.slots_of(pair);
-      if (own.first >= own.end) continue;
-      own.repeat() ? runs.load(folded, pair, run, values) : runs.load(grad, own.first, run, values);
-      for (int i = 0; i < ChannelRuns::kLength; ++i) sums[i] += values[i];
-    }
+    const int64_t first = larger<int64_t>(offsets[digits.rest], 0);
+    const int64_t end = clamped(offsets[digits.rest + 1], first, larger(cycles.count, first));
+    Run<Sum> sums = {};
+    add_rows(runs, folded, first, 1, int(end - first), run, sums);
     runs.store(out, digits.rest, run, sums);
   };
   for_each(context, cycles.count * runs.count, fold, 1024);
@@ -125,10 +120,11 @@ void uncycle(const Context& context, Array grad, Array offsets, Array targets, A
                       counts.as<int32_t>({boxes})};
   dispatch_floating(grad.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
-    add_slots(context, cycles, grad.as<T>({boxes, slots, channels}),
-              offsets.as<int64_t>({points + 1}), points,
-              ChannelRuns(channels, {grad.data, folded.data, out.data}),
-              folded.as<Accumulator<T>>({count, channels}), out.as<T>({points, channels}));
+    with_runs(channels, {grad.data, folded.data, out.data}, [&](auto runs) {
+      add_slots(context, cycles, grad.as<T>({boxes, slots, channels}),
+                offsets.as<int64_t>({points + 1}), points, runs,
+                folded.as<Accumulator<T>>({count, channels}), out.as<T>({points, channels}));
+    });
   });
 }
 TS3D_EXPORT(uncycle);

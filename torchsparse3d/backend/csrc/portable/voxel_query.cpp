@@ -8,6 +8,10 @@
 #include "common/roi_kernels.h"
 #include "common/voxel_index.h"
 
+#ifdef __CUDACC__
+#include "cuda/block.cuh"
+#endif
+
 namespace ts3d {
 
 // Reads which cells of the index are occupied.
@@ -83,6 +87,13 @@ struct BallScan {
     }
     const auto offset = [&](int axis, int steps) { return home[axis] + steps * step[axis]; };
     const T limit = T(radius) * T(radius);
+    for (int axis = 0; axis < 3; ++axis) {
+      const auto beyond = [&](int steps) {
+        return offset(axis, steps) * offset(axis, steps) > limit;
+      };
+      while (first[axis] <= last[axis] && beyond(first[axis])) ++first[axis];
+      while (first[axis] <= last[axis] && beyond(last[axis])) --last[axis];
+    }
     const uint64_t column = uint64_t(int64_t(header.high[3]) - header.low[3] + 1);
     IndexReader reader(header, index);
     Occupancy occupancy(index);
@@ -152,6 +163,13 @@ void voxel_query(const Context& context, Array points, Array batch, Array index,
 }
 TS3D_EXPORT(voxel_query);
 
+// How many queries add up their moments at once. Mirrored in backend/grid_pool.py.
+#ifdef __CUDACC__
+constexpr int kQueriesPerPart = 32;
+#else
+constexpr int kQueriesPerPart = 1;
+#endif
+
 template <typename T>
 void query_grids(const Context& context, BallScan scan, const Array& frames, const Array& batch,
                  const Ints& grid, int64_t level, int32_t first_row, const Array& all_rows,
@@ -163,11 +181,12 @@ void query_grids(const Context& context, BallScan scan, const Array& frames, con
   const int64_t* sample_of = batch.optional<int64_t>({frames.size(0)});
   int32_t* rows = all_rows.as<int32_t>({levels, scan.k, count}) + start;
   T* offsets = all_offsets.as<T>({levels, scan.k, count, 3}) + 3 * start;
+  const int64_t parts = ceil_div(count, kQueriesPerPart);
   T* moments =
-      all_moments ? all_moments.as<T>({levels, 4, 3, count}) + level * 12 * count : nullptr;
+      all_moments ? all_moments.as<T>({levels, 4, 3, parts}) + level * 12 * parts : nullptr;
   const int size_u = grid[0], size_v = grid[1], size_w = grid[2];
   const auto query = TS3D_LAMBDA(int64_t i) {
-    Digits digits{i};
+    Digits digits{smaller(i, count - 1)};
     const T w = T(2 * digits.take(size_w) + 1 - size_w) / size_w;
     const T v = T(2 * digits.take(size_v) + 1 - size_v) / size_v;
     const T u = T(2 * digits.take(size_u) + 1 - size_u) / size_u;
@@ -177,29 +196,41 @@ void query_grids(const Context& context, BallScan scan, const Array& frames, con
                              double(box.y) + (along * box.sin + across * box.cos),
                              double(box.z) + w * box.half_z};
     const int64_t sample = sample_of ? clamped<int64_t>(sample_of[digits.rest], -1, INT32_MAX) : 0;
-    const int found = scan.run<T>(sample, point, [&](int slot, int32_t row, T dx, T dy, T dz) {
-      rows[slot * count + i] = first_row + row;
-      T* offset = offsets + 3 * (slot * count + i);
-      offset[0] = dx, offset[1] = dy, offset[2] = dz;
-    });
-    if (found < scan.k) rows[found * count + i] = -1;
-    if (!moments) return;
-    T sums[4][3] = {};
-    for (int slot = 0; slot < found; ++slot) {
-      const T* offset = offsets + 3 * (slot * count + i);
-      const T repeats = slot ? 1 : scan.k - found + 1;
+    T sums[4][3] = {}, leader[3] = {};
+    const auto add_moments = [&](const T(&offset)[3], T times) {
       for (int a = 0; a < 3; ++a) {
-        sums[3][a] += repeats * offset[a];
-        for (int b = 0; b < 3; ++b) sums[b][a] += repeats * offset[a] * offset[b];
+        sums[3][a] += times * offset[a];
+        for (int b = 0; b <= a; ++b) sums[a][b] += times * offset[a] * offset[b];
       }
+    };
+    if (i < count) {
+      const int found = scan.run<T>(sample, point, [&](int slot, int32_t row, T dx, T dy, T dz) {
+        const T offset[3] = {dx, dy, dz};
+        rows[slot * count + i] = first_row + row;
+        for (int a = 0; a < 3; ++a) {
+          offsets[3 * (slot * count + i) + a] = offset[a];
+          if (slot == 0) leader[a] = offset[a];
+        }
+        add_moments(offset, 1);
+      });
+      for (int slot = found; slot < scan.k; ++slot) rows[slot * count + i] = -1;
+      add_moments(leader, T(scan.k - found));
     }
-    for (int m = 0; m < 12; ++m) moments[m * count + i] = sums[m / 3][m % 3];
+    if (!moments) return;
+    TS3D_UNROLL(12)
+    for (int m = 0; m < 12; ++m) {
+      T sum = m < 9 ? sums[larger(m / 3, m % 3)][smaller(m / 3, m % 3)] : sums[3][m % 3];
+#ifdef __CUDACC__
+      sum = warp_sum(sum);
+#endif
+      if (i % kQueriesPerPart == 0) moments[m * parts + i / kQueriesPerPart] = sum;
+    }
   };
-  for_each(context, count, query, 64);
+  for_each(context, parts * kQueriesPerPart, query, 64);
 }
 
 // Queries at the grid points of boxes, for one level of `rows` [levels, k, queries] and `offsets`.
-// A list shorter than k ends with a row of -1. `moments` [levels, 4, 3, queries] receives the sums
+// Unused slots get a row of -1. `moments` [levels, 4, 3, parts] receives partial sums
 // of the offsets' outer products and of the offsets, as if the first hit filled the unused slots.
 void grid_query(const Context& context, Array frames, Array batch, Ints grid, Array index,
                 int64_t permuted_rows, Ints settings, int64_t level, int64_t first_row, Array rows,

@@ -1,6 +1,5 @@
 """Checks and conversions that the ops on boxes share."""
 
-import numbers
 from typing import Any, NamedTuple
 
 import torch
@@ -17,16 +16,6 @@ def geometry_dtype(first: Tensor, second: Tensor) -> torch.dtype:
 
 def detached(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
-
-
-def as_real(name: str, value: Any, lowest: float, highest: float) -> float:
-    if isinstance(value, Tensor) and value.dim() == 0:
-        value = value.item()
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not lowest <= float(value) <= highest:
-        raise ValueError(f"{name} must be from {lowest:g} to {highest:g}, got {value}")
-    return float(value)
 
 
 def as_labels(name: str, labels: Tensor | None, rows: int) -> Tensor | None:

@@ -10,6 +10,7 @@ from ....backend import accumulator_dtype
 from ....backend import grid_pool as native
 from ....backend.batch_norm import Statistics, batch_norm, batch_norm_grad
 from ....backend.boxes import as_dtype
+from ....backend.narrow_linear import narrow_linear, narrow_linear_grad
 from .._amp import amp_function, wants_grad
 from ._arguments import refuse_second_derivative
 from .neighbors import GridNeighbours
@@ -41,26 +42,23 @@ def _forward(
 ) -> tuple[Tensor, list[Tensor]]:
     """The output, and what the backward pass needs: six tensors, then six for each layer."""
     levels = len(statistics) - 2
-    kept, projected = [], []
-    for level in range(levels):
-        weight, gamma, beta = tensors[levels + 3 * level : levels + 3 * level + 3]
-        feats, weight = as_dtype(tensors[level], dtype), as_dtype(weight, dtype)
-        raw = torch.nn.functional.linear(feats, weight)
-        out, saved = batch_norm(raw, None, gamma, beta, statistics[level], None, False)
-        projected.append(out)
-        kept += (feats, weight, gamma, beta, raw, saved)
-    *offset_layer, out_weight, gamma, beta = tensors[-6:]
+    layers = [tensors[first : first + 3] for first in range(levels, len(tensors), 3)]
+    kept: list[Tensor] = []
+
+    def normalized(layer: int, feats: Tensor, relu: bool) -> Tensor:
+        weight, gamma, beta = layers[layer]
+        raw = narrow_linear(feats, weight, dtype)
+        out, saved = batch_norm(raw, None, gamma, beta, statistics[layer], None, relu)
+        kept.extend((feats, weight, gamma, beta, raw, saved))
+        return out
+
+    projected = torch.cat([normalized(level, tensors[level], False) for level in range(levels)])
     rows, offsets, moments = neighbours
-    offsets = as_dtype(offsets, accumulator_dtype(dtype))
-    count = rows.shape[1] * rows.shape[2]
-    affine, matrix, folded = native.grid_weights(
-        offset_layer, statistics[-2], moments, count, out_weight, dtype
-    )
-    pooled, winners = native.grid_pool(torch.cat(projected), affine, rows, offsets)
-    raw = torch.nn.functional.linear(pooled, matrix)
-    out, saved = batch_norm(raw, None, gamma, beta, statistics[-1], None, True)
-    shared = [rows, offsets, winners, *offset_layer[:2], folded]
-    return out, [*shared, pooled, matrix, gamma, beta, raw, saved, *kept]
+    offsets, count = as_dtype(offsets, accumulator_dtype(dtype)), rows.shape[1] * rows.shape[2]
+    affine, folded = native.offset_affine(layers[-2], statistics[-2], moments, count, offsets.dtype)
+    pooled, winners = native.grid_pool(projected, affine, rows, offsets)
+    out = normalized(-1, pooled, True)
+    return out, [rows, offsets, winners, *layers[-2][:2], folded, *kept]
 
 
 def _layer_backward(
@@ -71,8 +69,8 @@ def _layer_backward(
     raw_grad = torch.empty_like(raw)
     norm = (None, saved, statistics.from_batch, relu, gamma, beta)
     gamma_grad, beta_grad, _ = batch_norm_grad(grad, raw, None, *norm, raw_grad, None)
-    feats_grad = raw_grad.mm(weight) if to_input else None
-    return feats_grad, (raw_grad.t().mm(feats), gamma_grad, beta_grad)
+    feats_grad, weight_grad = narrow_linear_grad(raw_grad, feats, weight, to_input)
+    return feats_grad, (weight_grad, gamma_grad, beta_grad)
 
 
 class _RoIGridLayers:
@@ -87,8 +85,8 @@ class _RoIGridLayers:
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("RoIGridPool")
         rows, offsets, winners, weight, gamma, folded, *kept = ctx.saved_tensors
-        last, *levels = (kept[first : first + 6] for first in range(0, len(kept), 6))
-        pooled_grad, (matrix_grad, *norm_grads) = _layer_backward(
+        *levels, last = (kept[first : first + 6] for first in range(0, len(kept), 6))
+        pooled_grad, last_grads = _layer_backward(
             grad.contiguous(), last, ctx.statistics[-1], True, True
         )
         assert pooled_grad is not None
@@ -103,8 +101,8 @@ class _RoIGridLayers:
             feats_grad, grads = _layer_backward(part, level, statistics, False, wanted)
             feats_grads.append(feats_grad)
             parameter_grads += grads
-        small = native.grid_weights_backward(affine_grad, matrix_grad, weight, gamma, folded)
-        return *feats_grads, *parameter_grads, *small, *norm_grads, None
+        offset_grads = native.offset_affine_backward(affine_grad, weight, gamma, folded)
+        return *feats_grads, *parameter_grads, *offset_grads, *last_grads, None
 
 
 _apply = amp_function(_RoIGridLayers)

@@ -11,6 +11,7 @@ from ...._checks import (
     Size3,
     Triple,
     as_int,
+    as_real,
     as_triple,
     check_fits_in_memory,
     check_same_device,
@@ -24,7 +25,7 @@ from ....geometry import CoordinateSet
 from ....tensor import SparseTensor, voxels_of
 from .._amp import amp_function, wants_grad
 from .._grid import Grid
-from ._arguments import as_labels, as_real, refuse_second_derivative
+from ._arguments import as_labels, refuse_second_derivative
 
 
 @never_compiled
@@ -64,7 +65,7 @@ def checked_window(window: Size3) -> Triple:
 
 
 class GridNeighbours(NamedTuple):
-    rows: Tensor  # int32 [levels, k, Q], into the levels laid end to end; -1 ends a list
+    rows: Tensor  # int32 [levels, k, Q], into the levels laid end to end; -1 if unused
     offsets: Tensor  # [levels, k, Q, 3]
     moments: Tensor | None  # [levels, 4, 3]: sums of the offsets' outer products, and of them
 

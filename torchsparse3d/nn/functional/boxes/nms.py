@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from ...._checks import as_int, check_same_device, check_tensor
+from ...._checks import as_int, as_real, check_same_device, check_tensor
 from ....backend import accumulator_dtype
 from ....backend import boxes as native
-from ._arguments import as_labels, as_real
+from ._arguments import as_labels
 
 
 def nms_bev(

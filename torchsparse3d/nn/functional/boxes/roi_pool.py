@@ -102,7 +102,7 @@ def _pool_sparse(
 ) -> Tensor:
     voxels = voxels_of(x, "input")
     voxels.require_exact_rows("RoI pooling")
-    voxels.sites.index()
+    made_sorted = voxels.sites.index().permuted_rows == 0
     coords = voxels.sites.coords
     lists = native.roi_pairs(
         coords,
@@ -112,7 +112,7 @@ def _pool_sparse(
         (*sizes, *(voxels.spatial_shape or (-1, -1, -1)), *map(int, rule)),
         accumulator_dtype(x.dtype) if rule.interpolated else None,
     )
-    pairs = Pairs(*lists, coords)
+    pairs = Pairs(*lists, None if made_sorted else coords)
     if coords.device != x.device:
         pairs = Pairs._make(None if part is None else part.to(x.device) for part in pairs)
     reduction = WEIGHTED_SUM if rule.interpolated else MAX

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...._checks import Length3, as_int, check_same_device, check_tensor, per_axis
+from ...._checks import Length3, as_int, as_real, check_same_device, check_tensor, per_axis
 from ....backend import pairs as native
 from .._amp import amp_function, wants_grad
-from ._arguments import as_real, checked_scene, detached, refuse_second_derivative
+from ._arguments import checked_scene, detached, refuse_second_derivative
 from ._pairs import check_output_fits
 
 

@@ -1,8 +1,6 @@
-// The small parameters of RoI grid pooling, put into the form that its kernels use, and their
-// gradients. In torch this arithmetic would be some sixty launches.
-//
-// The offsets' linear layer and batch norm become one affine map of (offset, 1) for each channel.
-// The layer's output is never stored: its statistics follow from the moments of the offsets.
+// In RoI grid pooling, the offsets' linear layer and batch norm become one affine map of (offset,
+// 1) for each channel. The layer's output is never stored: its statistics follow from the moments
+// of the offsets. In torch this arithmetic and its gradient would be some sixty launches.
 #include "common/any_floats.h"
 #include "common/for_each.h"
 
@@ -14,12 +12,12 @@ struct OffsetStatistics {
   double mean_slopes[3], variance_slopes[3];  // with respect to the channel's weights
 };
 
-struct GridWeights {
+struct OffsetLayer {
   int64_t levels, channels, width;
   AnyFloats weight, gamma;       // [width, 3] and [width]
   OffsetStatistics* statistics;  // [width]
 
-  GridWeights(const Array& weight, const Array& gamma, const Array& saved)
+  OffsetLayer(const Array& weight, const Array& gamma, const Array& saved)
       : levels(weight.size(0)),
         channels(weight.size(1)),
         width(levels * channels),
@@ -31,23 +29,19 @@ struct GridWeights {
 };
 
 // With `moments` [levels, 4, 3], the sums over `count` offsets, it normalises by the batch and
-// moves the running statistics, if given. `matrix` gets the blocks of `out_weight` on its diagonal.
-void grid_weights(const Context& context, Array weight, Array gamma, Array beta, Array mean,
-                  Array variance, Array batches, double momentum, double epsilon, Array moments,
-                  int64_t count, Array out_weight, Array saved, Array affine, Array matrix) {
-  const GridWeights own(weight, gamma, saved);
+// moves the running statistics, if given.
+void offset_affine(const Context& context, Array weight, Array gamma, Array beta, Array mean,
+                   Array variance, Array batches, double momentum, double epsilon, Array moments,
+                   int64_t count, Array saved, Array affine) {
+  const OffsetLayer own(weight, gamma, saved);
   const int64_t width = own.width, channels = own.channels;
-  TS3D_REQUIRE(beta && affine && matrix && out_weight && (moments || (mean && variance)));
+  TS3D_REQUIRE(beta && affine && (moments || (mean && variance)));
   const AnyFloats shifts(beta, width), means(mean, width), variances(variance, width);
   const AnyFloats sums(moments, 12 * own.levels), maps(affine, 4 * width);
-  const AnyFloats blocks(out_weight, width * channels), diagonal(matrix, width * width);
-  int64_t* tracked = batches.optional<int64_t>({});
-  const auto fill = TS3D_LAMBDA(int64_t task) {
-    const int64_t row = task / width, column = task % width, level = row / channels;
-    const bool in_block = column / channels == level;
-    diagonal.set(task, in_block ? blocks.get<double>(row * channels + column % channels) : 0.0);
-    if (column != 0) return;
 
+  int64_t* tracked = batches.optional<int64_t>({});
+  const auto fill = TS3D_LAMBDA(int64_t row) {
+    const int64_t level = row / channels;
     double w[3], spread = 0;
     for (int a = 0; a < 3; ++a) w[a] = own.weight.get<double>(3 * row + a);
     OffsetStatistics found = {};
@@ -78,25 +72,19 @@ void grid_weights(const Context& context, Array weight, Array gamma, Array beta,
     for (int a = 0; a < 3; ++a) maps.set(4 * row + a, scale * w[a]);
     maps.set(4 * row + 3, shifts.get<double>(row) - scale * found.mean);
   };
-  for_each(context, width * width, fill, 1 << 16);
+  for_each(context, width, fill);
 }
-TS3D_EXPORT(grid_weights);
+TS3D_EXPORT(offset_affine);
 
-void grid_weights_backward(const Context& context, Array affine_grad, Array matrix_grad,
-                           Array weight, Array gamma, Array saved, Array weight_grad,
-                           Array gamma_grad, Array beta_grad, Array out_weight_grad) {
-  const GridWeights own(weight, gamma, saved);
-  const int64_t width = own.width, channels = own.channels;
-  TS3D_REQUIRE(affine_grad && matrix_grad && weight_grad && gamma_grad && beta_grad &&
-               out_weight_grad);
-  const AnyFloats maps(affine_grad, 4 * width), diagonal(matrix_grad, width * width);
+void offset_affine_backward(const Context& context, Array affine_grad, Array weight, Array gamma,
+                            Array saved, Array weight_grad, Array gamma_grad, Array beta_grad) {
+  const OffsetLayer own(weight, gamma, saved);
+  const int64_t width = own.width;
+  TS3D_REQUIRE(affine_grad && weight_grad && gamma_grad && beta_grad);
+  const AnyFloats maps(affine_grad, 4 * width);
   const AnyFloats weights(weight_grad, 3 * width), gammas(gamma_grad, width);
-  const AnyFloats shifts(beta_grad, width), blocks(out_weight_grad, width * channels);
-  const auto fill = TS3D_LAMBDA(int64_t task) {
-    const int64_t row = task / channels, column = task % channels;
-    blocks.set(task, diagonal.get<double>(row * width + row / channels * channels + column));
-    if (column != 0) return;
-
+  const AnyFloats shifts(beta_grad, width);
+  const auto fill = TS3D_LAMBDA(int64_t row) {
     const OffsetStatistics found = own.statistics[row];
     const double inverse = found.inverse_deviation, scale = own.gamma.get<double>(row) * inverse;
     const double shift_grad = maps.get<double>(4 * row + 3);
@@ -112,8 +100,8 @@ void grid_weights_backward(const Context& context, Array affine_grad, Array matr
     gammas.set(row, scale_grad * inverse);
     shifts.set(row, shift_grad);
   };
-  for_each(context, width * channels, fill, 1 << 16);
+  for_each(context, width, fill);
 }
-TS3D_EXPORT(grid_weights_backward);
+TS3D_EXPORT(offset_affine_backward);
 
 }  // namespace ts3d

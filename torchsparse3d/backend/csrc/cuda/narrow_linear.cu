@@ -1,0 +1,201 @@
+// Linear layers on many rows of few channels, in groups: x [rows, groups, inputs] and weight
+// [groups, outputs, inputs]. They move memory and little else, so a launch of cuBLAS and its casts
+// would take the host longer than they run. Any operand may have 16 bits; sums are float32.
+//
+// A thread holds a 4 x 4 tile: of rows and outputs in `multiply`, of the weight in `correlate`.
+#include "common/any_floats.h"
+#include "cuda/block.cuh"
+#include "cuda/vector.cuh"
+
+namespace ts3d {
+namespace {
+
+constexpr int kThreads = 512, kMostWeights = 16 * kThreads;  // mirrored in backend/narrow_linear.py
+
+struct Shape {
+  int64_t rows;
+  int groups, inputs, outputs;
+};
+
+// `weight` is [groups, outputs, inputs], or if `transposed` [groups, inputs, outputs].
+template <typename In, typename Out>
+__global__ void __launch_bounds__(kThreads, 2)
+    multiply(Shape shape, const In* __restrict__ x, AnyFloats weight, bool transposed, Out* out) {
+  __shared__ alignas(16) float by_input[kMostWeights];
+  const int group = blockIdx.y, inputs = shape.inputs, outputs = shape.outputs;
+  for (int i = threadIdx.x; i < inputs * outputs; i += kThreads) {
+    const int own = transposed ? i : i % outputs * inputs + i / outputs;
+    by_input[i] = weight.get<float>(int64_t(group) * inputs * outputs + own);
+  }
+  __syncthreads();
+  const int columns = outputs / 4, slots = kThreads / columns;
+  const int column = threadIdx.x % columns * 4, slot = threadIdx.x / columns;
+  if (slot >= slots) return;
+  const int64_t step = int64_t(gridDim.x) * slots * 4;
+  for (int64_t first = (int64_t(blockIdx.x) * slots + slot) * 4; first < shape.rows;
+       first += step) {
+    const In* own = x + (first * shape.groups + group) * inputs;
+    const int last = smaller<int64_t>(shape.rows - first, 4) - 1, pitch = shape.groups * inputs;
+    // The loop below would fetch each row's sectors one after another.
+    for (int k = column * 2; k < inputs; k += outputs * 2) {
+      for (int r = 0; r <= last; ++r)
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(own + r * pitch + k));
+    }
+    float sums[4][4] = {};
+    for (int k = 0; k < inputs; k += 4) {
+      float values[4][4], weights[4];
+#pragma unroll
+      for (int r = 0; r < 4; ++r) load_widened(own + smaller(r, last) * pitch + k, values[r]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        load_widened(by_input + (k + i) * outputs + column, weights);
+#pragma unroll
+        for (int cell = 0; cell < 16; ++cell) {
+          float& sum = sums[cell / 4][cell % 4];
+          sum = fmaf(values[cell / 4][i], weights[cell % 4], sum);
+        }
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      if (r <= last)
+        store_narrowed(out + ((first + r) * shape.groups + group) * outputs + column, sums[r]);
+    }
+  }
+}
+
+// `partial_sums` is [blocks, groups, outputs, inputs]. A block's threads form teams that each cover
+// the weight, and take rows in turn.
+template <typename Grad, typename In>
+__global__ void __launch_bounds__(kThreads, 2)
+    correlate(Shape shape, const Grad* __restrict__ grad, const In* __restrict__ x,
+              float* partial_sums) {
+  __shared__ alignas(16) float by_team[kMostWeights];
+  const int inputs = shape.inputs, size = inputs * shape.outputs, tiles = size / 16;
+  const int teams = kThreads / tiles, team = threadIdx.x / tiles, tile = threadIdx.x % tiles;
+  const int input = tile % (inputs / 4) * 4, output = tile / (inputs / 4) * 4;
+  if (team < teams) {
+    const int64_t step = int64_t(gridDim.x) * teams;
+    float sums[4][4] = {};
+    for (int64_t first = int64_t(blockIdx.x) * teams + team; first < shape.rows;
+         first += 4 * step) {
+      float slopes[4][4], values[4][4];
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        const int64_t at = smaller(first + r * step, shape.rows - 1) * shape.groups + blockIdx.y;
+        load_widened(grad + at * shape.outputs + output, slopes[r]);
+        load_widened(x + at * inputs + input, values[r]);
+      }
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        const bool used = first + r * step < shape.rows;
+#pragma unroll
+        for (int cell = 0; cell < 16; ++cell) {
+          float& sum = sums[cell / 4][cell % 4];
+          if (used) sum = fmaf(slopes[r][cell / 4], values[r][cell % 4], sum);
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      store_narrowed(by_team + team * size + (output + i) * inputs + input, sums[i]);
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < size; i += kThreads) {
+    float sum = 0;
+    for (int other = 0; other < teams; ++other) sum += by_team[other * size + i];
+    partial_sums[(int64_t(blockIdx.x) * shape.groups + blockIdx.y) * size + i] = sum;
+  }
+}
+
+// One warp for each of `size` numbers.
+__global__ void add_blocks(const float* partial_sums, int blocks, int size, AnyFloats out) {
+  const int i = (blockIdx.x * kThreads + threadIdx.x) / 32;
+  if (i >= size) return;
+  float sum = 0;
+#pragma unroll 4
+  for (int block = lane_id(); block < blocks; block += 32)
+    sum += partial_sums[int64_t(block) * size + i];
+  sum = warp_sum(sum);
+  if (lane_id() == 0) out.set(i, sum);
+}
+
+template <typename Body>
+void dispatch_pair(const Array& first, const Array& second, Body&& body) {
+  TS3D_REQUIRE(is_aligned(first.data) && is_aligned(second.data));
+  dispatch_floating(first.dtype, [&](auto a) {
+    dispatch_floating(second.dtype, [&](auto b) {
+      using A = typename decltype(a)::type;
+      using B = typename decltype(b)::type;
+      if constexpr (sizeof(A) < 8 && sizeof(B) < 8) {
+        body(first.as<A>(), second.as<B>());
+      } else {
+        require(false, "float64 is not supported");
+      }
+    });
+  });
+}
+
+// The weight is [outputs, inputs], or has groups first. The rows hold their groups side by side.
+Shape shape_of(const Array& x, const Array& weight, const Array& out) {
+  TS3D_REQUIRE(weight.dims == 2 || weight.dims == 3);
+  const int64_t groups = weight.dims == 3 ? weight.size(0) : 1, rows = x.size(0);
+  const int64_t outputs = weight.size(weight.dims - 2), inputs = weight.size(weight.dims - 1);
+  TS3D_REQUIRE(weight.numel() > 0 && groups <= 1024 && inputs * outputs <= kMostWeights);
+  TS3D_REQUIRE(inputs % 4 == 0 && outputs % 4 == 0);
+  TS3D_REQUIRE(x.numel() == rows * groups * inputs && out.numel() == rows * groups * outputs);
+  return {rows, int(groups), int(inputs), int(outputs)};
+}
+
+int blocks_for(const Context& context, const Shape& shape) {
+  const int64_t resident = 2 * context.multiprocessors / shape.groups;
+  return larger<int64_t>(smaller(resident, ceil_div(shape.rows, 64)), 1);
+}
+
+void run_multiply(const Context& context, const Shape& shape, const Array& x, const Array& weight,
+                  bool transposed, const Array& out) {
+  const dim3 grid(blocks_for(context, shape), shape.groups);
+  dispatch_pair(x, out, [&](auto* in, auto* result) {
+    using In = std::remove_pointer_t<decltype(in)>;
+    using Out = std::remove_pointer_t<decltype(result)>;
+    launch(context, multiply<In, Out>, grid, kThreads, 0, shape, in,
+           AnyFloats(weight, weight.numel()), transposed, result);
+  });
+}
+
+}  // namespace
+
+void narrow_linear(const Context& context, Array x, Array weight, Array out) {
+  run_multiply(context, shape_of(x, weight, out), x, weight, false, out);
+}
+TS3D_EXPORT(narrow_linear);
+
+// `x_grad` may be left out. Returns 0, or the size that the workspace must have.
+int64_t narrow_linear_grad(const Context& context, Array grad, Array x, Array weight, Array x_grad,
+                           Array weight_grad, Array workspace) {
+  const Shape shape = shape_of(x, weight, grad);
+  const int blocks = blocks_for(context, shape), size = int(weight.numel());
+  const auto lay_out = [&](Workspace& pieces) {
+    return pieces.take<float>(int64_t(blocks) * size);
+  };
+  if (const int64_t needed = bytes_missing(workspace, lay_out)) return needed;
+  Workspace pieces(workspace);
+  float* partial_sums = lay_out(pieces);
+  TS3D_REQUIRE(weight_grad && (!x_grad || x_grad.numel() == x.numel()));
+  if (x_grad) {
+    run_multiply(context, {shape.rows, shape.groups, shape.outputs, shape.inputs}, grad, weight,
+                 true, x_grad);
+  }
+  dispatch_pair(grad, x, [&](auto* slopes, auto* in) {
+    using Grad = std::remove_pointer_t<decltype(slopes)>;
+    using In = std::remove_pointer_t<decltype(in)>;
+    launch(context, correlate<Grad, In>, dim3(blocks, shape.groups), kThreads, 0, shape, slopes, in,
+           partial_sums);
+  });
+  launch(context, add_blocks, ceil_div(size, kThreads / 32), kThreads, 0, partial_sums, blocks,
+         size, AnyFloats(weight_grad, size));
+  return 0;
+}
+TS3D_EXPORT(narrow_linear_grad);
+
+}  // namespace ts3d
