@@ -25,6 +25,18 @@ def test_rotated_equals_greedy_loop(device, count, threshold, group_count, max_k
     assert kept.dtype == torch.int64 and kept.tolist() == expected
 
 
+@pytest.mark.parametrize("width", [2, 1e-3])
+@pytest.mark.parametrize("turn", [0, 1e-4, 0.3])
+def test_pairs_just_above_and_at_the_threshold(device, width, turn):
+    for first in random_boxes(15, spread=1000, dtype=torch.float32):
+        first[4] = width
+        noise = torch.tensor([width / 9, width / 9, 0, 0.1, width / 9, 0, turn]) * torch.rand(7)
+        boxes = torch.stack([first, first + noise]).to(device)
+        iou, scores = F.box_iou_bev(boxes, boxes)[0, 1], boxes.new_tensor([1, 0])
+        assert F.nms_bev(boxes, scores, iou).tolist() == [0, 1]
+        assert F.nms_bev(boxes, scores, iou.nextafter(iou * 0)).tolist() == [0] or iou == 0
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=short_name)
 def test_aligned_equals_greedy_loop(any_device, dtype):
     low = torch.rand(300, 3) * torch.tensor([4, 6, 9])

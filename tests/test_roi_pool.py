@@ -208,3 +208,19 @@ def test_bad_rois(device, op, sparse, column, value, message):
     rois[5, column] = value
     with pytest.raises(ValueError, match=message):
         op(ts3.SparseTensor.from_dense(volume) if sparse else volume, rois, BINS)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_takes_dense_pooling_and_refuses_what_needs_a_count():
+    volume, rois = torch.randn(2, 3, *SHAPE, device="cuda"), make_rois().cuda()
+    graph, boxes = torch.cuda.CUDAGraph(), rois.abs()
+    F.roi_align3d(volume, rois, BINS)
+    with torch.cuda.graph(graph):
+        out = F.roi_align3d(volume, rois, BINS)
+        with pytest.raises(RuntimeError, match="cannot be captured"):
+            F.nms_bev(boxes, boxes[:, 0], 0.5)
+        with pytest.raises(RuntimeError, match="cannot be captured"):
+            F.roiaware_pool3d(boxes[:, :3], boxes, boxes, 2)
+    volume.normal_()
+    graph.replay()
+    assert torch.equal(out, F.roi_align3d(volume, rois, BINS))

@@ -28,6 +28,11 @@ def can_wait(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def require_waiting(tensor: Tensor, what: str) -> None:
+    if not can_wait(tensor):
+        raise RuntimeError(f"{what} needs a count on the host; it cannot be captured")
+
+
 def is_set(fault: Tensor) -> bool:
     return can_wait(fault) and bool(fault.item())
 
@@ -101,6 +106,7 @@ def nms(
     boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, max_keep: int
 ) -> Tensor:
     """Seven columns are rotated boxes, and six are axis-aligned ones."""
+    require_waiting(boxes, "NMS")
     sorted_scores, order = kernel_ready(scores).sort(descending=True, stable=True)
     kept = torch.empty_like(order)
     arguments = [boxes.contiguous(), sorted_scores, order, groups, threshold, max_keep, kept]

@@ -11,7 +11,7 @@ from .._checks import check_fits_in_memory
 from ._native import kernels
 from ._precision import accumulator_dtype, kernel_ready
 from ._registry import operator
-from .boxes import as_dtype, raise_for_scene
+from .boxes import as_dtype, raise_for_scene, require_waiting
 
 WEIGHTED_SUM, MEAN, MAX = range(3)
 _BYTES_PER_PAIR = 32  # with the workspace that regroups them by bin
@@ -28,6 +28,7 @@ def listed_pairs(
     The first of its `arguments` has a row for each source. Returns None if the input is at fault.
     """
     like, source_count = arguments[0], arguments[0].shape[0]
+    require_waiting(like, "RoI pooling of points or voxels")
     size = kernels(like).pair_search_bytes(source_count, roi_count)
     workspace = like.new_empty(size, dtype=torch.uint8)
     count = search(*arguments, workspace, None, None, None, None)
