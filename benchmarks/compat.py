@@ -16,7 +16,7 @@ from .networks import Engine, inference_step, make_network, training_step
 from .scans import Voxels, kitti_batches
 from .timing import Step, relative_error, require_agreement, wall_ms
 
-_ROUNDS = 5
+_INPUTS = 3  # that a step rotates through
 
 
 def second_backbone(spconv: Any, in_channels: int = 4, width: int = 16) -> nn.Module:
@@ -113,13 +113,16 @@ def _row(
     row: dict[str, Any] = {"batch": size, "mode": "training" if training else "inference"}
     row["error"] = max(relative_error(out, outputs[0]) for out in outputs)
     require_agreement(f"SECOND {row['mode']}", row["error"], 0.05 if device == "cuda" else 1e-3)
-    # In turns, so that a drifting clock meets every engine alike.
-    share = -(-iterations // _ROUNDS)
-    times = [[wall_ms(step, device, share) for step in steps.values()] for _ in range(_ROUNDS)]
-    row |= {f"{name} ms": statistics.median(own) for name, own in zip(steps, zip(*times))}
-    row["compat / native"] = row["compat ms"] / row["native ms"]
-    if peer:
-        row["spconv / compat"] = row["spconv ms"] / row["compat ms"]
+    for step in steps.values():
+        wall_ms(step, device, _INPUTS)
+    # In short turns, so that a host whose speed drifts meets every engine alike.
+    turns = [
+        {name: wall_ms(step, device, _INPUTS, warmup=0) for name, step in steps.items()}
+        for _ in range(-(-iterations // _INPUTS))
+    ]
+    row |= {f"{name} ms": statistics.median(turn[name] for turn in turns) for name in steps}
+    for slow, fast in [("compat", "native"), *[("spconv", "compat")] * peer]:
+        row[f"{slow} / {fast}"] = statistics.median(turn[slow] / turn[fast] for turn in turns)
     return row
 
 

@@ -217,13 +217,45 @@ def test_autocast(device, dtype):
         assert parameter.grad.dtype == torch.float32 and parameter.grad.is_contiguous()
 
 
+class StoredNegated(nn.Module):
+    def forward(self, weight):
+        return -weight
+
+    right_inverse = forward
+
+
+@torch.no_grad()
+def test_inference_follows_every_change_of_a_weight(device):
+    conv = sp.SubMConv2d(3, 3, 3, bias=False)
+    model = sp.SparseSequential(conv, nn.BatchNorm1d(3)).to(device, torch.float64).eval()
+    x = tensor(30, 3, (5, 5), device)
+
+    def prune():
+        conv.weight.data = conv.weight.data[:2]
+        model.add(nn.BatchNorm1d(2).to(device, torch.float64).eval(), "1")
+
+    for change in (
+        lambda: None,
+        lambda: conv.weight.data.normal_(),
+        lambda: setattr(conv.weight, "data", torch.randn_like(conv.weight)),
+        lambda: setattr(conv.weight, "data", conv.weight.data.transpose(1, 2)),
+        lambda: setattr(conv, "weight", nn.Parameter(conv.weight.contiguous() * 2)),
+        prune,
+    ):
+        change()
+        assert_near(model(x).features, layer_by_layer(model)(x).features, 1e-12)
+    memory = weakref.ref(conv.weight.untyped_storage())
+    model.float()
+    assert memory() is None
+
+
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_parametrized_weights_and_checkpointing(device, checkpointed):
     model, x = unet(sp, (2, 4)).to(device, torch.float64), tensor(40, 2, (6, 6, 6), device)
     expected = model(x).features
     (wanted,) = torch.autograd.grad(expected.sin().sum(), x.features)
     for layer in filter(sp.modules.is_sparse_conv, list(model.modules())):
-        nn.utils.parametrizations.weight_norm(layer)
+        nn.utils.parametrize.register_parametrization(layer, "weight", StoredNegated())
     out = (checkpoint(model, x, use_reentrant=False) if checkpointed else model(x)).features
     assert_near(out, expected, 1e-9)
     assert_near(torch.autograd.grad(out.sin().sum(), x.features)[0], wanted, 1e-9)

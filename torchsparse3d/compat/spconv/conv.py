@@ -46,6 +46,7 @@ class SparseConvolution(WindowLayer):
     """
 
     bias: Tensor | None
+    _weight_view: tuple[Any, Any] = (None, None)
 
     def __init__(
         self,
@@ -130,7 +131,22 @@ class SparseConvolution(WindowLayer):
         except KeyError:
             weight, bias = self.weight, self.bias
         settings = self._settings
-        return _for_kernels(weight, settings.window, settings.transposed), bias, settings
+        is_held = type(weight) is nn.Parameter and weight.is_cuda and weight.is_contiguous()
+        if settings.transposed or torch.is_grad_enabled() or not is_held:
+            return _for_kernels(weight, settings.window, settings.transposed), bias, settings
+        # Making a view costs a tenth of a layer's time. It shares the memory, so it is never stale.
+        view, shape = self._weight_view
+        if view is None or view.data_ptr() != weight.data_ptr() or shape != weight.shape:
+            view = weight.detach().flatten(1, -2)
+            self._weight_view = (view, weight.shape)
+        return view, bias, settings
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._weight_view = (None, None)  # it would keep the old memory in use
+        return super()._apply(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_weight_view": (None, None)}
 
     def extra_repr(self) -> str:
         shown = f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}"
