@@ -16,7 +16,10 @@ theirs = pytest.importorskip("spconv.pytorch")
 CPU_WHEEL = pytest.importorskip("spconv.cppconstants").CPU_ONLY_BUILD
 KITTI = ([0.05, 0.05, 0.1], [0, -40, -3, 70.4, 40, 1])
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple", "ignore:Sparse invariant")
+pytestmark = [
+    pytest.mark.no_sanitizer,
+    pytest.mark.filterwarnings("ignore:Using a non-tuple", "ignore:Sparse invariant"),
+]
 
 
 @pytest.fixture(autouse=True)
