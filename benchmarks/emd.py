@@ -87,6 +87,9 @@ def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
             require_agreement(f"{kind}: cost and bound", gap, 0.010001)
             soft = F.earth_mover_distance(*batches[0], method="approxmatch", reduction="none")
             row["approxmatch excess %"] = 100 * float((soft / proved.distance).mean() - 1)
+            shrunk = (cloud / 10 for cloud in batches[0])
+            small = F.earth_mover_distance(*shrunk, method="approxmatch", reduction="none")
+            row["at a tenth %"] = 100 * float((10 * small / proved.distance).mean() - 1)
             if learning3d:
                 step = peer_step(batches, learning3d)
                 require_agreement(f"{kind}: approxmatch", relative_error(step(0), soft), 1e-3)
@@ -98,14 +101,13 @@ def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
 
 
 def exact_solvers() -> dict[str, Callable[[Tensor, Tensor], float]]:
+    import ot
     from scipy.optimize import linear_sum_assignment
     from scipy.spatial.distance import cdist
 
     def by_scipy(x: Tensor, y: Tensor) -> float:
         costs = cdist(x, y)
         return costs[linear_sum_assignment(costs)].mean()
-
-    import ot
 
     return {"SciPy": by_scipy, "POT": lambda x, y: ot.emd2([], [], cdist(x, y), numItermax=10**8)}
 

@@ -4,9 +4,21 @@ import numpy as np
 import pytest
 import torch
 
+import torchsparse3d as ts3
+
 optimize = pytest.importorskip("scipy.optimize")
 sparse = pytest.importorskip("scipy.sparse")
 spatial = pytest.importorskip("scipy.spatial")
+
+
+PLACEMENTS = [(0.001, 0), (1, 0), (1000, 0), (1, 1000)]  # scale and offset
+
+
+def real_shapes(real_data):
+    """Two complete Redwood shapes, shuffled."""
+    paths = sorted(real_data("shapes/redwood/complete").glob("*.ply"))[:2]
+    shapes = [ts3.data.read_points(path).xyz.float() for path in paths]
+    return [shape[torch.randperm(len(shape))] for shape in shapes]
 
 
 def as_array(points):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from emd_reference import approxmatch_plan, cost_and_gradients
+from emd_reference import PLACEMENTS, approxmatch_plan, cost_and_gradients, real_shapes
 from helpers import FLOATS, assert_near, short_name
 
 import torchsparse3d.nn as spnn
@@ -52,6 +52,13 @@ def test_approxmatch_at_other_scales_with_coincident_points(device, scale, offse
     x, y = (points[0] * scale + offset for points in clouds(device, 1, 100, 100))
     y[:10] = x[:10] = x[10:20]
     assert_is_approxmatch(x, y)
+
+
+@pytest.mark.parametrize("scale, offset", PLACEMENTS)
+def test_approxmatch_on_real_shapes(device, real_data, scale, offset):
+    first, second = ((shape * scale + offset).to(device) for shape in real_shapes(real_data))
+    assert_is_approxmatch(first[:400], first[400:800])
+    assert_is_approxmatch(first[:400], second[:300])
 
 
 @each_method
@@ -209,9 +216,9 @@ def test_it_replays_from_a_cuda_graph(method):
         ({"y_lengths": torch.tensor([24, -1, 1])}, ValueError, "y_lengths"),
         ({"method": "sinkhorn"}, ValueError, "method must be one of"),
         ({"reduction": "max"}, ValueError, "reduction must be one of"),
-        ({"tol": -0.1}, ValueError, "tol must be finite and at least 0"),
-        ({"tol": math.nan}, ValueError, "tol must be finite and at least 0"),
-        ({"tol": 5}, ValueError, "tol must be at most 1"),
+        ({"tol": -0.1}, ValueError, "tol must be from 0 to 1"),
+        ({"tol": math.nan}, ValueError, "tol must be from 0 to 1"),
+        ({"tol": 5}, ValueError, "tol must be from 0 to 1"),
         ({"tol": "1%"}, TypeError, "tol must be a number"),
         ({"method": "approxmatch", "return_matching": True}, ValueError, "return_matching"),
         ({"y": torch.zeros(3, transport.MAX_CERTIFIED_POINTS + 1, 3)}, ValueError, "at most 65536"),

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from emd_reference import cost_and_gradients, dense_plan, optimum
+from emd_reference import PLACEMENTS, cost_and_gradients, dense_plan, optimum, real_shapes
 from helpers import assert_near, short_name
 
-import torchsparse3d as ts3
 import torchsparse3d.nn.functional as F
+from torchsparse3d.backend.transport import MAX_CERTIFIED_POINTS
 from torchsparse3d.nn.functional.transport import earth_mover
 
 pytestmark = pytest.mark.filterwarnings("error:earth_mover_distance")
@@ -141,19 +141,40 @@ def test_noisy_copies_with_duplicates(device, noise):
     assert_certified(x, (x + noise * torch.randn_like(x))[torch.randperm(300)], device)
 
 
-def test_float64_resolves_map_coordinates(device):
+@pytest.mark.parametrize("m", [300, 200])
+def test_float64_resolves_millimetres_in_map_coordinates(device, m):
     origin = torch.tensor([5e5, 4e6, 100], dtype=torch.float64)
-    assert_certified(origin + sphere(200) / 100, origin + sphere(200) / 100, device)
+    assert_certified(origin + sphere(300) / 1000, origin + sphere(m) / 1000, device)
 
 
-@pytest.mark.parametrize("scale", [0.001, 1000])
-def test_real_shapes(device, real_data, scale):
-    paths = sorted(real_data("shapes/redwood/complete").glob("*.ply"))[:2]
-    first, second = (ts3.data.read_points(path).xyz.float() * scale for path in paths)
-    first, second = first[torch.randperm(len(first))], second[torch.randperm(len(second))]
+@pytest.mark.parametrize("scale, offset", PLACEMENTS)
+def test_real_shapes(device, real_data, scale, offset):
+    first, second = (shape * scale + offset for shape in real_shapes(real_data))
     assert_certified(first[:700], first[700:1400], device)
     assert_certified(first[:500], second[:500], device)
     assert_certified(first[:300], second[:200], device)
+    assert_certified(first[:100].repeat(4, 1), first[50:250].repeat(2, 1), device)
+
+
+@pytest.mark.no_sanitizer
+def test_real_shapes_at_the_usual_size(device, real_data):
+    shape, _ = real_shapes(real_data)
+    x, y = shape[:2100].to(device), shape[2100:4200].to(device)
+    assert_certified(x, y, device)
+    first, second = (F.earth_mover_distance(x, y, return_matching=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.no_sanitizer
+def test_the_largest_clouds_come_near_a_planted_optimum(device):
+    x = torch.cartesian_prod(torch.arange(64.0), torch.arange(32.0), torch.arange(32.0))
+    assert len(x) == MAX_CERTIFIED_POINTS
+    y = (x + sphere(len(x)) / 2)[torch.randperm(len(x))]  # each stays nearest to where it was
+    result = F.earth_mover_distance(x.to(device), y.to(device), return_matching=True)
+    matching = result.y_index.cpu()
+    assert torch.equal(matching.sort().values, torch.arange(len(x)))
+    assert_near(result.distance, (x - y[matching]).double().norm(dim=1).mean(), 1e-6)
+    assert result.lower_bound <= 0.25 + 1e-6 and result.distance <= 1.01 * result.lower_bound
 
 
 def test_unequal_sizes_against_pot(device):
@@ -166,8 +187,8 @@ def test_unequal_sizes_against_pot(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("n, m", [(12000, 12000), (3000, 2501)])
-def test_clouds_beyond_shared_memory_agree_with_the_cpu(n, m):
+@pytest.mark.parametrize("n, m", [(12000, 12000), (3000, 2501), (8192, 512)])
+def test_large_clouds_agree_with_the_cpu(n, m):
     x, y = sphere(n), sphere(m) * torch.tensor([1, 0.7, 0.4])
     on_cpu = F.earth_mover_distance(x, y, return_matching=True)
     on_gpu = F.earth_mover_distance(x.cuda(), y.cuda(), return_matching=True)

@@ -1,7 +1,8 @@
-// Approxmatch on CUDA. A block serves 64 points, each with 8 threads that take a slice of the other
-// cloud. A warp's lanes share a slice, so each of its loads is one 16-byte broadcast from the
-// cache.
+// Approxmatch on CUDA. A block serves 64 points with 8 warps, each of which takes a slice of the
+// other cloud. A load is then one 16-byte broadcast from the cache; it serves two points in each
+// lane, because with one the loads take longer than the arithmetic.
 #include "common/transport/approxmatch.h"
+#include "cuda/duo.cuh"
 
 namespace ts3d::transport {
 namespace {
@@ -9,24 +10,27 @@ namespace {
 constexpr int kPoints = 64, kSlices = 8;
 
 template <typename T, typename Pass>
-__global__ void __launch_bounds__(kPoints* kSlices) pass_kernel(Pass pass, int groups) {
-  __shared__ T parts[kSlices][Pass::kSums][kPoints];
+__global__ void __launch_bounds__(32 * kSlices) pass_kernel(Pass pass, int groups) {
+  __shared__ __align__(16) T parts[kSlices][Pass::kSums][kPoints];
   const int64_t pair = blockIdx.x / groups;
-  const int point = blockIdx.x % groups * kPoints + threadIdx.x;
-  const bool real = point < pass.own.batch.size(pair);
+  const int first = blockIdx.x % groups * kPoints, size = pass.own.batch.size(pair);
   const int others = pass.other.batch.size(pair), slice = int(ceil_div(others, 4 * kSlices)) * 4;
-  const int begin = threadIdx.y * slice;
-  T sums[Pass::kSums] = {};
-  if (real) pass.accumulate(pair, point, begin, min(begin + slice, others), sums);
+  const int warp = threadIdx.x / 32, place = threadIdx.x % 32 * 2, begin = warp * slice;
+  Duo<T> duos[Pass::kSums] = {};
+  if (first + place < size) {
+    pass.accumulate(pair, first + place, begin, min(begin + slice, others), duos);
+  }
 #pragma unroll
-  for (int s = 0; s < Pass::kSums; ++s) parts[threadIdx.y][s][threadIdx.x] = sums[s];
+  for (int s = 0; s < Pass::kSums; ++s)
+    *reinterpret_cast<Duo<T>*>(&parts[warp][s][place]) = duos[s];
   __syncthreads();
-  if (!real || threadIdx.y > 0) return;
+  if (threadIdx.x >= kPoints || first + threadIdx.x >= size) return;
+  T sums[Pass::kSums] = {};
 #pragma unroll
   for (int s = 0; s < Pass::kSums; ++s) {
-    for (int other = 1; other < kSlices; ++other) sums[s] += parts[other][s][threadIdx.x];
+    for (int part = 0; part < kSlices; ++part) sums[s] += parts[part][s][threadIdx.x];
   }
-  pass.finish(pair, point, sums);
+  pass.finish(pair, first + threadIdx.x, sums);
 }
 
 }  // namespace
@@ -36,7 +40,7 @@ void run_pass(const Context& context, const Pass& pass) {
   const int64_t groups = ceil_div(pass.own.batch.capacity, kPoints);
   const int64_t blocks = pass.own.batch.pairs * groups;
   TS3D_REQUIRE(blocks <= INT_MAX);
-  launch(context, pass_kernel<T, Pass>, dim3(blocks), dim3(kPoints, kSlices), 0, pass, int(groups));
+  launch(context, pass_kernel<T, Pass>, dim3(blocks), 32 * kSlices, 0, pass, int(groups));
 }
 
 TS3D_EXPORT(approxmatch_bytes);

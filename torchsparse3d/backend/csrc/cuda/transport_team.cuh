@@ -1,7 +1,7 @@
 // A block of 1,024 threads as the team of common/transport/problem.h.
 #pragma once
 
-#include "common/transport/problem.h"
+#include "common/transport/dense.h"
 #include "cuda/block.cuh"
 
 namespace ts3d::transport {
@@ -24,7 +24,7 @@ __device__ __forceinline__ double warp_least(double value) {
 
 struct Block {
   static constexpr bool kSerial = false;
-  static constexpr int kArcsPerNode = 2;
+  static constexpr double kArcsPerNode = 2;
 
   template <typename Body>
   TS3D_LANES void each(int count, Body body) {
@@ -75,6 +75,21 @@ struct Block {
     }
     __syncthreads();
     return passed;
+  }
+
+  // By a bitonic sort of each run, in which the keys past the end count as the greatest.
+  TS3D_LANES void halve(uint64_t* keys, int count, int run) {
+    for (int sorted = 2; sorted <= run; sorted *= 2) {
+      for (int gap = sorted / 2; gap > 0; gap /= 2) {
+        each(int(round_up(count, sorted)) / 2, [&](int k) {
+          const int i = 2 * k - (k & (gap - 1)), j = i ^ (2 * gap == sorted ? sorted - 1 : gap);
+          if (j >= count) return;
+          const uint64_t first = keys[i], second = keys[j];
+          if (second < first) keys[i] = second, keys[j] = first;
+        });
+        if (sorted == run) return;  // the first step of the last merge parts the halves
+      }
+    }
   }
 
   TS3D_LANES void add(int64_t* total, int64_t term) {

@@ -5,12 +5,12 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from ...._checks import check_choice
+from ...._checks import as_real, check_choice
 from ....backend.transport import MAX_CERTIFIED_POINTS, approxmatch, certified_transport
 from .._amp import amp_function, wants_grad
-from ..points._clouds import REDUCTIONS, as_number, as_pair, reduced
+from ..points._clouds import REDUCTIONS, as_pair, reduced
 
-# The most bids that a point gets. At the default tolerance real shapes need under 50.
+# The most bids that a point gets. At the default tolerance real shapes need 5 to 50.
 _EFFORT = 1000
 
 
@@ -62,8 +62,7 @@ _with_gradients = amp_function(_EarthMoverDistance)
 def check_options(method: str, tol: float, reduction: str) -> None:
     check_choice("method", method, ("certified", "approxmatch"))
     check_choice("reduction", reduction, REDUCTIONS)
-    if as_number("tol", tol, 0) > 1:
-        raise ValueError(f"tol must be at most 1 (0.01 is 1%), got {tol}")
+    as_real("tol", tol, 0, 1)
 
 
 @overload

@@ -7,28 +7,42 @@
 
 namespace ts3d::transport {
 
+// The greatest magnitude of `value(coordinate, axis)` in both clouds, where NaN counts as infinite.
+template <typename Team, typename Value>
+TS3D_LANES double greatest_magnitude(Team& team, const Pair& pair, Value value) {
+  const auto in_side = [&](const Side& side) {
+    const auto negated = [&](int i) {
+      double most = 0;
+      for (int d = 0; d < side.batch.dims; ++d) {
+        const double magnitude = fabs(value(side.batch.at(side.pair, i, d), d));
+        most = larger(most, magnitude == magnitude ? magnitude : kInfinity<double>);
+      }
+      return -most;
+    };
+    return -team.argmin(side.size, negated).value;
+  };
+  const double in_large = in_side(pair.large);
+  return larger(in_large, in_side(pair.small));
+}
+
 // Finds the pair's scale, and starts it with no plan.
 template <typename Team>
 TS3D_LANES void survey(Team& team, const Pair& pair) {
-  double reach = 0;
-  const auto measure = [&](const Side& side) {
-    const Minimum farthest = team.argmin(side.size, [&](int i) {
-      double value = 0;
-      for (int d = 0; d < side.batch.dims; ++d) {
-        const double magnitude = fabs(side.batch.at(side.pair, i, d));
-        value = larger(value, magnitude == magnitude ? magnitude : kInfinity<double>);
-      }
-      return -value;
-    });
-    reach = larger(reach, -farthest.value);
+  const auto clear_plan = [&](const Side& side) {
     team.each(side.batch.capacity, [&](int i) { side.partners[i] = -1, side.units[i] = 0; });
   };
-  measure(pair.large);
-  measure(pair.small);
-  const bool solvable = pair.small.size > 0 && reach < kInfinity<double>;
-  int exponent = 0;
-  if (solvable) frexp(reach, &exponent);
-  team.each(1, [&](int) { *pair.progress = {{kInfinity<double>, 0, 0}, exponent, solvable}; });
+  clear_plan(pair.large);
+  clear_plan(pair.small);
+  const double reach = greatest_magnitude(team, pair, [](double value, int) { return value; });
+  Progress start{{kInfinity<double>, 0, 0}, 0, 0, pair.small.size > 0 && reach < kInfinity<double>};
+  if (start.solvable) {
+    frexp(larger(reach, std::numeric_limits<double>::min()), &start.exponent);
+    const double scale = ldexp(1.0, -start.exponent);
+    start.extent = greatest_magnitude(team, pair, [&](double value, int d) {
+      return value * scale - pair.large.batch.at(pair.large.pair, 0, d) * scale;
+    });
+  }
+  team.each(1, [&](int) { *pair.progress = start; });
 }
 
 template <typename T>
@@ -112,6 +126,9 @@ inline int64_t simplex_bytes(const Batch& x, const Batch& y) {
 // Lays out the workspace. The steps of a pair use the same scratch memory in turn.
 inline Problem lay_out(const Batch& x, const Batch& y, Workspace& workspace) {
   require(larger(x.capacity, y.capacity) <= kMaxCertifiedPoints, "a cloud is too large");
+  // The tiles are indexed in 32 bits.
+  require((larger(x.capacity, y.capacity) + 1024) * (x.dims + int64_t(1)) < 1 << 30,
+          "a cloud has too many coordinates");
   const int64_t gradient_bytes = round_up(8 * int64_t(x.capacity + y.capacity) * x.dims, 64);
   const int64_t bytes =
       larger(gradient_bytes, larger(auction_bytes<double>(x, y), simplex_bytes(x, y)));

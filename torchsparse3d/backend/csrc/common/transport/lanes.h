@@ -1,4 +1,4 @@
-// Arithmetic on `V`: one number in a CUDA thread, or a vector of them on the CPU.
+// Arithmetic on `V`: one or two numbers in a CUDA thread, or a vector of them on the CPU.
 #pragma once
 
 #include <limits>
@@ -54,7 +54,7 @@ TS3D_LANES Quad<T> quad(const T* source) {
 
 template <typename V, typename T>
 TS3D_LANES V load(const T* source) {
-  return *source;
+  return *reinterpret_cast<const V*>(source);
 }
 
 template <typename T>
@@ -119,6 +119,23 @@ TS3D_LANES V root(V value) {
   TS3D_UNROLL
   for (int lane = 0; lane < kLanes<V>; ++lane) result[lane] = std::sqrt(value[lane]);
   return result;
+}
+
+// Combines all the lanes, in halves.
+template <typename V, typename Combine>
+TS3D_LANES Element<V> fold(V value, Combine combine) {
+  if constexpr (kLanes<V> == 2) {
+    return combine(value[0], value[1]);
+  } else {
+    Vector<Element<V>, sizeof(V) / 2> halves[2];
+    std::memcpy(halves, &value, sizeof(V));
+    return fold(combine(halves[0], halves[1]), combine);
+  }
+}
+
+template <typename V>
+TS3D_LANES Element<V> least_lane(V value) {
+  return fold(value, [](auto a, auto b) { return least(a, b); });
 }
 
 template <typename V>

@@ -9,14 +9,14 @@
 //   sum(n, f)             their sum, in float64 and in a fixed order
 //   argmin(n, f)          their least value, and the first i that has it
 //   select(n, test, f)    f(rank, i) for each i that passes; returns how many did
-//   tighten(x, y, b, a)   a[i] = -min over j of c(i, j) + b[j]: the best duals that b allows
+//   halve(keys, n, run)   moves the lesser half of each `run` keys, a power of two, to its front
 #pragma once
 
 #include "common/transport/clouds.h"
 
 namespace ts3d::transport {
 
-// Also keeps N * M, and the simplex's perturbed flows, far inside 64 bits.
+// The auction numbers points in 16 bits, and the simplex's perturbed flows stay far inside 64.
 constexpr int kMaxCertifiedPoints = 1 << 16;
 
 struct Minimum {
@@ -40,7 +40,10 @@ class Arena {
       return reinterpret_cast<T*>(fast_ + fast_left_);
     }
     used_ += bytes;
-    return slow_ ? reinterpret_cast<T*>(slow_ + used_ - bytes) : nullptr;
+#ifndef __CUDA_ARCH__  // there a choice would hide from the compiler that this is global memory
+    if (!slow_) return nullptr;
+#endif
+    return reinterpret_cast<T*>(slow_ + used_ - bytes);
   }
 
   template <typename T, int kDims>
@@ -69,6 +72,7 @@ struct Bounds {
 // What the steps of a pair's solution pass on.
 struct Progress {
   Bounds bounds;
+  double extent;  // how far the scaled points lie from the first, on any axis
   int exponent;   // solvers see coordinates over 2^exponent: exact, and no square overflows
   bool solvable;  // neither cloud is empty, and all points are finite
 };
@@ -111,59 +115,14 @@ struct Pair {
   }
 };
 
-// Fills `cloud` with a side's scaled points, over and over if it is longer.
-template <typename Team, typename T, int kDims>
-TS3D_LANES void load_cloud(Team& team, const Side& side, int exponent, Cloud<T, kDims> cloud) {
-  team.each(cloud.stride, [&](int i) {
-    for (int d = 0; d < cloud.dims(); ++d) {
-      const bool real = i < cloud.size && d < side.batch.dims;
-      cloud.axis(d)[i] = real ? T(ldexp(side.batch.at(side.pair, i % side.size, d), -exponent)) : 0;
-    }
-  });
-}
-
-template <typename T, int kDims>
-TS3D_LANES double distance(const Cloud<T, kDims>& x, int i, const Cloud<T, kDims>& y, int j) {
-  double square = 0;
-  for (int d = 0; d < x.dims(); ++d) {
-    const double offset = double(x.axis(d)[i]) - double(y.axis(d)[j]);
-    square += offset * offset;
-  }
-  return sqrt(square);
-}
-
-// Zeros, and infinity on the padding so that it is never the cheapest.
-template <typename Team, typename T>
-TS3D_LANES void clear_duals(Team& team, T* duals, int size) {
-  team.each(padded(size), [&](int i) { duals[i] = i < size ? 0 : kInfinity<T>; });
-}
-
-// `tighten` for the points in the lanes of V.
-template <typename V, typename T, int kDims>
-TS3D_LANES V tightest_dual(const Cloud<T, kDims>& x, int first, const Cloud<T, kDims>& y,
-                           const T* y_duals) {
-  const Points<V, T, kDims> points(x, first);
-  V cheapest = V{} + kInfinity<T>;
-  for (int j = 0; j < y.size; j += 4) {
-    V values[4] = {};
-    points.squared_distances(y, j, values);
-    const auto duals = quad(y_duals + j);
-    TS3D_UNROLL
-    for (int k = 0; k < 4; ++k) values[k] = root(values[k]) + duals[k];
-    cheapest = least(cheapest, least(least(values[0], values[1]), least(values[2], values[3])));
-  }
-  return -cheapest;
-}
-
-// Takes the bound that freshly tightened duals prove. Rounding can break a constraint only where
-// c(i, j) is about |a[i]| + |b[j]| or less, so a few ulps of each dual make up for it.
-template <typename Team, typename T>
-TS3D_LANES void raise_lower_bound(Team& team, const T* a, int n, const T* b, int m, int dims,
-                                  Bounds& bounds) {
-  const auto term = [&](int k) { return k < n ? double(a[k]) / n : double(b[k - n]) / m; };
-  const double magnitude = team.sum(n + m, [&](int k) { return fabs(term(k)); });
-  bounds.rounding = ((3 + dims / 4.0) * kEpsilon<T> + (n + m) * kEpsilon<double>)*magnitude;
-  bounds.lower = larger(bounds.lower, -team.sum(n + m, term) - bounds.rounding);
+// Takes the bound that freshly tightened duals prove; `term(k)` is a dual over its cloud's size.
+// Rounding can break a constraint only where c(i, j) is about |a[i]| + |b[j]| or less, so a few
+// ulps of each dual make up for it.
+template <typename T, typename Team, typename Term>
+TS3D_LANES void raise_lower_bound(Team& team, int terms, Term term, int dims, Bounds& bounds) {
+  const double magnitude = team.sum(terms, [&](int k) { return fabs(term(k)); });
+  bounds.rounding = ((3 + dims / 4.0) * kEpsilon<T> + terms * kEpsilon<double>)*magnitude;
+  bounds.lower = larger(bounds.lower, -team.sum(terms, term) - bounds.rounding);
 }
 
 }  // namespace ts3d::transport

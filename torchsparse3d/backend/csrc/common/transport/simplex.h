@@ -5,7 +5,7 @@
 // "is an ancestor of" is a range test, and a pivot is a few loops over independent nodes.
 #pragma once
 
-#include "common/transport/problem.h"
+#include "common/transport/dense.h"
 
 namespace ts3d::transport {
 
@@ -19,6 +19,8 @@ class Simplex {
         place_(arena.take<int>(nodes_)),
         span_(arena.take<int>(nodes_)),
         depth_(arena.take<int>(nodes_)),
+        order_(arena.take<int>(nodes_)),
+        moving_(arena.take<int>(nodes_)),
         duals_(arena.take<double>(n + padded(m))),
         path_(arena.take<int>(2 * nodes_)),
         flow_(arena.take<int64_t>(nodes_)),
@@ -40,20 +42,22 @@ class Simplex {
     team.each(1, [&](int) { build_staircase(); });
 
     // Each step searches a block of sources, about as much work as the pivot that follows.
-    const int rows = smaller(n_, int(ceil_div(Team::kArcsPerNode * nodes_, m_)));
+    const int rows = smaller(n_, int(ceil(Team::kArcsPerNode * nodes_ / m_)));
     const int blocks = int(ceil_div(n_, rows));
+    // How far the duals can drift from their tree's.
+    const double noise = 64 * kEpsilon<double> * nodes_ * sources_.dims() * start.extent;
     Bounds bounds = start.bounds;
     int64_t steps_left = problem.effort * nodes_ / 4;
     for (int block = 0, idle = 0;;) {
       review(team, pair, bounds);
-      if (idle == blocks) bounds.rounding += noise();  // no arc is worth a pivot: this is optimal
+      if (idle == blocks) bounds.rounding += noise;  // no arc is worth a pivot: this is optimal
       if (bounds.proves(problem.tolerance) || idle == blocks || steps_left <= 0) break;
       for (int step = 0; step < nodes_ / 2 && idle < blocks; ++step, --steps_left) {
         const int first = block * rows;
         const Minimum arc = team.cheapest_arc(sources_, first, smaller(rows, n_ - first), sinks_,
                                               duals_, duals_ + n_);
         block = block + 1 < blocks ? block + 1 : 0;
-        idle = arc.value < -noise() ? 0 : idle + 1;
+        idle = arc.value < -noise ? 0 : idle + 1;
         if (idle == 0) pivot(team, first + arc.index / m_, n_ + arc.index % m_, arc.value);
       }
     }
@@ -71,9 +75,6 @@ class Simplex {
   // flow of a tree is then zero, so pivots cannot cycle, and rounding gives the true flows.
   TS3D_LANES int64_t grain() const { return 2 * int64_t(n_) + 1; }
 
-  // How far the duals can drift from their tree's, for coordinates of at most 1.
-  TS3D_LANES double noise() const { return 64 * kEpsilon<double> * nodes_ * sources_.dims(); }
-
   TS3D_LANES double link_length(int node) const {
     return distance(sources_, smaller(node, parent_[node]), sinks_,
                     larger(node, parent_[node]) - n_);
@@ -84,7 +85,7 @@ class Simplex {
     const auto amount = [&](int node) {
       return node < n_ ? m_ * grain() + 1 : n_ * grain() + (node == nodes_ - 1 ? n_ : 0);
     };
-    parent_[0] = -1, place_[0] = depth_[0] = 0, duals_[0] = 0, flow_[0] = 0;
+    parent_[0] = -1, place_[0] = order_[0] = depth_[0] = 0, duals_[0] = 0, flow_[0] = 0;
     int source = 0, sink = n_ - 1;
     int64_t supply = amount(0), demand = 0;
     for (int place = 1; place < nodes_; ++place) {
@@ -94,7 +95,7 @@ class Simplex {
       const int64_t flow = smaller(supply, demand);
       supply -= flow, demand -= flow;
       parent_[node] = parent, flow_[node] = flow;
-      place_[node] = place, depth_[node] = depth_[parent] + 1;
+      place_[node] = place, order_[place] = node, depth_[node] = depth_[parent] + 1;
       span_[node] = 1, span_[parent] = nodes_ - place_[parent];
       duals_[node] = -link_length(node) - duals_[parent];
     }
@@ -119,7 +120,10 @@ class Simplex {
     team.each(m_, [&](int j) { sink_duals_[j] = duals_[n_ + j]; });
     team.tighten(sources_, sinks_, sink_duals_, source_duals_);
     team.tighten(sinks_, sources_, source_duals_, sink_duals_);
-    raise_lower_bound(team, source_duals_, n_, sink_duals_, m_, sources_.dims(), bounds);
+    const auto term = [&](int k) {
+      return k < n_ ? source_duals_[k] / n_ : sink_duals_[k - n_] / m_;
+    };
+    raise_lower_bound<double>(team, nodes_, term, sources_.dims(), bounds);
   }
 
   // Lists the nodes from each end up to their common ancestor, and returns that one's depth.
@@ -191,30 +195,39 @@ class Simplex {
     const int passed = earlier ? old_start - new_start : new_start - old_start;
     const int shift = earlier ? size : -size;
     const int descent = 1 + (cut_source ? sink_depth - source_depth : source_depth - sink_depth);
-    team.each(nodes_, [&](int node) {
-      const int place = place_[node];
-      if (unsigned(place - old_start) >= unsigned(size)) {
-        place_[node] = place + (unsigned(place - passed_start) < unsigned(passed)) * shift;
+    int height = 0;
+    team.each(size + passed, [&](int k) {
+      const int place = k < size ? old_start + k : passed_start + k - size;
+      const int node = moving_[k] = order_[place];
+      if (k >= size) {
+        place_[node] = place + shift;
         return;
       }
-      const int height = lowest_stem_over(place, cut);
+      height = lowest_stem_over(place, cut, height);
       const Stem below = height ? stem_[height - 1] : Stem{0, 0, moved};
       place_[node] = new_start + place - stem_[height].place + (place < below.place) * below.span;
       depth_[node] += descent + 2 * height;
-      duals_[node] += (node < n_) == cut_source ? -reduced_cost : reduced_cost;
+      duals_[node] += (1 - 2 * ((node < n_) == cut_source)) * reduced_cost;
       if (place == stem_[height].place) {
         parent_[node] = height ? stem_nodes[height - 1] : anchor;
         flow_[node] = below.flow;
         span_[node] = size - below.span;
       }
     });
+    team.each(size + passed, [&](int k) { order_[place_[moving_[k]]] = moving_[k]; });
   }
 
-  TS3D_LANES int lowest_stem_over(int place, int high) const {
+  // The height of the lowest stem node that has `place` in its subtree. Neighbouring places mostly
+  // have the same answer, so `guess` comes first.
+  TS3D_LANES int lowest_stem_over(int place, int high, int guess) const {
+    const auto is_over = [&](int height) {
+      return unsigned(place - stem_[height].place) < unsigned(stem_[height].span);
+    };
+    if (is_over(guess) && (guess == 0 || !is_over(guess - 1))) return guess;
     int low = 0;
     while (low < high) {
       const int middle = (low + high) / 2;
-      const bool over = unsigned(place - stem_[middle].place) < unsigned(stem_[middle].span);
+      const bool over = is_over(middle);
       high = over ? middle : high;
       low = over ? low : middle + 1;
     }
@@ -223,7 +236,7 @@ class Simplex {
 
   int n_, m_, nodes_;
   // In the order of their claim to fast memory.
-  int *place_, *span_, *depth_;
+  int *place_, *span_, *depth_, *order_, *moving_;
   double* duals_;
   int* path_;      // [2, nodes]
   int64_t* flow_;  // on the link to the parent
