@@ -109,7 +109,7 @@ def test_other_tracers_are_refused_where_they_would_miss_a_kernel(device):
 
 @pytest.mark.gpu
 def test_one_graph_with_inductor():
-    check_one_graph(SmallUNet().cuda(), "cuda", (100, 300, 1500))
+    check_one_graph(SmallUNet().cuda(), "cuda", (100, 1500, 700))
 
 
 # These make new voxels or need a count on the host, so they run eagerly between two graphs.

@@ -132,6 +132,7 @@ def test_any_memory_layout_is_read_and_left_unchanged(case, device, layout):
 
 
 @each(CASES)
+@pytest.mark.no_sanitizer
 def test_results_own_their_memory(case, device):
     arguments = case.arguments(Sizes(), device, torch.float32)
     expected = [result.detach().clone() for result in run(case, arguments)]
@@ -155,6 +156,7 @@ def as_function(case, arguments):
 
 # Its gradient holds the soft matching fixed, so it is not the derivative of its value.
 @each([case for case in DIFFERENTIABLE if not case.name.endswith("approxmatch")])
+@pytest.mark.no_sanitizer
 def test_gradcheck(case, device):
     arguments = case.arguments(Sizes(), device)
     function, leaves = as_function(case, arguments), case.leaves(arguments)
@@ -162,6 +164,7 @@ def test_gradcheck(case, device):
 
 
 @each(DIFFERENTIABLE)
+@pytest.mark.no_sanitizer
 def test_second_derivatives_are_right_or_refused(case, device):
     arguments = case.arguments(Sizes(), device)
     function, leaves = as_function(case, arguments), case.leaves(arguments)
@@ -186,6 +189,7 @@ def test_each_input_alone_can_want_a_gradient(case, device):
 
 
 @each(DIFFERENTIABLE)
+@pytest.mark.no_sanitizer
 def test_forward_mode_is_right_or_refused(case, device):
     arguments = case.arguments(Sizes(), device, grad=False)
     function, leaves = as_function(case, arguments), case.leaves(arguments)
@@ -203,6 +207,7 @@ def test_forward_mode_is_right_or_refused(case, device):
 
 @each(FUNCTIONS)
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.no_sanitizer
 def test_a_jit_trace_is_right_or_refused(case, device):
     first, second = (case.arguments(Sizes(), device, grad=False) for _ in range(2))
     names = [name for name, value in first.items() if tensors_in(value)]
@@ -223,6 +228,7 @@ def test_a_jit_trace_is_right_or_refused(case, device):
 
 
 @each(FUNCTIONS + METHODS)
+@pytest.mark.no_sanitizer
 def test_the_default_device_and_dtype_do_not_matter(case, device):
     arguments = case.arguments(Sizes(), device, torch.float32)
     expected = run(case, arguments)
@@ -238,6 +244,7 @@ def test_the_default_device_and_dtype_do_not_matter(case, device):
 
 
 @each(CASES)
+@pytest.mark.no_sanitizer
 def test_inference_mode_then_training(case, device):
     drawn = case.draw(Sizes())
     arguments = case.prepared(drawn, device, torch.float32)

@@ -40,6 +40,7 @@ def test_gradient_equals_a_finite_difference(device):
     assert all(parameter.grad.any() for parameter in model.parameters())
 
 
+@pytest.mark.no_sanitizer
 def test_learns_under_autocast(device):
     model = small_model(device)
     points, feats = cloud(300, device)

@@ -131,8 +131,8 @@ def _synchronize_scarce_rows(norm: Any, feats: Tensor) -> Tensor:
     # An empty rank would send its statistics in the input's dtype, and the others in float32.
     out = norm(feats.to(accumulator_dtype(feats.dtype)) if feats.shape[0] == 0 else feats)
     if running:
-        # If all the ranks together have one row, torch's variance is 0 / 0.
-        undefined = running[1].isnan()
+        # If all the ranks together have one row, torch divides the variance by zero.
+        undefined = ~running[1].isfinite()
         for tensor, old in zip(running, before):
             tensor.copy_(torch.where(undefined, old, tensor))
     return out.to(feats.dtype)
