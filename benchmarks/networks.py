@@ -78,6 +78,32 @@ def training_step(engine: Engine, name: str, batches: list[Voxels]) -> Step:
     return step
 
 
+class Floor(nn.Module):
+    """A model's parameters and output with no work behind them. A training step on it takes what
+    the loss, autograd, the scaler and the optimiser take, which no engine can save."""
+
+    def __init__(self, engine: Engine, sample: Voxels) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(p.detach().clone() for p in engine.model.parameters())
+        with torch.autocast("cuda", torch.float16):
+            out = engine(sample).detach()
+        self.results = (out, [torch.zeros_like(p) for p in self.weights], list(self.weights))
+
+    def forward(self, _: Any) -> torch.Tensor:
+        return _Nothing.apply(self.results, *self.results[2])
+
+
+class _Nothing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, results: Any, *parameters: torch.Tensor) -> torch.Tensor:
+        out, ctx.grads, _ = results
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *map(torch.Tensor.detach, ctx.grads)
+
+
 def gpu_cases(data: Path, peer: bool) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     """Each row so far, and the step and model of each of its engines."""
     for name, size, mode in itertools.product(
@@ -109,16 +135,17 @@ def gpu_cases(data: Path, peer: bool) -> Iterator[tuple[dict[str, Any], dict[str
             outputs = [engine.comparable(batches[0]).detach() for engine in engines.values()]
         row["error"] = max(relative_error(out, outputs[0]) for out in outputs)
         require_agreement(f"{name} {mode}", row["error"], 0.05)
-        yield (
-            row,
-            {
-                key: (
-                    training_step(e, name, batches) if training else inference_step(e, batches),
-                    e.model,
-                )
-                for key, e in engines.items()
-            },
-        )
+        steps = {
+            key: (
+                training_step(e, name, batches) if training else inference_step(e, batches),
+                e.model,
+            )
+            for key, e in engines.items()
+        }
+        if training:
+            floor = Floor(engines["eager"], batches[0])
+            steps["floor"] = (training_step(Engine(floor, id), name, batches[:1]), floor)
+        yield row, steps
 
 
 def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
@@ -126,10 +153,10 @@ def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
     for row, engines in gpu_cases(data, peer):
         for key, (step, model) in engines.items():
             row[f"{key} ms"] = wall_ms(step, "cuda", iterations, warmup=6)
-            if key != "captured":
+            if key in ("eager", "spconv"):
                 copies = 2 if model.training else 1  # the optimiser's momentum is the second
                 row[f"{key} MiB"] = peak_mib(step, [*model.parameters()] * copies)
-        for key in engines.keys() - {"spconv"} if peer else ():
+        for key in ("eager", "captured") if peer else ():
             row[f"{key} speed-up"] = row["spconv ms"] / row[f"{key} ms"]
         cases.append((row, engines["eager"][0]))
     for row, step in cases:

@@ -191,6 +191,27 @@ def test_follows_replaced_parameters_and_layers():
 
 
 @gpu
+def test_a_change_of_mode_between_training_calls_counts_each_batch_once():
+    plain, captured = twins(spnn.ResidualBlock(4, 8).cuda().double(), sample(500))
+    for frozen in (False, True, False, False):
+        x = sample(400)
+        for model in (plain, captured):
+            model.body[0].weight.requires_grad_(not frozen)
+        assert_same(step(captured, x)[1], step(plain, x)[1])
+
+
+@gpu
+def test_a_second_backward_pass_accumulates():
+    plain, captured = twins(spnn.ResidualBlock(4, 8).cuda().double(), sample(500))
+    x = sample(400)
+    for model in (plain, captured):
+        out = model(x).feats
+        out.sin().sum().backward(retain_graph=True)
+        out.cos().sum().backward()
+    assert_same(*([p.grad for p in model.parameters()] for model in (captured, plain)))
+
+
+@gpu
 def test_dropout_draws_anew():
     captured = ts3.capture(
         spnn.Sequential(spnn.Conv3d(4, 4), spnn.Dropout()).cuda().double(), x := sample(300)

@@ -38,6 +38,9 @@ class Graphs:
         self._generator = torch.cuda.default_generators[examples[0].device.index]
         self._awaiting_backward: weakref.ref[_Ticket] | None = None
         self._stream: int | None = None
+        self._mode = (examples[0].dtype, module.training, torch.is_grad_enabled())
+        self._grads: list[Tensor] = []
+        self._grad_copies: list[Tensor] = []
         with _capture_modes(), state.borrowed() as leaves:
             with torch.no_grad():
                 self.capacities = capacities_for(
@@ -48,7 +51,7 @@ class Graphs:
                 module, state, self._input, self.capacities
             )
             self._budget = Budget(self.capacities[1:])
-            self._budget.streams = [torch.cuda.Stream(priority=-1) for _ in range(3)]
+            self._budget.streams = [torch.cuda.Stream(priority=p) for p in (-2, -1, -1)]
             self._capture_stream = torch.cuda.Stream()
             self._backups = [b.clone() for b in self._buffers] if self._has_effects else []
             self._record_forward(module, eager)
@@ -91,18 +94,17 @@ class Graphs:
         self._seed_is_zero = [True] * len(tensors)
         self._backward = torch.cuda.CUDAGraph()
         with self._recording(self._backward, self._forward.pool()):
-            self._grads = gradients(tensors, self._seeds, [self._input.leaf, *leaves])
+            self._feats_grad, *grads = gradients(tensors, self._seeds, [self._input.leaf, *leaves])
+        self._has_grad = [grad is not None for grad in grads]
+        self._grads = [grad for grad in grads if grad is not None]
 
     def is_busy(self) -> bool:
         """Whether a backward pass may still want the activations of the last call."""
         return self._awaiting_backward is not None and self._awaiting_backward() is not None
 
-    def can_start_on_a_guess(self, x: SparseTensor) -> bool:
-        """Whether `start` is harmless even if the call turns out to need other graphs."""
-        return (
-            not (self._has_effects or any(self.differentiable))
-            and x.dtype == self._input.feats.dtype
-        )
+    def can_start_on_a_guess(self, x: SparseTensor, training: bool) -> bool:
+        """Whether these graphs probably serve the call, and `undo` can take back a `start`."""
+        return self._mode == (x.dtype, training, torch.is_grad_enabled()) and not self.is_busy()
 
     def fits(self, x: SparseTensor) -> bool:
         return x._voxels.rows <= self.capacities[0]
@@ -119,6 +121,7 @@ class Graphs:
     def finish(self, x: SparseTensor) -> list[int] | None:
         """The row count of each set. None, with nothing changed, if x overflowed or is invalid."""
         voxels, example = x._voxels, self._input.example
+        self._allocate_grad_copies()  # here, because the host would only wait
         self._reported.synchronize()
         words = self._report.tolist()
         if words[-1] != self._call:
@@ -136,17 +139,24 @@ class Graphs:
         ):
             voxels.known_batch_size = example.batch_size
             return [header.distinct for header in headers]
+        self.undo()
+        return None
+
+    def undo(self) -> None:
+        """Puts back the buffers and the random state that `start` changed."""
         if self._has_effects:
             copy_all(self._buffers, self._backups)
             self._generator.set_offset(self._random_offset)
-        return None
+
+    def _allocate_grad_copies(self) -> None:
+        self._grad_copies = self._grad_copies or list(map(torch.empty_like, self._grads))
 
     def _follow_current_stream(self) -> None:
         # The buffers are shared between calls, so a call on a new stream waits for the last one.
         device = self._input.feats.get_device()
         if self._stream != (current := torch._C._cuda_getCurrentRawStream(device)):
             torch.cuda.synchronize(device)
-            self._stream = current
+            self._stream, self._grad_copies = current, []
 
     def result(self, counts: list[int], x: SparseTensor, parameters: list[Tensor]) -> Any:
         """A copy of the last replay's result, tied to x and the parameters by autograd."""
@@ -167,20 +177,20 @@ class Graphs:
                 "activations for a second one are gone"
             )
         self._awaiting_backward = None
-        for position, (seed, grad) in enumerate(
-            zip(self.outputs.trimmed(self._seeds, counts), grads)
-        ):
+        for position, (seed, grad) in enumerate(zip(self._seeds, grads)):
             if seed is not None and grad is not None:
-                seed.copy_(grad)
-            elif (whole := self._seeds[position]) is not None and not self._seed_is_zero[position]:
-                whole.zero_()
+                (seed if self.outputs.levels[position] is None else seed[: len(grad)]).copy_(grad)
+            elif seed is not None and not self._seed_is_zero[position]:
+                seed.zero_()
             self._seed_is_zero[position] = grad is None
         self._backward.replay()
-        feats_grad, *static = self._grads
-        present = [grad for grad in static if grad is not None]
-        copies = iter(torch._foreach_mul(present, 1) if present else ())
-        feats_grad = None if feats_grad is None else feats_grad[: counts[0]].clone()
-        return [feats_grad, *(None if grad is None else next(copies) for grad in static)]
+        self._allocate_grad_copies()
+        copies, self._grad_copies = self._grad_copies, []
+        if copies:
+            torch._foreach_copy_(copies, self._grads)
+        remaining = iter(copies)
+        feats_grad = None if self._feats_grad is None else self._feats_grad[: counts[0]].clone()
+        return [feats_grad, *[next(remaining) if has else None for has in self._has_grad]]
 
 
 class _Replayed(torch.autograd.Function):

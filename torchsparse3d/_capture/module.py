@@ -54,7 +54,7 @@ def capture(
             )
     captured = Captured(module, kept, headroom)
     if kept[0].feats.is_cuda:
-        captured._graphs_for(kept[0], captured._state.parameters())
+        captured._record(kept[0], captured._signature(kept[0], captured._state.parameters()))
     return captured
 
 
@@ -85,16 +85,24 @@ class Captured(nn.Module):
                 x, "its channels, stride, spatial_shape or device are not the examples'"
             )
         with self._lock:
-            # Inference is launched first, so that the check of the module's state is overlapped.
+            # The launch comes first, so that the GPU works while the module's state is checked.
             started = self._latest
-            if started and started.can_start_on_a_guess(x) and started.fits(x):
+            if (
+                started
+                and started.can_start_on_a_guess(x, self._module.training)
+                and started.fits(x)
+            ):
                 started.start(x)
             else:
                 started = None
             if not self._state.has_same_layers():
                 self._state, self._modes = ModuleState(self._module), []
             parameters = self._state.parameters()
-            self._latest = graphs = self._graphs_for(x, parameters)
+            signature = self._signature(x, parameters)
+            graphs = next((graphs for known, graphs in self._modes if known == signature), None)
+            if started and started is not graphs:
+                started.undo()
+            self._latest = graphs = graphs or self._record(x, signature)
             if graphs is None:
                 return self._eagerly(x, "no example has its batch size")
             if graphs.is_busy():
@@ -113,15 +121,14 @@ class Captured(nn.Module):
         warnings.warn(f"a call of a captured module ran eagerly: {reason}", stacklevel=2)
         return out
 
-    def _graphs_for(self, x: SparseTensor, parameters: list[Tensor]) -> Graphs | None:
+    def _signature(self, x: SparseTensor, parameters: list[Tensor]) -> list[Any]:
         # Where x has not stated its batch size, the replay checks this guess.
         samples = x._voxels.known_batch_size
         samples = self._examples[0].batch_size if samples is None else samples
-        signature = [samples, *self._state.signature(parameters, x._feats)]
-        for known, graphs in self._modes:
-            if known == signature:
-                return graphs
-        examples = [e.to(x.dtype) for e in self._examples if e.batch_size == samples]
+        return [samples, *self._state.signature(parameters, x._feats)]
+
+    def _record(self, x: SparseTensor, signature: list[Any]) -> Graphs | None:
+        examples = [e.to(x.dtype) for e in self._examples if e.batch_size == signature[0]]
         if not examples:
             return None
         del self._modes[_MOST_MODES - 1 :]

@@ -1,4 +1,4 @@
-// Convolution of up to 32 channels in and out, where latency is the cost and arithmetic is not.
+// Convolution between up to 16 and up to 32 channels, where the cost is latency, not arithmetic.
 // Each block packs the whole weight into its own shared memory, so a layer is one launch. A warp
 // streams through its bundles a batch of taps at a time: the batch's rows are all in flight
 // together, straight into A fragments, while the next batch's indices load. Rows g and g + 8 of a
@@ -8,6 +8,8 @@
 
 namespace ts3d {
 namespace {
+
+constexpr int kBatch = 4;
 
 int tiles_of(const Weight& weight) { return weight.outputs <= 16 ? 2 : 4; }
 int lane_channels_of(const Weight& weight) { return weight.inputs <= 16 ? 4 : 8; }
@@ -35,7 +37,7 @@ __device__ __forceinline__ void pack_in_block(const Weight& weight, T* packed) {
   });
 }
 
-template <typename T, int kTiles, int kPerLane, int kBatch, int kThreads>
+template <typename T, int kTiles, int kPerLane, int kThreads>
 __global__ void __launch_bounds__(kThreads, 1)
     conv_narrow_kernel(const __grid_constant__ ConvProblem p) {
   using Fragment = Vector<uint32_t, kPerLane / 2>;
@@ -131,25 +133,16 @@ int64_t packed_bytes(const Context&, const ConvShape&) { return 0; }
 
 template <typename T, int kTiles, int kPerLane>
 void run_shape(const Context& context, const ConvProblem& p) {
-  const bool deep = tuning(4);
-  constexpr int kMany = kPerLane == 4 ? 1024 : 768;
-  const int threads = deep ? 512 : kMany;
-  const auto kernel = deep ? conv_narrow_kernel<T, kTiles, kPerLane, 7, 512>
-                           : conv_narrow_kernel<T, kTiles, kPerLane, 4, kMany>;
+  constexpr int kThreads = kPerLane == 4 ? 1024 : 768;
   const dim3 grid(smaller<int64_t>(context.multiprocessors, p.table.bundles / 4));
-  launch(context, kernel, grid, threads,
+  launch(context, conv_narrow_kernel<T, kTiles, kPerLane, kThreads>, grid, kThreads,
          p.weight.taps * fragments_per_tap(kTiles) * kPerLane * int(sizeof(T)), p);
 }
 
 template <typename T>
 void run_type(const Context& context, const ConvProblem& p) {
-  if (tiles_of(p.weight) == 2) {
-    lane_channels_of(p.weight) == 4 ? run_shape<T, 2, 4>(context, p)
-                                    : run_shape<T, 2, 8>(context, p);
-  } else {
-    lane_channels_of(p.weight) == 4 ? run_shape<T, 4, 4>(context, p)
-                                    : run_shape<T, 4, 8>(context, p);
-  }
+  if (tiles_of(p.weight) == 4) return run_shape<T, 4, 4>(context, p);
+  lane_channels_of(p.weight) == 4 ? run_shape<T, 2, 4>(context, p) : run_shape<T, 2, 8>(context, p);
 }
 
 void run(const Context& context, const ConvProblem& p) {
@@ -160,7 +153,8 @@ void run(const Context& context, const ConvProblem& p) {
 
 bool is_narrow(const ConvShape& p) {
   return element_bytes(p.dtype) == 2 && p.weight.groups == 1 && p.weight.taps <= 32 &&
-         p.weight.inputs <= 32 && p.weight.outputs <= 32;
+         smaller(p.weight.inputs, p.weight.outputs) <= 16 &&
+         larger(p.weight.inputs, p.weight.outputs) <= 32;
 }
 
 ConvKernel narrow_conv(const ConvShape& p) {

@@ -15,8 +15,9 @@ namespace {
 constexpr int kThreads = 512, kWarps = kThreads / 32;
 constexpr int kDigitBits = 9, kDigits = 1 << kDigitBits;
 constexpr int kSignatureBits = 2 * kDigitBits;
-constexpr int kMaxBlocks = 264;
+constexpr int kMaxBlocks = 192;
 constexpr int kSegmentBlocks = 66;  // each reads the histograms of all the others
+constexpr int kSegmentRows = 96 * 1024;
 static_assert(kDigits == kThreads);
 
 struct Scratch {
@@ -40,7 +41,6 @@ struct Parameters {
   ConvTable table;
   Scratch scratch;
   int segment_blocks;
-  int stop;
 };
 
 // The signature bits that a neighbour in direction (x, y, z), each -1, 0 or 1, sets. From the top:
@@ -218,7 +218,7 @@ __global__ void __launch_bounds__(kThreads, 2) conv_table_kernel(const Parameter
   const int end = int(smaller<int64_t>(int64_t(begin) + share, count));
   p.table.taps > 32 ? find_neighbors<true>(p, begin, end, key_bits)
                     : find_neighbors<false>(p, begin, end, key_bits);
-  if (p.stop == 1) return;
+
   int2 *from = p.scratch.items[0], *to = p.scratch.items[1];
   for (int shift = 0; shift < key_bits; shift += kDigitBits) {
     sort_pass(p, from, to, shift, share, count);
@@ -226,9 +226,9 @@ __global__ void __launch_bounds__(kThreads, 2) conv_table_kernel(const Parameter
     to = from;
     from = sorted;
   }
-  if (p.stop == 2) return;
+
   write_slots(p, from, count);
-  if (p.stop == 3) return;
+
   cooperative_groups::this_grid().sync();
   list_bundles(p.table);
 }
@@ -247,22 +247,19 @@ void conv_table(const Context& context, Array queries, Array count, Ints window_
                 bool toward_fine, Array index, int64_t permuted_rows, Array table, Array scratch) {
   const Window window(window_values, toward_fine);
   const int64_t rows = queries.size(0);
-  const auto kernel = reinterpret_cast<const void*>(conv_table_kernel);
-  const int most = smaller(kMaxBlocks, resident_blocks(context, kernel, kThreads, 0));
-  int blocks = int(
-      smaller<int64_t>(most, larger<int64_t>(rows / (tuning(10) ? tuning(10) : kThreads) + 1, 32)));
-  if (blocks > context.multiprocessors)
-    blocks = rows < (tuning(11) ? tuning(11) : 128) * 1024 ? context.multiprocessors : most;
+  // A block a multiprocessor leaves room for an index or a second table beside this one.
+  const int most = smaller(int(kMaxBlocks), context.multiprocessors);
+  const int blocks = int(smaller<int64_t>(most, larger<int64_t>(2 * rows / kThreads + 1, 32)));
+  const int64_t segments = larger(ceil_div(blocks, kSegmentBlocks),
+                                  ceil_div(rows, tuning(9) ? 1024 * tuning(9) : kSegmentRows));
   Workspace space(scratch);
-  const Parameters parameters{
-      voxels_of(queries),
-      Rows(rows, count),
-      window,
-      IndexStorage(index, permuted_rows),
-      ConvTable::view(table, rows, window.taps()),
-      Scratch(space, rows, window.taps()),
-      int(ceil_div(blocks, ceil_div(blocks, tuning(9) ? tuning(9) : kSegmentBlocks))),
-      tuning(8)};
+  const Parameters parameters{voxels_of(queries),
+                              Rows(rows, count),
+                              window,
+                              IndexStorage(index, permuted_rows),
+                              ConvTable::view(table, rows, window.taps()),
+                              Scratch(space, rows, window.taps()),
+                              int(ceil_div(blocks, segments))};
   launch_cooperative(context, conv_table_kernel, blocks, kThreads, 0, parameters);
 }
 TS3D_EXPORT(conv_table);

@@ -11,6 +11,33 @@
 
 namespace ts3d {
 
+// The bundles of one tap that fall to one slice. The slices that share a tap take its bundles in
+// turn and not in stretches, so that all blocks cross the rows together and find them in L2.
+class Run {
+ public:
+  int tap, count;
+
+  __device__ Run(const ConvTable& table, int tap, int slice, int length, int begin, int end)
+      : tap(tap), count(end - begin), first_time_(begin - slice * length) {
+    const unsigned start = table.tap_starts[tap], stop = table.tap_starts[tap + 1];
+    opens_ = start % length;
+    closes_ = stop % length;
+    sharers_ = stop / length - start / length;
+    bundles_ = table.tap_bundles + start + (slice - start / length);
+  }
+
+  // -1 past the end. The tap's positions are ranked by their time within a slice, then by slice.
+  __device__ __forceinline__ int32_t bundle(int i) const {
+    if (i >= count) return -1;
+    const int time = first_time_ + i;
+    return __ldg(bundles_ + (sharers_ * time + smaller(closes_, time) - smaller(opens_, time + 1)));
+  }
+
+ private:
+  const int32_t* bundles_;
+  int first_time_, opens_, closes_, sharers_;
+};
+
 struct WeightGradProblem {
   DType dtype;
   Features left, right;
@@ -27,7 +54,7 @@ struct WeightGradProblem {
     return (unsigned(table.tap_starts[table.taps]) / slices + 4) & ~3u;
   }
 
-  // Calls `visit(tap, begin, end)` for each run of `tap_bundles` in a slice.
+  // Calls `visit(run)` for each tap in a slice.
   template <typename Visit>
   __device__ __forceinline__ void for_each_run(int slice, Visit&& visit) const {
     const int length = slice_length();
@@ -40,7 +67,7 @@ struct WeightGradProblem {
     }
     for (int position = int(begin); position < end; ++tap) {
       const int stop = smaller(end, table.tap_starts[tap + 1]);
-      if (stop > position) visit(tap, position, stop);
+      if (stop > position) visit(Run(table, tap, slice, length, position, stop));
       position = stop;
     }
   }

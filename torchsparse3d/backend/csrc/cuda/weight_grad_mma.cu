@@ -53,8 +53,7 @@ __global__ void __launch_bounds__(32 * kWarps) weight_grad_mma_kernel(const Weig
   const T* left = static_cast<const T*>(p.left.data) + group * p.left.width + own_left;
   const T* right = static_cast<const T*>(p.right.data) + group * p.right.width + own_right;
 
-  p.for_each_run(slice, [&](int tap, int begin, int end) {
-    const auto bundle_at = [&](int i) { return i < end ? __ldg(p.table.tap_bundles + i) : -1; };
+  p.for_each_run(slice, [&](const Run& run) {
     Operand<T, kLeft> next_a;
     Operand<T, kRight> next_b;
     const auto load = [&](int32_t rows) {
@@ -64,11 +63,11 @@ __global__ void __launch_bounds__(32 * kWarps) weight_grad_mma_kernel(const Weig
     };
 
     float sums[kLeft / 2][kRight][4] = {};
-    int position = begin + warp;
-    int32_t bundle = bundle_at(position + 2 * kWarps);
-    int32_t rows = p.load_pair_rows(tap, bundle_at(position + kWarps));
-    load(p.load_pair_rows(tap, bundle_at(position)));
-    for (; position < end; position += kWarps) {
+    int position = warp;
+    int32_t bundle = run.bundle(position + 2 * kWarps);
+    int32_t rows = p.load_pair_rows(run.tap, run.bundle(position + kWarps));
+    load(p.load_pair_rows(run.tap, run.bundle(position)));
+    for (; position < run.count; position += kWarps) {
       uint32_t a[kLeft][kSteps], b[kRight][kSteps];
 #pragma unroll
       for (int i = 0; i < kLeft * kSteps; ++i)
@@ -77,8 +76,8 @@ __global__ void __launch_bounds__(32 * kWarps) weight_grad_mma_kernel(const Weig
       for (int i = 0; i < kRight * kSteps; ++i)
         b[i / kSteps][i % kSteps] = next_b.fragment(i / kSteps, i % kSteps);
       load(rows);
-      rows = p.load_pair_rows(tap, bundle);
-      bundle = bundle_at(position + 3 * kWarps);
+      rows = p.load_pair_rows(run.tap, bundle);
+      bundle = run.bundle(position + 3 * kWarps);
 #pragma unroll
       for (int i = 0; i < kLeft / 2 * kRight; ++i) {
         const int m = i / kRight, n = i % kRight;
@@ -102,7 +101,7 @@ __global__ void __launch_bounds__(32 * kWarps) weight_grad_mma_kernel(const Weig
       }
     }
     __syncthreads();
-    float* partial = static_cast<float*>(p.partials) + (slice + tap) * p.elements() +
+    float* partial = static_cast<float*>(p.partials) + (slice + run.tap) * p.elements() +
                      int64_t(group) * p.lefts * p.rights;
     for (int i = threadIdx.x; i < 64 * kLeft * kRight; i += 32 * kWarps) {
       const int row = i / (8 * kRight), column = i % (8 * kRight);

@@ -26,10 +26,10 @@ __global__ void __launch_bounds__(kThreads) weight_grad_scalar_kernel(const Weig
   const T* left = static_cast<const T*>(p.left.data) + group * p.left.width + first_left;
   const T* right = static_cast<const T*>(p.right.data) + group * p.right.width + first_right;
 
-  p.for_each_run(blockIdx.y, [&](int tap, int begin, int end) {
+  p.for_each_run(blockIdx.y, [&](const Run& run) {
     Sum sums[kSide][kSide] = {};
-    for (int position = begin; position < end; ++position) {
-      const int32_t pairs = complete_pairs(p.load_pair_rows(tap, p.table.tap_bundles[position]));
+    for (int position = 0; position < run.count; ++position) {
+      const int32_t pairs = complete_pairs(p.load_pair_rows(run.tap, run.bundle(position)));
 #pragma unroll(kBundle / kSide)
       for (int pair = 0; pair < kBundle; ++pair) {
         const int32_t left_row = __shfl_sync(kFullWarp, pairs, pair);
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads) weight_grad_scalar_kernel(const Weig
         }
       }
     }
-    Sum* partial = static_cast<Sum*>(p.partials) + (blockIdx.y + tap) * p.elements() +
+    Sum* partial = static_cast<Sum*>(p.partials) + (blockIdx.y + run.tap) * p.elements() +
                    (int64_t(group) * p.lefts + first_left) * p.rights + first_right;
 #pragma unroll
     for (int i = 0; i < kSide * kSide; ++i) {

@@ -1,4 +1,4 @@
-// Convolution on wgmma. A persistent block takes tiles of 64 to 256 slots by 64 to 128 output
+// Convolution on wgmma. A persistent block takes tiles of 128 or 256 slots by 64 to 128 output
 // channels from a counter. A stage is one tap by two or three panels of input channels: the rows
 // come by gathering copies, the weight by one bulk copy. Each consumer warpgroup owns 64 slots and
 // sits out the taps that they lack. Tall tiles matter because the weight is read from L2 once a
@@ -16,20 +16,22 @@ constexpr int kRowPanelBytes = kConsumerRows * kPanelRowBytes;
 struct Tiling {
   int columns, column_blocks;
   int panels, steps;  // a tap takes `steps` stages of `panels` panels
-  int consumers;
+  int consumers, blocks_per_multiprocessor;
 
   Tiling(const Context& context, const ConvShape& p) {
     const int needed = int(ceil_div(p.weight.inputs, kPanelChannels));
     panels = round_up(needed, 3) < round_up(needed, 2) ? 3 : 2;
     steps = int(ceil_div(needed, panels));
     columns = wgmma_columns(p.weight.outputs);
-    const auto tiles = [&] {
-      return p.slots / (consumers * kConsumerRows) * ceil_div(p.weight.outputs, columns);
+    const auto fills = [&](int consumers, double share) {
+      const int64_t tiles =
+          p.slots / (consumers * kConsumerRows) * ceil_div(p.weight.outputs, columns);
+      return tiles >= share * context.multiprocessors;
     };
-    consumers = kMaxConsumers;
-    while (consumers > 1 && tiles() < 3 * context.multiprocessors / 2) consumers /= 2;
-    if (tuning(1)) consumers = tuning(1);
-    if (tuning(2)) columns = tuning(2);
+    // Small layers need many tiles more than tall or wide ones, and thin stages a second block.
+    consumers = columns == 128 && fills(kMaxConsumers, 1.25) ? kMaxConsumers : 2;
+    if (columns == 128 && !fills(2, 0.75)) columns = 64;
+    blocks_per_multiprocessor = columns == 64 && panels == 2 && fills(2, 1.2) ? 2 : 1;
     column_blocks = int(ceil_div(p.weight.outputs, columns));
   }
 
@@ -257,17 +259,17 @@ int64_t packed_bytes(const Context& context, const ConvShape& p) {
 
 void run(const Context& context, const ConvProblem& p) {
   const Tiling tiling(context, p);
-  const int blocks_per_multiprocessor = tuning(3) ? tuning(3) : 1;
-  const int stages = smaller(
-      tuning(3) ? 4 : 8,
-      Pipeline::stages_that_fit(tiling.stage_bytes(), tiling.consumers, blocks_per_multiprocessor));
+  const int blocks = tiling.blocks_per_multiprocessor;
+  const int stages =
+      smaller(kMaxStages / blocks,
+              Pipeline::stages_that_fit(tiling.stage_bytes(), tiling.consumers, blocks));
   const int64_t tiles = p.table.slots / (tiling.consumers * kConsumerRows) * tiling.column_blocks;
   TS3D_REQUIRE(tiles < INT32_MAX / 2);
   const Parameters parameters{p.x,        static_cast<const uint8_t*>(p.packed),
                               p.table,    p.epilogue,
                               tiling,     stages,
                               int(tiles), p.tile_counter};
-  const dim3 grid(smaller<int64_t>(tiles, blocks_per_multiprocessor * context.multiprocessors));
+  const dim3 grid(smaller<int64_t>(tiles, blocks * context.multiprocessors));
   dispatch_wgmma(p.dtype, tiling.columns, [&](auto type, auto tile_count) {
     using T = typename decltype(type)::type;
     constexpr int kTiles = decltype(tile_count)::value;

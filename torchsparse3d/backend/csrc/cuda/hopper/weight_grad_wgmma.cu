@@ -12,16 +12,14 @@ constexpr int kStageBundles = 4;
 constexpr int kPanelBytes = kStageBundles * kBundle * kPanelRowBytes;
 
 struct Tiling {
-  int columns, column_blocks, consumers, row_blocks, blocks_per_multiprocessor, stages;
+  int columns, column_blocks, consumers, row_blocks, stages;
 
   explicit Tiling(const WeightGradProblem& p)
       : columns(wgmma_columns(p.rights)),
         column_blocks(int(ceil_div(p.rights, columns))),
         row_blocks(int(ceil_div(p.lefts, 64 * kMaxConsumers))) {
     consumers = int(ceil_div(p.lefts, 64 * row_blocks));
-    blocks_per_multiprocessor = tuning(5) ? tuning(5) : 1;
-    stages = smaller(tuning(5) ? 4 : 8, Pipeline::stages_that_fit(stage_bytes(), consumers,
-                                                                  blocks_per_multiprocessor));
+    stages = Pipeline::stages_that_fit(stage_bytes(), consumers);
   }
 
   __host__ __device__ int stage_bytes() const {
@@ -46,18 +44,15 @@ __device__ __forceinline__ void produce(const WeightGradProblem& p, const Tiling
       pipeline.memory(stage, tiling.stage_bytes()) + panel_offset(own_pair, piece);
   int turn = stage, parity = 1;  // `turn` counts stages, from the start of the run
 
-  p.for_each_run(blockIdx.y, [&](int tap, int begin, int end) {
-    const auto bundle_of = [&](int turn) {
-      const int64_t position = begin + int64_t(turn) * kStageBundles + piece;
-      return position < end ? __ldg(p.table.tap_bundles + position) : -1;
-    };
+  p.for_each_run(blockIdx.y, [&](const Run& run) {
+    const auto bundle_of = [&](int turn) { return run.bundle(turn * kStageBundles + piece); };
     int32_t rows[kStageBundles];
     const auto load_rows = [&](int32_t bundles) {
 #pragma unroll
       for (int b = 0; b < kStageBundles; ++b)
-        rows[b] = p.load_pair_rows(tap, __shfl_sync(kFullWarp, bundles, b));
+        rows[b] = p.load_pair_rows(run.tap, __shfl_sync(kFullWarp, bundles, b));
     };
-    const int count = (end - begin + kStageBundles - 1) / kStageBundles;
+    const int count = (run.count + kStageBundles - 1) / kStageBundles;
     int32_t next_bundles = bundle_of(turn + tiling.stages);
     load_rows(bundle_of(turn));
     for (; turn < count; turn += tiling.stages, parity ^= 1) {
@@ -99,9 +94,9 @@ __device__ __forceinline__ void consume(const WeightGradProblem& p, const Tiling
                                         const Pipeline& pipeline, int consumer, int first_left,
                                         int first_right) {
   RingPosition ring;
-  p.for_each_run(blockIdx.y, [&](int tap, int begin, int end) {
+  p.for_each_run(blockIdx.y, [&](const Run& run) {
     float sums[kTiles][4] = {};
-    const int stages = __shfl_sync(kFullWarp, (end - begin + kStageBundles - 1) / kStageBundles, 0);
+    const int stages = __shfl_sync(kFullWarp, (run.count + kStageBundles - 1) / kStageBundles, 0);
     for (int i = 0; i < stages; ++i, ring.advance(tiling.stages)) {
       pipeline.full(ring.stage).wait(ring.parity);
       const uint64_t b =
@@ -117,7 +112,7 @@ __device__ __forceinline__ void consume(const WeightGradProblem& p, const Tiling
       pipeline.release(ring.stage);
     }
 
-    float* partial = static_cast<float*>(p.partials) + (blockIdx.y + tap) * p.elements();
+    float* partial = static_cast<float*>(p.partials) + (blockIdx.y + run.tap) * p.elements();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row =
@@ -150,8 +145,7 @@ __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, 1)
 
 int slices(const Context& context, const WeightGradProblem& p) {
   const Tiling tiling(p);
-  return tiling.blocks_per_multiprocessor * context.multiprocessors /
-         (tiling.row_blocks * tiling.column_blocks);
+  return context.multiprocessors / (tiling.row_blocks * tiling.column_blocks);
 }
 
 void run(const Context& context, const WeightGradProblem& p) {
