@@ -1,5 +1,7 @@
 """One submanifold layer with its map cached."""
 
+import copy
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,29 +15,28 @@ from .scans import Voxels, kitti_batches
 from .timing import Step, gpu_ms, relative_error, require_agreement, wall_ms
 
 
-def layer_steps(layer: Any, x: Any, feats: torch.Tensor) -> tuple[torch.Tensor, Step, Step]:
-    """The layer's output, and steps for forward and for forward + backward."""
+def layer_steps(layer: Any, make_tensor: Callable[[], Any], feats: torch.Tensor) -> dict[str, Step]:
+    """Each step returns its results. Inference is in eval mode, where spconv does less."""
     ours = isinstance(layer, spnn.Conv3d)
-    x = layer(x)  # its output carries the map
-    leaf = feats.detach().requires_grad_()
-    out_grad = torch.randn_like(feats)
+    leaf, out_grad = feats.detach().requires_grad_(), feats.flip(0) / 64
+    for_inference = copy.deepcopy(layer).eval()
+    mapped = {module: module(make_tensor()) for module in (layer, for_inference)}
 
-    def run(feats: torch.Tensor) -> torch.Tensor:
+    def run(module: Any, feats: torch.Tensor) -> torch.Tensor:
+        x = mapped[module]
         return (
-            layer(x.replace_feats(feats)).feats
+            module(x.replace_feats(feats)).feats
             if ours
-            else layer(x.replace_feature(feats)).features
+            else module(x.replace_feature(feats)).features
         )
 
-    @torch.no_grad()
-    def forward(_: int) -> torch.Tensor:
-        return run(feats)
-
-    return (
-        forward(0),
-        forward,
-        lambda _: torch.autograd.grad(run(leaf), (leaf, layer.weight), out_grad),
-    )
+    return {
+        "forward": torch.no_grad()(lambda _: run(for_inference, feats)),
+        "with backward": lambda _: torch.autograd.grad(
+            run(layer, leaf), (leaf, layer.weight), out_grad
+        ),
+        "with map": torch.no_grad()(lambda _: for_inference(make_tensor())),
+    }
 
 
 def compare_layer(
@@ -60,25 +61,23 @@ def compare_layer(
             else wall_ms(step, "cpu", iterations, 1)
         )
 
-    out, forward, both = layer_steps(conv, voxels.ours(), voxels.feats)
-    row: dict[str, Any] = {"forward ms": measure(forward), "with backward ms": measure(both)}
-    row["with map ms"] = measure(torch.no_grad()(lambda _: conv(voxels.ours())))
+    steps = layer_steps(conv, voxels.ours, voxels.feats)
+    row: dict[str, Any] = {f"{part} ms": measure(step) for part, step in steps.items()}
     if voxels.coords.is_cuda and dtype.itemsize == 2:
         row["roofline ms"] = roofline_ms(conv, voxels.ours())
     if peer:
         twin = spconv_peer.convolution(conv, 0)
+        theirs = layer_steps(twin, lambda: spconv_peer.tensor(voxels), voxels.feats)
+        row |= {f"spconv {part}": measure(step) for part, step in theirs.items()}
+        row |= {f"{part} speed-up": row[f"spconv {part}"] / row[f"{part} ms"] for part in steps}
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # with more, spconv's CPU kernels race
-        theirs, forward, both = layer_steps(twin, spconv_peer.tensor(voxels), voxels.feats)
+        out, feats_grad, weight_grad = theirs["forward"](0), *theirs["with backward"](0)
         torch.set_num_threads(threads)
-        row |= {"spconv forward": measure(forward), "spconv with backward": measure(both)}
-        row["spconv with map"] = measure(
-            torch.no_grad()(lambda _: twin(spconv_peer.tensor(voxels)))
-        )
-        for part in ("forward", "with backward", "with map"):
-            row[f"{part} speed-up"] = row[f"spconv {part}"] / row[f"{part} ms"]
-        row["error"] = relative_error(theirs, out)
-        require_agreement(f"{channels} channels", row["error"], 0.02)
+        expected = (out, feats_grad, weight_grad.permute(0, 4, 1, 2, 3))
+        actual = (steps["forward"](0), *steps["with backward"](0))
+        row["error"] = max(map(relative_error, actual, expected))
+        require_agreement(f"{channels} channels", row["error"], 0.05)
     return row
 
 

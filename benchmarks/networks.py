@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -149,6 +150,7 @@ def gpu_cases(data: Path, peer: bool) -> Iterator[tuple[dict[str, Any], dict[str
 
 
 def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
+    warnings.filterwarnings("error", ".*ran eagerly")
     cases = []
     for row, engines in gpu_cases(data, peer):
         for key, (step, model) in engines.items():

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from torchsparse3d.backend import _workspace
+
 Step = Callable[[int], Any]  # takes the iteration number, to rotate through its inputs
 
 
@@ -59,6 +61,7 @@ def gpu_ms(step: Step, iterations: int = 6) -> float:
 def peak_mib(step: Step, resident: Sequence[torch.Tensor] = ()) -> float:
     """The most memory that three steps allocate, plus that of the `resident` tensors."""
     torch.cuda.synchronize()
+    _workspace._kept = _workspace._Kept()  # so that the kept workspaces count too
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     for iteration in range(3):

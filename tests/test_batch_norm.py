@@ -173,3 +173,30 @@ def test_sequential_applies_torch_layers_to_features():
     model = spnn.Sequential(linear, nn.Tanh(), spnn.GlobalMaxPool(), nn.Flatten(0))
     x = ts3.SparseTensor(torch.randn(2, 3), torch.tensor([[0, 0, 0, 0], [1, 0, 0, 0]]))
     assert_near(model(x), linear(x.feats).tanh().flatten(), 1e-6)
+
+
+def test_a_subclass_of_torchs_sequential_gets_the_sparse_tensor():
+    class Block(nn.Sequential):
+        pass
+
+    x, inner = random_tensor(50, 4), Block(spnn.Conv3d(4, 4), spnn.ReLU())
+    assert torch.equal(spnn.Sequential(inner)(x).feats, inner(x).feats)
+
+
+def test_a_residual_block_takes_a_plain_activation():
+    x, block = random_tensor(50, 4), spnn.ResidualBlock(4, 4).eval()
+    block.relu = nn.GELU()
+    assert_near(block(x).feats, nn.functional.gelu(block.body(x).feats + x.feats), 1e-6)
+
+
+def test_the_training_flag_freezes_the_statistics():
+    norm = spnn.BatchNorm(4)
+    norm.training = False
+    norm(random_tensor(50, 4))
+    assert norm.num_batches_tracked == 0
+
+
+def test_one_row_passes_a_watched_norm():
+    norm = spnn.BatchNorm(4)
+    norm.norm.register_forward_hook(lambda *_: None)
+    assert norm(random_tensor(1, 4)).feats.tolist() == [[0.0] * 4]

@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import assert_near, random_coords, random_tensor
 from torch import nn
+from torch.nn.utils import prune
 
 import torchsparse3d as ts3
 import torchsparse3d.nn as spnn
@@ -162,11 +163,60 @@ class Foreign(nn.Module):
 
 @gpu
 @pytest.mark.parametrize(
-    "op", [nn.BatchNorm1d(4), nn.Linear(4, 4), lambda f: f - f.mean(0), lambda f: f / len(f)]
+    "op",
+    [
+        nn.BatchNorm1d(4),
+        nn.Linear(4, 4),
+        lambda f: f - f.mean(0),
+        lambda f: f / len(f),
+        lambda f: (f - f.mean(0)).argmax(1),
+        lambda f: (f - f.mean(0)).masked_fill(torch.arange(4, device="cuda") == 0, -torch.inf),
+        lambda f: f.nan_to_num(0).abs().mean(0),
+    ],
 )
 def test_ops_that_read_padding_are_refused(op):
     with pytest.raises(RuntimeError, match="padding rows"):
-        ts3.capture(Foreign(op).cuda().double(), sample(300))
+        ts3.capture(Foreign(op).cuda().double(), sample(1000), headroom=1)
+
+
+@gpu
+def test_a_parameter_from_outside_is_refused():
+    outer = torch.ones((), device="cuda", requires_grad=True)
+    with pytest.raises(RuntimeError, match="own parameters"):
+        ts3.capture(Foreign(lambda f: f * outer).cuda().double(), sample(300))
+
+
+CHANGES = {
+    "bias": lambda m: setattr(m[0], "bias", nn.Parameter(m[0].weight.new_ones(4))),
+    "pruning": lambda m: prune.l1_unstructured(m[0], "weight", 0.5),
+    "eps": lambda m: setattr(m[1], "eps", 0.5),
+    "slope": lambda m: setattr(m[2], "negative_slope", 0.5),
+    "layer": lambda m: m[3].append(spnn.GELU()),
+    "hook": lambda m: m[0].register_forward_hook(lambda _, x, out: out + x[0]),
+}
+
+
+@gpu
+@pytest.mark.parametrize("change", CHANGES)
+def test_follows_changes_to_the_module(change):
+    layers = (spnn.Conv3d(4, 4), spnn.BatchNorm(4), spnn.LeakyReLU(), spnn.Sequential())
+    model = spnn.Sequential(*layers).cuda().double()
+    plain, captured = twins(model, sample(300))
+    assert_same(step(captured, x := sample(200))[1], step(plain, x)[1])
+    for module in (plain, model):
+        CHANGES[change](module)
+    for _ in range(2):
+        assert_same(step(captured, x)[1], step(plain, x)[1])
+
+
+def test_attributes_and_state_dict_are_the_modules(device):
+    norm = spnn.BatchNorm(4).to(device).double()
+    captured = ts3.capture(norm, sample(300, device))
+    captured.eps = 0.25
+    assert norm.eps == 0.25
+    assert list(captured.state_dict()) == list(norm.state_dict())
+    captured.load_state_dict(norm.state_dict() | {"weight": torch.full((4,), 3.0)})
+    assert norm.weight.tolist() == [3.0] * 4
 
 
 @gpu

@@ -9,32 +9,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..geometry import Sites
 from ..geometry.budget import Budget
+from ..tensor import SparseTensor, on_voxels
 from .outputs import Outputs, flatten, tensors_of
 from .padded import PaddedInput, gradients, measure
 from .state import ModuleState, copy_all
 
 # Padding changes the order of some sums, and a deep network magnifies their rounding.
 _TOLERANCE = {torch.float16: 0.03, torch.bfloat16: 0.2, torch.float32: 0.02, torch.float64: 1e-6}
+_FEWEST_ROWS = 256
 _SEED_SCALE = 2.0**-10  # keeps fp16 gradients finite
 
 
 def check_against_eager(
     module: nn.Module, state: ModuleState, padded: PaddedInput, capacities: list[int]
 ) -> tuple[list[Tensor], bool]:
-    """Runs the example plainly, and then with NaN in all padding.
+    """Runs a part of the example plainly, and then with NaN in all padding.
 
     Returns the plain result's tensors, and whether a call can change a buffer or the random state.
     """
-    example = padded.example
-    example = example.replace_feats(
-        example.feats.detach().requires_grad_(padded.leaf.requires_grad)
-    )
+    example = _last_quarter(padded.example)
+    example.feats.requires_grad_(padded.leaf.requires_grad)
     generator = torch.cuda.default_generators[example.device.index]
     start, offset = [buffer.clone() for buffer in state.buffers()], generator.get_offset()
     eager, counts = measure(module, example)
     is_random = generator.get_offset() != offset
     expected = tensors_of(eager)
+    _require_known_leaves(expected, [example.feats, *state.parameters()])
     seeds = [torch.randn_like(t) * _SEED_SCALE if t.requires_grad else None for t in expected]
     expected_grads = gradients(expected, seeds, [example.feats, *state.parameters()])
     expected_buffers = [buffer.clone() for buffer in state.buffers()]
@@ -62,7 +64,32 @@ def check_against_eager(
     _compare("buffer", state.buffers(), expected_buffers, not is_random)
     _compare("gradient", grads, expected_grads, False)
     has_effects = is_random or not all(map(torch.equal, start, expected_buffers))
-    return [tensor.detach() for tensor in expected], has_effects or state.is_training()
+    return [tensor.detach() for tensor in expected], has_effects
+
+
+def _last_quarter(x: SparseTensor) -> SparseTensor:
+    """With most rows padding, even an op that only counts them gives another result."""
+    voxels = x._voxels
+    first = min(voxels.rows * 3 // 4, max(voxels.rows - _FEWEST_ROWS, 0))
+    part = voxels.with_sites(Sites(voxels.sites.coords[first:]))
+    return on_voxels(x.feats[first:].detach(), part)
+
+
+def _require_known_leaves(results: list[Tensor], leaves: list[Tensor]) -> None:
+    known = set(map(id, leaves))
+    pending: list[Any] = [result.grad_fn for result in results]
+    seen: set[Any] = {None}
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable") and id(node.variable) not in known:
+            raise RuntimeError(
+                f"this module cannot be captured: it uses a tensor of shape "
+                f"{list(node.variable.shape)} that needs a gradient, but does not read it as one "
+                "of its own parameters. Register it, or its layer, as an attribute"
+            )
+        pending += [following for following, _ in node.next_functions]
 
 
 @contextlib.contextmanager
@@ -85,10 +112,16 @@ def _uninitialised_memory_is_nan() -> Iterator[None]:
 def _compare(what: str, actual: list[Any], expected: list[Any], by_value: bool) -> None:
     autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
     for position, (ours, theirs) in enumerate(zip(actual, expected)):
-        if theirs is None or not theirs.is_floating_point() or not theirs.isfinite().all():
+        if theirs is None or not theirs.numel():
             continue
-        tolerance = _TOLERANCE[autocast or theirs.dtype]
-        if not ours.isfinite().all() or (by_value and _differ(ours, theirs, tolerance)):
+        tolerance = _TOLERANCE.get(autocast or theirs.dtype, _TOLERANCE[torch.float32])
+        if theirs.is_floating_point():
+            finite = theirs.isfinite()
+            ours, theirs = ours[finite], theirs[finite]
+            wrong = not ours.isfinite().all() or (by_value and _differ(ours, theirs, tolerance))
+        else:
+            wrong = by_value and bool((ours != theirs).float().mean() > tolerance)
+        if wrong:
             raise _reads_padding(f"{what} {position}")
 
 
@@ -100,7 +133,7 @@ def _differ(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
 def _reads_padding(what: str) -> RuntimeError:
     return RuntimeError(
         f"this module cannot be captured: {what} depends on padding rows. Some op works across the "
-        "rows of `feats` without knowing how many are in use, such as `feats.mean(0)`, or a plain "
-        "BatchNorm1d or Linear outside torchsparse3d's Sequential. Use the layers of "
-        "torchsparse3d.nn"
+        "rows of `feats` without knowing how many are in use, such as `feats.mean(0)`, the "
+        "gradient of `feats * parameter`, or a plain BatchNorm1d or Linear outside torchsparse3d's "
+        "Sequential. Use the layers of torchsparse3d.nn"
     )

@@ -47,15 +47,18 @@ class Graphs:
                     [measure(module, x)[1] for x in examples], headroom
                 )
             self._input = PaddedInput(examples[0], self.capacities[0], input_grad)
-            eager, self._has_effects = check_against_eager(
-                module, state, self._input, self.capacities
-            )
+            with state.without_dropout():
+                eager, changes_state = check_against_eager(
+                    module, state, self._input, self.capacities
+                )
+            self._has_effects = changes_state or state.is_training()
             self._budget = Budget(self.capacities[1:])
             self._budget.streams = [torch.cuda.Stream(priority=p) for p in (-2, -1, -1)]
             self._capture_stream = torch.cuda.Stream()
             self._backups = [b.clone() for b in self._buffers] if self._has_effects else []
             self._record_forward(module, eager)
             self._record_backward(leaves)
+        self._held += state.loose_tensors()
 
     @contextlib.contextmanager
     def _recording(self, graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:

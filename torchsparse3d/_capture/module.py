@@ -15,6 +15,7 @@ from .graphs import Graphs
 from .state import ModuleState
 
 _MOST_MODES = 4
+_MANY_RECORDINGS = 12
 
 
 def capture(
@@ -54,7 +55,7 @@ def capture(
             )
     captured = Captured(module, kept, headroom)
     if kept[0].feats.is_cuda:
-        captured._record(kept[0], captured._signature(kept[0], captured._state.parameters()))
+        captured._record(kept[0])
     return captured
 
 
@@ -73,6 +74,7 @@ class Captured(nn.Module):
         self._state = ModuleState(self._module)
         self._modes: list[tuple[list[Any], Graphs]] = []
         self._latest: Graphs | None = None
+        self._recordings = 0
         self._lock = threading.Lock()
 
     @never_compiled
@@ -95,14 +97,14 @@ class Captured(nn.Module):
                 started.start(x)
             else:
                 started = None
-            if not self._state.has_same_layers():
+            if not self._state.is_current():
                 self._state, self._modes = ModuleState(self._module), []
             parameters = self._state.parameters()
             signature = self._signature(x, parameters)
             graphs = next((graphs for known, graphs in self._modes if known == signature), None)
             if started and started is not graphs:
                 started.undo()
-            self._latest = graphs = graphs or self._record(x, signature)
+            self._latest = graphs = graphs or self._record(x)
             if graphs is None:
                 return self._eagerly(x, "no example has its batch size")
             if graphs.is_busy():
@@ -121,21 +123,31 @@ class Captured(nn.Module):
         warnings.warn(f"a call of a captured module ran eagerly: {reason}", stacklevel=2)
         return out
 
-    def _signature(self, x: SparseTensor, parameters: list[Tensor]) -> list[Any]:
+    def _samples(self, x: SparseTensor) -> int:
         # Where x has not stated its batch size, the replay checks this guess.
         samples = x._voxels.known_batch_size
-        samples = self._examples[0].batch_size if samples is None else samples
-        return [samples, *self._state.signature(parameters, x._feats)]
+        return self._examples[0].batch_size if samples is None else samples
 
-    def _record(self, x: SparseTensor, signature: list[Any]) -> Graphs | None:
-        examples = [e.to(x.dtype) for e in self._examples if e.batch_size == signature[0]]
+    def _signature(self, x: SparseTensor, parameters: list[Tensor]) -> list[Any]:
+        return [self._samples(x), *self._state.signature(parameters, x._feats)]
+
+    def _record(self, x: SparseTensor) -> Graphs | None:
+        examples = [e.to(x.dtype) for e in self._examples if e.batch_size == self._samples(x)]
         if not examples:
             return None
         del self._modes[_MOST_MODES - 1 :]
         input_grad = torch.is_grad_enabled() and x._feats.requires_grad
         with torch.cuda.device(x.device):
             graphs = Graphs(self._module, self._state, examples, self._headroom, input_grad)
-        self._modes.insert(0, (signature, graphs))
+        # Taken afterwards, because the module's own code may have set attributes.
+        self._modes.insert(0, (self._signature(x, self._state.parameters()), graphs))
+        self._recordings += 1
+        if self._recordings == _MANY_RECORDINGS:
+            warnings.warn(
+                "a captured module keeps being recorded again, which is slow: one of its "
+                "attributes keeps changing. Hold that value in a buffer, and change it in place",
+                stacklevel=2,
+            )
         return graphs
 
     def train(self, mode: bool = True) -> "Captured":
@@ -147,6 +159,21 @@ class Captured(nn.Module):
         if name.startswith("__") or "_module" not in self.__dict__:
             raise AttributeError(name)
         return getattr(self.__dict__["_module"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or name in ("training", "forward"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._module, name, value)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._module.state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._module._load_from_state_dict(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"Captured({self._module!r})"
 
     def __getstate__(self) -> dict[str, Any]:
         graphs = ("_state", "_modes", "_latest", "_lock")

@@ -6,27 +6,50 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
 
 from ..backend.conv import convolutions_use_tf32
+
+_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_SETTINGS = (int, float, str, tuple, type(None))
+
+_Slots = list[tuple[dict[str, Any], str]]
 
 
 class ModuleState:
     def __init__(self, module: nn.Module) -> None:
         self._layers = list(module.modules())
-        self._norms = [m for m in self._layers if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-        self._dropouts = [m for m in self._layers if isinstance(m, nn.Dropout)]
+        attributes = [vars(layer) for layer in self._layers]
+        self._tables = attributes + [own[name] for own in attributes for name in _TABLES]
         self._children = [(m._modules, dict(m._modules)) for m in self._layers if m._modules]
-        self._parameter_slots = _slots([layer._parameters for layer in self._layers])
-        self._buffer_slots = _slots([layer._buffers for layer in self._layers])
+        self._tensor_slots = _slots(
+            [own[name] for own in attributes for name in _TABLES[:2]], object
+        )
+        self._parameter_slots = _slots([layer._parameters for layer in self._layers], Tensor)
+        self._buffer_slots = _slots([layer._buffers for layer in self._layers], Tensor)
+        self._loose_slots = _slots(attributes, Tensor)
+        self._setting_slots = [s for s in _slots(attributes, _SETTINGS) if s[1][0] != "_"]
+        self._outline = self._current_outline()
 
-    def has_same_layers(self) -> bool:
-        return all([now == then for now, then in self._children])  # noqa: C419
+    def _current_outline(self) -> tuple[list[int], list[bool]]:
+        absent = [holder.get(name) is None for holder, name in self._tensor_slots]
+        return list(map(len, self._tables)), absent
+
+    def is_current(self) -> bool:
+        """Whether the module still has the same layers, hooks and names of tensors."""
+        return self._current_outline() == self._outline and all(
+            [now == then for now, then in self._children]  # noqa: C419
+        )
 
     def parameters(self) -> list[Tensor]:
         return [holder[name] for holder, name in self._parameter_slots]
 
     def buffers(self) -> list[Tensor]:
         return [holder[name] for holder, name in self._buffer_slots]
+
+    def loose_tensors(self) -> list[Any]:
+        """Plain attributes that held a tensor."""
+        return [holder.get(name) for holder, name in self._loose_slots]
 
     def is_training(self) -> bool:
         return any(layer.training for layer in self._layers)
@@ -38,11 +61,21 @@ class ModuleState:
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
             feats.dtype == torch.float32 and convolutions_use_tf32(),
             torch.is_grad_enabled() and [tensor.requires_grad for tensor in (feats, *parameters)],
-            [layer.training for layer in self._layers],
-            [norm.momentum for norm in self._norms],
-            [dropout.p for dropout in self._dropouts],
+            [holder.get(name) for holder, name in self._setting_slots],
+            list(map(id, self.loose_tensors())),
             list(map(Tensor.data_ptr, parameters + self.buffers())),
         ]
+
+    @contextlib.contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        active = [m for m in self._layers if isinstance(m, _DropoutNd) and m.training]
+        for layer in active:
+            layer.training = False
+        try:
+            yield
+        finally:
+            for layer in active:
+                layer.training = True
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[list[Tensor]]:
@@ -74,10 +107,10 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_([t for t, _ in pairs], [s for _, s in pairs])
 
 
-def _slots(holders: list[dict[str, Any]]) -> list[tuple[dict[str, Any], str]]:
-    return [(holder, name) for holder in holders for name in holder if holder[name] is not None]
+def _slots(holders: list[dict[str, Any]], kinds: Any) -> _Slots:
+    return [(own, name) for own in holders for name in own if isinstance(own[name], kinds)]
 
 
-def _fill(slots: list[tuple[dict[str, Any], str]], tensors: list[Any]) -> None:
+def _fill(slots: _Slots, tensors: list[Any]) -> None:
     for (holder, name), tensor in zip(slots, tensors):
         holder[name] = tensor

@@ -73,7 +73,7 @@ def conv_on_cuda(
     """`conv` without the operator's cost. Its arguments from `gamma` on are the `epilogue`."""
     out = x.new_empty(shape)
     tf32 = x.dtype is torch.float32 and convolutions_use_tf32()
-    arguments = (x, weight, *layout, tf32, bias, *epilogue, out)
+    arguments: Any = (x, weight, *layout, tf32, bias, *epilogue, out)
     try:
         run_with_workspace(cuda.conv, *arguments)
     except ValueError:  # cheaper than asking each tensor first; any other fault is raised again

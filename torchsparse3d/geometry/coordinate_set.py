@@ -80,7 +80,8 @@ class CoordinateSet:
             with torch.inference_mode(False):  # inference tensors do not count their edits
                 copy = self.sites.coords.to(self.device, copy=True)
                 if (used := self.used_rows()) is not None:
-                    copy *= used[:, None]  # so that indexing by them stays in bounds
+                    # Padding repeats the first row: it indexes in bounds and moves no extreme.
+                    copy = copy.where(used[:, None], copy[:1] * used[0])
             self._shown = (copy, copy._version)
         return self._shown[0]
 

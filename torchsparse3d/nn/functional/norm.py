@@ -1,5 +1,6 @@
 """Normalisation within each sample."""
 
+import torch
 from torch import Tensor
 
 from ..._checks import as_int, as_real, check_same_device, check_tensor
@@ -41,5 +42,5 @@ def group_norm(
     out = centred * spread.gather((group_mean(centred * centred) + eps).rsqrt())
     out = out if weight is None else out * weight
     out = out if bias is None else out + bias
-    out = out if used is None else out.where(used[:, None], 0)
+    out = out if used is None else out.where(used[:, None], torch.nan)
     return on_voxels(out.to(x.dtype), voxels)

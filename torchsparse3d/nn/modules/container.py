@@ -54,7 +54,7 @@ def _run(sequence: nn.Module, x: Any) -> Any:
 
 def _takes_plain_tensors(layer: nn.Module) -> bool:
     """Whether its `forward` is one of torch's own. Any other layer gets the SparseTensor."""
-    if type(layer) is nn.Sequential:
+    if isinstance(layer, nn.Sequential) and type(layer).forward is nn.Sequential.forward:
         return all(map(_takes_plain_tensors, layer))
     return type(layer).forward.__module__.startswith("torch.nn.")
 
@@ -112,4 +112,5 @@ class ResidualBlock(nn.Module):
             if blocks and (last := blocks[-1]).end == len(layers) and not last.relu:
                 blocks[-1] = Block(last.conv, last.norm, True, last.end)
                 return run_blocks(blocks, x, shortcut)
-        return relu(body(x) + shortcut)
+        out = body(x) + shortcut
+        return out.replace_feats(relu(out.feats)) if _takes_plain_tensors(relu) else relu(out)

@@ -26,7 +26,7 @@ class BatchNorm(nn.Module):
     running statistics stay as they are.
     """
 
-    norm: nn.Module
+    norm: Any
 
     def __init__(
         self,
@@ -56,8 +56,16 @@ class BatchNorm(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FORWARDED:
             setattr(self.norm, name, value)
-        else:
-            super().__setattr__(name, value)
+            return
+        super().__setattr__(name, value)
+        if name == "training":
+            self.norm.training = value
+
+    def reset_running_stats(self) -> None:
+        self.norm.reset_running_stats()
+
+    def reset_parameters(self) -> None:
+        self.norm.reset_parameters()
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         for name in _HELD:
@@ -118,8 +126,11 @@ def apply_norm(
     """A BatchNorm1d or whatever has replaced it, on rows of which there may be fewer than two."""
     if is_plain(norm, nn.BatchNorm1d):
         return normalize(norm, feats, count, None, relu)
-    scarce = isinstance(norm, nn.SyncBatchNorm) and norm.training and feats.shape[0] < 2
-    out = _synchronize_scarce_rows(norm, feats) if scarce else norm(feats)
+    scarce = norm.training and feats.shape[0] < 2
+    if scarce and isinstance(norm, nn.BatchNorm1d):
+        return normalize(norm, feats, count, None, relu)
+    synchronized = isinstance(norm, nn.SyncBatchNorm)
+    out = _synchronize_scarce_rows(norm, feats) if scarce and synchronized else norm(feats)
     return out.relu() if relu else out
 
 

@@ -1,5 +1,6 @@
 """Layers that treat each voxel alone. They take the arguments of their torch namesakes."""
 
+import math
 from collections.abc import Callable
 
 from torch import Tensor, nn
@@ -17,7 +18,8 @@ def on_rows(layer: Callable[[Tensor], Tensor], x: SparseTensor) -> SparseTensor:
     used = voxels_of(x).used_rows()
     if used is None:
         return x.replace_feats(layer(x.feats))
-    return x.replace_feats(layer(x.feats.where(used[:, None], 0)).where(used[:, None], 0))
+    # NaN, so that the check at capture still sees a later op that reads the padding.
+    return x.replace_feats(layer(x.feats.where(used[:, None], 0)).where(used[:, None], math.nan))
 
 
 class Linear(nn.Linear):

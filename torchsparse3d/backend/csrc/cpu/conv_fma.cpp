@@ -75,7 +75,7 @@ void run_tiled(const Problem<T>& p) {
       const int group = task % weight.groups;
       const int64_t first = task / weight.groups * height;
       const int count = int(smaller<int64_t>(height, p.rows - first));
-      std::fill_n(&*sums, panels * panel_size, T(0));
+      std::fill_n(static_cast<T*>(sums), panels * panel_size, T(0));
       for (int tap = 0; tap < weight.taps; ++tap) {
         const int32_t* neighbors = p.neighbors + tap * p.rows + first;
         const int pairs = list_present(neighbors, count, present.data());

@@ -30,8 +30,8 @@ class Accumulation {
         grads_(int64_t(kChunk) * panels_ * tile.columns),
         sources_(round_up(weight.inputs, tile.rows)),
         targets_(sources_.size()) {
-    std::fill_n(&*inputs_, kChunk * stride_, T(0));
-    std::fill_n(&*grads_, int64_t(kChunk) * panels_ * tile.columns, T(0));
+    std::fill_n(static_cast<T*>(inputs_), kChunk * stride_, T(0));
+    std::fill_n(static_cast<T*>(grads_), int64_t(kChunk) * panels_ * tile.columns, T(0));
     for (size_t i = 0; i < sources_.size(); ++i) sources_[i] = inputs_ + i;
   }
 
