@@ -66,6 +66,7 @@ def compare_layer(
     if voxels.coords.is_cuda and dtype.itemsize == 2:
         row["roofline ms"] = roofline_ms(conv, voxels.ours())
     if peer:
+        spconv_peer.forget_tuning()
         twin = spconv_peer.convolution(conv, 0)
         theirs = layer_steps(twin, lambda: spconv_peer.tensor(voxels), voxels.feats)
         row |= {f"spconv {part}": measure(step) for part, step in theirs.items()}

@@ -15,7 +15,15 @@ import torchsparse3d as ts3
 from . import spconv_peer
 from .roofline import roofline_ms
 from .scans import Voxels, kitti_batches
-from .timing import Step, gpu_ms, peak_mib, relative_error, require_agreement, wall_ms
+from .timing import (
+    Step,
+    gpu_ms,
+    peak_mib,
+    relative_error,
+    require_agreement,
+    wall_ms,
+    wall_ms_in_turn,
+)
 
 CLASSES = 19
 
@@ -122,6 +130,8 @@ def gpu_cases(data: Path, peer: bool) -> Iterator[tuple[dict[str, Any], dict[str
             captured = ts3.capture(copy.deepcopy(model), [batch.ours() for batch in batches])
         engines = {"eager": Engine(model, Voxels.ours), "captured": Engine(captured, Voxels.ours)}
         if peer:
+            if not training:  # the first case of each size
+                spconv_peer.forget_tuning()
             engines["spconv"] = Engine(
                 spconv_peer.network(model).train(training), spconv_peer.tensor
             )
@@ -153,8 +163,9 @@ def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
     warnings.filterwarnings("error", ".*ran eagerly")
     cases = []
     for row, engines in gpu_cases(data, peer):
+        times = wall_ms_in_turn([step for step, _ in engines.values()], iterations)
+        row |= {f"{key} ms": time for key, time in zip(engines, times)}
         for key, (step, model) in engines.items():
-            row[f"{key} ms"] = wall_ms(step, "cuda", iterations, warmup=6)
             if key in ("eager", "spconv"):
                 copies = 2 if model.training else 1  # the optimiser's momentum is the second
                 row[f"{key} MiB"] = peak_mib(step, [*model.parameters()] * copies)

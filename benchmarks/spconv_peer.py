@@ -25,6 +25,16 @@ def _spconv() -> Any:
     return spconv.pytorch
 
 
+def forget_tuning() -> None:
+    """spconv tunes a channel shape on the first input that it sees, and never again."""
+    ops = _spconv().ops
+    if ops.CONV_CPP is not None:
+        from spconv import algo
+
+        kernels = map(algo.algocore.get_conv_algo_desp_from_param, algo.ALL_IMPGEMM_PARAMS)
+        ops.CONV_CPP = algo.ConvTunerSimple(list(kernels))
+
+
 def tensor(voxels: Voxels) -> Any:
     return _spconv().SparseConvTensor(
         voxels.feats, voxels.coords, list(voxels.shape), voxels.batch_size

@@ -18,8 +18,7 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def wall_ms(step: Step, device: str, iterations: int, warmup: int = 3) -> float:
-    """The median wall time of a step, synchronised after each."""
+def _wall_times(step: Step, device: str, iterations: int, warmup: int) -> list[float]:
     times = []
     for iteration in range(warmup + iterations):
         synchronize(device)
@@ -27,7 +26,21 @@ def wall_ms(step: Step, device: str, iterations: int, warmup: int = 3) -> float:
         step(iteration)
         synchronize(device)
         times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times[warmup:])
+    return [1000 * seconds for seconds in times[warmup:]]
+
+
+def wall_ms(step: Step, device: str, iterations: int, warmup: int = 3) -> float:
+    """The median wall time of a step, synchronised after each."""
+    return statistics.median(_wall_times(step, device, iterations, warmup))
+
+
+def wall_ms_in_turn(steps: Sequence[Step], iterations: int) -> list[float]:
+    """The same for GPU steps that take turns, so that a slow spell of the host hits them all."""
+    times: list[list[float]] = [[] for _ in steps]
+    while len(times[0]) < iterations:
+        for own, step in zip(times, steps):
+            own += _wall_times(step, "cuda", 6, warmup=3 if own else 6)
+    return list(map(statistics.median, times))
 
 
 def _gpu_events(step: Step, iterations: int) -> list[Any]:

@@ -200,3 +200,10 @@ def test_one_row_passes_a_watched_norm():
     norm = spnn.BatchNorm(4)
     norm.norm.register_forward_hook(lambda *_: None)
     assert norm(random_tensor(1, 4)).feats.tolist() == [[0.0] * 4]
+
+
+def test_a_kept_graph_gives_the_same_gradients_again(device):
+    x, block = random_tensor(300, 8, device), spnn.ResidualBlock(8, 8).to(device)
+    loss = block(x).feats.sin().sum()
+    first = torch.autograd.grad(loss, list(block.parameters()), retain_graph=True)
+    assert all(map(torch.equal, first, torch.autograd.grad(loss, list(block.parameters()))))

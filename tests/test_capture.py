@@ -180,6 +180,35 @@ def test_ops_that_read_padding_are_refused(op):
 
 
 @gpu
+def test_a_read_back_is_refused_and_leaves_the_device_usable():
+    model = Foreign(lambda f: f * f[0, 0].item()).cuda().double()
+    with torch.no_grad(), pytest.raises(RuntimeError, match="waits for the GPU"):
+        ts3.capture(model, sample(300))
+    assert torch.rand(3, device="cuda").lt(1).all()
+
+
+@gpu
+def test_padding_moves_no_extreme_of_the_coordinates():
+    class Shift(nn.Module):
+        def forward(self, x):
+            return x.coords - x.coords.amin(0)
+
+    x = sample(2)
+    assert torch.equal(ts3.capture(Shift(), sample(300))(x), Shift()(x))
+
+
+@gpu
+def test_captured_in_inference_mode_and_then_trained():
+    with torch.inference_mode():
+        example = sample(300)
+    model = spnn.ResidualBlock(4, 4).cuda().double()
+    plain = copy.deepcopy(model)
+    with torch.inference_mode():
+        captured = ts3.capture(model, example)
+    assert_same(step(captured, x := sample(200))[1], step(plain, x)[1])
+
+
+@gpu
 def test_a_parameter_from_outside_is_refused():
     outer = torch.ones((), device="cuda", requires_grad=True)
     with pytest.raises(RuntimeError, match="own parameters"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from ..geometry import Sites
 from ..geometry.budget import Budget
-from ..tensor import SparseTensor, on_voxels
+from ..tensor import on_voxels
 from .outputs import Outputs, flatten, tensors_of
 from .padded import PaddedInput, gradients, measure
 from .state import ModuleState, copy_all
@@ -25,12 +26,14 @@ _SEED_SCALE = 2.0**-10  # keeps fp16 gradients finite
 def check_against_eager(
     module: nn.Module, state: ModuleState, padded: PaddedInput, capacities: list[int]
 ) -> tuple[list[Tensor], bool]:
-    """Runs a part of the example plainly, and then with NaN in all padding.
+    """Runs the example plainly, and then with NaN in all padding.
 
     Returns the plain result's tensors, and whether a call can change a buffer or the random state.
     """
-    example = _last_quarter(padded.example)
-    example.feats.requires_grad_(padded.leaf.requires_grad)
+    example = padded.example
+    example = example.replace_feats(
+        example.feats.detach().requires_grad_(padded.leaf.requires_grad)
+    )
     generator = torch.cuda.default_generators[example.device.index]
     start, offset = [buffer.clone() for buffer in state.buffers()], generator.get_offset()
     eager, counts = measure(module, example)
@@ -64,15 +67,53 @@ def check_against_eager(
     _compare("buffer", state.buffers(), expected_buffers, not is_random)
     _compare("gradient", grads, expected_grads, False)
     has_effects = is_random or not all(map(torch.equal, start, expected_buffers))
-    return [tensor.detach() for tensor in expected], has_effects
+    with torch.no_grad(), state.steady():
+        _check_mostly_padding(module, padded, capacities)
+    with torch.no_grad(), _refusing_host_reads():
+        module(padded.tensor(Budget(capacities[1:])))
+    return [tensor.detach() for tensor in expected], has_effects or state.is_training()
 
 
-def _last_quarter(x: SparseTensor) -> SparseTensor:
-    """With most rows padding, even an op that only counts them gives another result."""
-    voxels = x._voxels
+def _check_mostly_padding(module: nn.Module, padded: PaddedInput, capacities: list[int]) -> None:
+    """On a quarter of the example, even an op that only counts the rows gives another result."""
+    voxels, feats = padded.example._voxels, padded.example.feats
     first = min(voxels.rows * 3 // 4, max(voxels.rows - _FEWEST_ROWS, 0))
-    part = voxels.with_sites(Sites(voxels.sites.coords[first:]))
-    return on_voxels(x.feats[first:].detach(), part)
+    part = on_voxels(feats[first:], voxels.with_sites(Sites(voxels.sites.coords[first:])))
+    generator = torch.cuda.default_generators[feats.device.index]
+    offset = generator.get_offset()
+    eager, counts = measure(module, part)
+    is_random = generator.get_offset() != offset
+    padded.feats.fill_(math.nan)
+    padded.load(part)
+    with _uninitialised_memory_is_nan():
+        result = module(padded.tensor(Budget(capacities[1:])))
+    outputs = Outputs(result, eager, capacities)
+    _compare("result", outputs.trimmed(outputs.tensors, counts), tensors_of(eager), not is_random)
+
+
+@contextlib.contextmanager
+def _refusing_host_reads() -> Iterator[None]:
+    """A recording that one of them breaks would leave torch's allocator and generator unusable."""
+    own_thread, found = threading.get_ident(), []
+
+    def note(message: Any, _: Any, file: str, line: int, *__: Any) -> None:
+        if threading.get_ident() == own_thread and "called a synchronizing" in str(message):
+            found.append(f"{file}:{line}")
+
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = note  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    if found:
+        raise RuntimeError(
+            f"this module cannot be captured: at {found[0]} it waits for the GPU, as `item()`, "
+            "indexing by a mask and a copy from the CPU do"
+        )
 
 
 def _require_known_leaves(results: list[Tensor], leaves: list[Tensor]) -> None:

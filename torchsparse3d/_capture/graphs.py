@@ -41,17 +41,18 @@ class Graphs:
         self._mode = (examples[0].dtype, module.training, torch.is_grad_enabled())
         self._grads: list[Tensor] = []
         self._grad_copies: list[Tensor] = []
-        with _capture_modes(), state.borrowed() as leaves:
+        with _capture_modes(), state.borrowed():
             with torch.no_grad():
                 self.capacities = capacities_for(
                     [measure(module, x)[1] for x in examples], headroom
                 )
             self._input = PaddedInput(examples[0], self.capacities[0], input_grad)
-            with state.without_dropout():
-                eager, changes_state = check_against_eager(
-                    module, state, self._input, self.capacities
-                )
-            self._has_effects = changes_state or state.is_training()
+            eager, self._has_effects = check_against_eager(
+                module, state, self._input, self.capacities
+            )
+        # New leaves, because those of the check are tied to its stream.
+        with _capture_modes(), state.borrowed() as leaves:
+            self._input.leaf = self._input.feats.detach().requires_grad_(input_grad)
             self._budget = Budget(self.capacities[1:])
             self._budget.streams = [torch.cuda.Stream(priority=p) for p in (-2, -1, -1)]
             self._capture_stream = torch.cuda.Stream()

@@ -47,7 +47,8 @@ def capture(
     for position, example in enumerate(listed):
         voxels = voxels_of(example, f"examples[{position}]")
         own = voxels.with_storage(voxels.sites.coords, voxels.device, None)
-        kept.append(on_voxels(example.feats.detach().clone(), own))
+        with torch.inference_mode(False):  # a later mode may want its gradient
+            kept.append(on_voxels(example.feats.detach().clone(), own))
         if _layout(kept[-1]) != _layout(kept[0]):
             raise ValueError(
                 "examples must agree in channels, stride, spatial_shape and device, but "

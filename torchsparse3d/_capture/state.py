@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from ..backend.conv import convolutions_use_tf32
@@ -67,8 +68,9 @@ class ModuleState:
         ]
 
     @contextlib.contextmanager
-    def without_dropout(self) -> Iterator[None]:
-        active = [m for m in self._layers if isinstance(m, _DropoutNd) and m.training]
+    def steady(self) -> Iterator[None]:
+        """Dropout and batch norm in eval mode, so that two right passes agree closely."""
+        active = [m for m in self._layers if isinstance(m, (_DropoutNd, _BatchNorm)) and m.training]
         for layer in active:
             layer.training = False
         try:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-_LARGEST_KEPT = 8 * 2**20
+_LARGEST_KEPT = 4 * 2**20
 
 
 class _Kept(threading.local):

@@ -64,7 +64,7 @@ def batch_norm_grad(
     """Fills `x_grad`, which may be `out_grad`. Returns the gradients of gamma, beta and a residual.
 
     `gate` is the forward output, given if a ReLU followed a residual. `out`, for a layer with no
-    residual, gets the forward output once more.
+    residual, gets the forward output once more. On CUDA either may be written over `x`.
     """
     gated = None if gate is None else torch.empty_like(x)
     gamma_grad = None if gamma is None else torch.empty_like(gamma)

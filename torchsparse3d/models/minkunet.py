@@ -71,5 +71,6 @@ class MinkUNet(UNetLayers):
             skips.append(x)
             x = stage(x)
         for stage in self.decoder:
-            x = stage.blocks(cat([stage.up(x), skips.pop()]))
+            x = cat([stage.up(x), skips.pop()])  # which frees the coarser level
+            x = stage.blocks(x)
         return self.head(x).feats

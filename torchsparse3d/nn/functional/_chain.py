@@ -18,6 +18,7 @@ from ._batch_norm import batch_norm
 from .conv import NO_EPILOGUE, bias_grad, convolve, convolve_and_finish, weight_grad
 
 _PER_LINK = 4  # weight, bias, gamma, beta
+_graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 class Link(NamedTuple):
@@ -70,6 +71,8 @@ class _Chain(torch.autograd.Function):
             return _differentiable_grads(ctx, grad, feats, gate, parameters)
         ctx.maybe_clear_saved_tensors()  # so that each link's input is freed as it is used
 
+        # Nothing else holds a link's `y`, so the last pass over the graph may write on it.
+        may_overwrite = feats.is_cuda and not _graph_is_kept()
         grads: list[Tensor | None] = [None] * len(parameters)
         grad = grad.contiguous()
         later_grad = residual_grad = None
@@ -84,8 +87,11 @@ class _Chain(torch.autograd.Function):
             weight, bias, gamma, beta = parameters[first : first + _PER_LINK]
             saved, y = kept.pop(), kept.pop()
             is_last = later_grad is None
-            y_grad = torch.empty_like(y) if is_last else grad
-            out = torch.empty_like(y) if not is_last and needs[first + _PER_LINK] else None
+            y_grad, out = grad, None
+            if is_last:
+                y_grad = y if may_overwrite else torch.empty_like(y)
+            elif needs[first + _PER_LINK]:
+                out = y if may_overwrite else torch.empty_like(y)
             norm = (kernel_map.outputs.count, saved, statistics.from_batch, relu, gamma, beta)
             grads[first + 2], grads[first + 3], gated = native.batch_norm_grad(
                 grad, y, gate, *norm, y_grad, out

@@ -4,10 +4,6 @@
 namespace ts3d {
 namespace {
 
-int knobs[16];
-void set_tuning(const Context&, int64_t key, int64_t value) { knobs[key & 15] = int(value); }
-TS3D_EXPORT(set_tuning);
-
 template <typename Bits>
 __global__ void pad_kernel(const Bits* rows, int64_t count, int channels, int width, Bits* padded) {
   const int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
@@ -30,9 +26,9 @@ void pad(const Context& context, const void* rows, int64_t runs, int channels, i
 
 ConvKernel choose_kernel(const Context& context, const ConvShape& p, bool allow_tf32) {
   if (!suits_tensor_cores(p.dtype, allow_tf32, p.weight)) return scalar_conv();
-  if (is_narrow(p) && !tuning(0)) return narrow_conv(p);
-  const int least = tuning(7) ? tuning(7) : 48;
-  const bool wide = p.weight.inputs >= least && p.weight.outputs >= least;
+  if (is_narrow(p)) return narrow_conv(p);
+
+  const bool wide = p.weight.inputs >= 48 && p.weight.outputs >= 48;
   const bool hopper = use_hopper(context) && element_bytes(p.dtype) == 2 && p.weight.groups == 1;
   return hopper && wide ? hopper_conv() : mma_conv();
 }
@@ -86,8 +82,6 @@ int64_t conv(const Context& context, Array x, Array weight_array, Array table, i
 TS3D_EXPORT(conv);
 
 }  // namespace
-
-int tuning(int key) { return knobs[key]; }
 
 PaddedFeatures::PaddedFeatures(Workspace& space, const Array& rows, int groups,
                                int channels_per_load)

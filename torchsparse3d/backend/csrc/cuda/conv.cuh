@@ -160,6 +160,4 @@ inline bool suits_tensor_cores(DType dtype, bool allow_tf32, const Weight& weigh
          weight.groups < 4096;
 }
 
-int tuning(int key);
-
 }  // namespace ts3d

@@ -48,11 +48,11 @@ struct Parameters {
 };
 
 template <typename T, int kTiles, int kBundles>
-__global__ void __launch_bounds__(256) conv_mma_kernel(const Parameters p) {
+__global__ void __launch_bounds__(32 * kWarps) conv_mma_kernel(const Parameters p) {
   constexpr int kPerLane = FragmentLayout<T>::kPerLane, kChunk = FragmentLayout<T>::kChunk;
   constexpr int kRows = 2 * kBundles;
   const int lane = threadIdx.x & 31;
-  const int64_t bundle = (int64_t(blockIdx.x / p.blocks) * (blockDim.x / 32) + threadIdx.x / 32) * kBundles;
+  const int64_t bundle = (int64_t(blockIdx.x / p.blocks) * kWarps + threadIdx.x / 32) * kBundles;
   const int64_t slot = bundle * kBundle + lane / 4;
   const int group = blockIdx.y, block = blockIdx.x % p.blocks;
   const int own_channel = lane % 4 * kPerLane;
@@ -130,10 +130,9 @@ void launch_tiles(const Context& context, const ConvProblem& p, FragmentLayout<T
   // Two bundles a warp halve the weight traffic, but only pay once every multiprocessor is full.
   const int64_t warps = p.table.bundles * layout.blocks * p.weight.groups;
   const bool paired = warps >= 18 * context.multiprocessors;
-  const int block_warps = tuning(11) ? tuning(11) : kWarps;
-  const dim3 grid(p.table.bundles / (block_warps * (paired ? 2 : 1)) * layout.blocks, p.weight.groups);
+  const dim3 grid(p.table.bundles / (kWarps * (paired ? 2 : 1)) * layout.blocks, p.weight.groups);
   launch_early(context, paired ? conv_mma_kernel<T, kTiles, 2> : conv_mma_kernel<T, kTiles, 1>,
-               grid, 32 * block_warps, 0, parameters);
+               grid, 32 * kWarps, 0, parameters);
 }
 
 int64_t packed_bytes(const Context&, const ConvShape& p) {

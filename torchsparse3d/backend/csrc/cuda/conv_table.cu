@@ -9,7 +9,6 @@
 #include "cuda/conv_table.cuh"
 
 namespace ts3d {
-int tuning(int);
 namespace {
 
 constexpr int kThreads = 512, kWarps = kThreads / 32;
@@ -250,8 +249,7 @@ void conv_table(const Context& context, Array queries, Array count, Ints window_
   // A block a multiprocessor leaves room for an index or a second table beside this one.
   const int most = smaller(int(kMaxBlocks), context.multiprocessors);
   const int blocks = int(smaller<int64_t>(most, larger<int64_t>(2 * rows / kThreads + 1, 32)));
-  const int64_t segments = larger(ceil_div(blocks, kSegmentBlocks),
-                                  ceil_div(rows, tuning(9) ? 1024 * tuning(9) : kSegmentRows));
+  const int64_t segments = larger(ceil_div(blocks, kSegmentBlocks), ceil_div(rows, kSegmentRows));
   Workspace space(scratch);
   const Parameters parameters{voxels_of(queries),
                               Rows(rows, count),

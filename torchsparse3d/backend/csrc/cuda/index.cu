@@ -7,7 +7,6 @@
 #include "cuda/block.cuh"
 
 namespace ts3d {
-int tuning(int);
 namespace {
 
 constexpr int kThreads = 512;
@@ -115,8 +114,7 @@ void build_index(const Context& context, Array coords, Array count, Ints window,
                               reinterpret_cast<int64_t*>(exchange + 3 * kMaxBlocks)};
   const auto kernel = reinterpret_cast<const void*>(build_index_kernel);
   const int most = smaller(kMaxBlocks, resident_blocks(context, kernel, kThreads, 0));
-  const int blocks =
-      int(smaller<int64_t>(tuning(10) ? tuning(10) : most, build.rows.capacity / kThreads + 1));
+  const int blocks = int(smaller<int64_t>(most, build.rows.capacity / kThreads + 1));
   launch_cooperative(context, build_index_kernel, blocks, kThreads, 0, parameters);
 }
 TS3D_EXPORT(build_index);

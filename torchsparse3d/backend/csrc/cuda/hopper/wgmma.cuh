@@ -94,9 +94,13 @@ class Pipeline {
     asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(note(stage)), "r"(first), "r"(second)
                  : "memory");
   }
+  // Only the lane that releases the stage reads, so its arrival orders the read.
   __device__ int read_note(int stage, int word) const {
-    int value;
-    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(note(stage) + 4 * word) : "memory");
+    int value = 0;
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; @p ld.shared.b32 %0, [%1]; }"
+                 : "+r"(value)
+                 : "r"(note(stage) + 4 * word), "r"(threadIdx.x & 31)
+                 : "memory");
     return __shfl_sync(kFullWarp, value, 0);  // shows the compiler that branches on it are uniform
   }
 
