@@ -2,6 +2,9 @@
 
 The peers are learning3d 0.0.1, chamferdist 1.0.3 and pykdtree. learning3d's extension is used if it
 can be imported as `cd`, and is otherwise built on first use.
+
+Autograd hands a GPU backward pass to another thread, which can cost more than the loss. "empty" is
+the wall time of a function that computes nothing; "one-thread" is wall time without that thread.
 """
 
 import importlib
@@ -16,7 +19,7 @@ from torch import Tensor
 
 import torchsparse3d.nn.functional as F
 
-from .timing import Step, gpu_ms, relative_error, require_agreement, wall_ms
+from .timing import Step, gpu_ms, relative_error, require_agreement, wall_ms, wall_ms_in_turn
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -87,6 +90,17 @@ def pykdtree_loss(x: Tensor, y: Tensor) -> Tensor:
     return torch.tensor(sum(means) / len(x))
 
 
+class Empty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor) -> Tensor:
+        ctx.save_for_backward(x, y)
+        return x.new_empty(())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.empty_like(cloud) for cloud in ctx.saved_tensors)
+
+
 def training_step(loss: Loss, x: Tensor, y: Tensor) -> Step:
     clouds = x.cuda().requires_grad_(), y.cuda().requires_grad_()
 
@@ -108,28 +122,37 @@ def gpu_cases(data: Path) -> dict[str, tuple[Tensor, Tensor]]:
     }
 
 
+def walls_in_turn(steps: dict[str, Step], iterations: int) -> dict[str, float]:
+    return dict(zip(steps, wall_ms_in_turn(list(steps.values()), iterations)))
+
+
 def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
     peers = {"learning3d": learning3d_loss(), "chamferdist": chamferdist_loss()} if peer else {}
-    rows, steps = [], []
+    rows, all_steps = [], []
     for case, clouds in gpu_cases(data).items():
-        ours = training_step(F.chamfer_distance, *clouds)
-        row: dict[str, Any] = {"case": case, "wall ms": wall_ms(ours, "cuda", iterations)}
-        theirs = None
+        row: dict[str, Any] = {"case": case}
+        steps = {"": training_step(F.chamfer_distance, *clouds)}
         if peer:
             row["peer"] = "chamferdist" if case.startswith("two scans") else "learning3d"
-            theirs = training_step(peers[row["peer"]], *clouds)
-            row["peer wall ms"] = wall_ms(theirs, "cuda", iterations)
-            row["wall speed-up"] = row["peer wall ms"] / row["wall ms"]
-            row["error"] = relative_error(ours(0)[0], theirs(0)[0])
+            steps["peer "] = training_step(peers[row["peer"]], *clouds)
+            row["error"] = relative_error(steps[""](0)[0], steps["peer "](0)[0])
             require_agreement(case, row["error"], 1e-5)
+        walls = walls_in_turn(steps | {"empty ": training_step(Empty.apply, *clouds)}, iterations)
+        add_times(row, "wall", walls)
+        with torch.autograd.set_multithreading_enabled(False):
+            add_times(row, "one-thread", walls_in_turn(steps, iterations))
         rows.append(row)
-        steps.append((ours, theirs))
-    for row, (ours, theirs) in zip(rows, steps):
-        row["GPU ms"] = gpu_ms(ours)
-        if theirs:
-            row["peer GPU ms"] = gpu_ms(theirs)
-            row["GPU speed-up"] = row["peer GPU ms"] / row["GPU ms"]
+        all_steps.append(steps)
+    for row, steps in zip(rows, all_steps):
+        add_times(row, "GPU", {name: gpu_ms(step) for name, step in steps.items()})
     return rows
+
+
+def add_times(row: dict[str, Any], kind: str, times: dict[str, float]) -> None:
+    """`times` is keyed by the column's prefix, and ours has none."""
+    row.update({f"{prefix}{kind} ms": time for prefix, time in times.items()})
+    if "peer " in times:
+        row[f"{kind} speed-up"] = times["peer "] / times[""]
 
 
 def compare_on_cpu(case: str, x: Tensor, y: Tensor, peer: bool, iterations: int) -> dict[str, Any]:
