@@ -39,7 +39,7 @@ class Completion(NamedTuple):
         check_tensor("complete", complete, (len(self.points), "M", 3))
         check_same_device(points=self.points, complete=complete)
         positions = ((complete - self.center) / self.reach).flatten(0, 1)
-        batch = _batch_column(*complete.shape[:2], complete.device)
+        batch = _batch_column(len(complete), complete.shape[1], complete.device)
         losses = []
         for logits in self.occupancy:
             assert logits.spatial_shape is not None

@@ -1,8 +1,6 @@
 """Turns the forms in which clouds are given into checked, padded batches."""
 
-import math
-import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -77,15 +75,6 @@ def as_pair(
         first = Clouds(first.points.double(), first.lengths, first.batched)
         second = Clouds(second.points.double(), second.lengths, second.batched)
     return first, second
-
-
-def as_number(name: str, value: Any, lowest: float = -math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not lowest <= float(value) < math.inf or value == -math.inf:
-        bound = "" if lowest == -math.inf else f" and at least {lowest:g}"
-        raise ValueError(f"{name} must be finite{bound}, got {value}")
-    return float(value)
 
 
 def reduced(values: Tensor, reduction: str, clouds: Clouds) -> Tensor:

@@ -147,7 +147,7 @@ class _Chamfer:
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         _refuse_second_derivative()
-        arguments = (*ctx.saved_tensors, grad, *ctx.options)
+        arguments: tuple[Any, ...] = (*ctx.saved_tensors, grad, *ctx.options)
         return *backend.chamfer_distance_backward(*arguments), None, None, None, None
 
 
