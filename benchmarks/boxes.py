@@ -163,24 +163,42 @@ def share_that_differs(actual: Tensor, expected: Tensor) -> float:
     return float(((actual - expected).abs() > tolerance).sum() / expected.count_nonzero())
 
 
+class _Increment(torch.autograd.Function):
+    """The least that any op with a gradient in Python can cost."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x + 1
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad + 0
+
+
 def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
-    rows, steps = [], []
-    for name, case in all_cases(data, "cuda").items():
-        ours, theirs = training_step(case.ours, case.leaves), None
-        row: dict[str, Any] = {"case": name, "wall ms": wall_ms(ours, "cuda", iterations)}
+    """Wall time is taken twice. A training step wakes autograd's thread once, not for each op."""
+    cases, one = all_cases(data, "cuda"), torch.ones(1, device="cuda", requires_grad=True)
+    cases["an empty op"] = Case(lambda: _Increment.apply(one), None, [one])
+    rows: list[dict[str, Any]] = []
+    steps = []
+    for name, case in cases.items():
+        rows.append({"case": name})
+        steps.append([training_step(case.ours, case.leaves)])
         if peer and case.plain:
-            row["differing share"] = share_that_differs(case.ours(), case.plain())
-            require_agreement(name, row["differing share"], 1e-3)
-            theirs = training_step(case.plain, case.leaves)
-            row["plain wall ms"] = wall_ms(theirs, "cuda", iterations)
-            row["wall speed-up"] = row["plain wall ms"] / row["wall ms"]
-        rows.append(row)
-        steps.append((ours, theirs))
-    for row, (ours, theirs) in zip(rows, steps):
-        row["GPU ms"] = gpu_ms(ours)
-        if theirs:
-            row["plain GPU ms"] = gpu_ms(theirs, 2)
-            row["GPU speed-up"] = row["plain GPU ms"] / row["GPU ms"]
+            require_agreement(name, share_that_differs(case.ours(), case.plain()), 1e-3)
+            steps[-1].append(training_step(case.plain, case.leaves))
+
+    def measure(kind: str, timer: Callable[[Step], float]) -> None:
+        for row, (ours, *theirs) in zip(rows, steps):
+            row[f"{kind} ms"] = ms = timer(ours)
+            for step in theirs:
+                row[f"plain {kind} ms"] = plain_ms = timer(step)
+                row[f"{kind} speed-up"] = plain_ms / ms
+
+    for kind, threads in (("wall", True), ("one-thread", False)):
+        with torch.autograd.set_multithreading_enabled(threads):
+            measure(kind, lambda step: wall_ms(step, "cuda", iterations))
+    measure("GPU", lambda step: gpu_ms(step, 2))
     return rows
 
 

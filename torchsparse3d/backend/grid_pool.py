@@ -12,7 +12,7 @@ from ._native import kernels
 from ._precision import accumulator_dtype, kernel_ready
 from ._registry import operator
 from .batch_norm import Statistics
-from .boxes import as_dtype
+from .boxes import as_dtype, new_fault
 from .index import Index
 
 _QUERIES_PER_THREAD = 32
@@ -34,11 +34,13 @@ class Ball(NamedTuple):
         return *self.voxel_index, (*self.window, self.k, *bits)
 
 
-def voxel_query(points: Tensor, batch: Tensor | None, ball: Ball) -> Tensor:
-    """int64 `[Q, k]`, for CPU or CUDA points."""
-    out = points.new_empty(points.shape[0], ball.k, dtype=torch.int64)
-    kernels(points).voxel_query(points, batch, *ball.arguments(), out)
-    return out
+def voxel_query(
+    points: Tensor, batch: Tensor | None, samples: int, ball: Ball
+) -> tuple[Tensor, Tensor]:
+    """int64 `[Q, k]` for CPU or CUDA points, and a word that is set if `batch` is out of range."""
+    out, fault = points.new_empty((points.shape[0], ball.k), dtype=torch.int64), new_fault(points)
+    kernels(points).voxel_query(points, batch, samples, *ball.arguments(), fault, out)
+    return out, fault
 
 
 def grid_query(

@@ -121,10 +121,12 @@ __global__ void __launch_bounds__(PairSearch::kBlock)
   constexpr int kBlock = PairSearch::kBlock;
   const int64_t thread = int64_t(blockIdx.x) * kBlock + threadIdx.x;
   const unsigned group = blockIdx.x / kBlock, block = group * kBlock + threadIdx.x;
-  int32_t earlier = block < blockIdx.x ? state.block_totals[block] : 0, total;
+  int64_t earlier = block < blockIdx.x ? state.block_totals[block] : 0, total;
   for (unsigned i = threadIdx.x; i < group; i += kBlock) earlier += state.group_totals[i];
   const int32_t own = thread < state.threads ? state.counts[thread] : 0;
-  const int64_t first = block_sum(earlier) + block_exclusive_scan(own, total);
+  // One scan does both sums, which are below 2^31: of the blocks before, and within this one.
+  const int64_t within = block_exclusive_scan(earlier << 32 | own, total) & UINT32_MAX;
+  const int64_t first = (total >> 32) + within;
   if (thread % PairSearch::kLanes == 0 && thread <= state.threads) {
     list.offsets[thread / PairSearch::kLanes] = first;
   }

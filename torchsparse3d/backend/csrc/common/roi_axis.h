@@ -111,6 +111,7 @@ class AlignAxis {
     start_ = grids.low(roi, axis) - (grids.aligned ? 0.5 : 0);
     bin_size_ = (grids.aligned ? length : larger(length, 1.0)) / bins_;
     samples_ = grids.sampling_ratio > 0 ? grids.sampling_ratio : std::ceil(bin_size_);
+    share_ = samples_ < 1 ? 0 : 1 / samples_;
   }
 
   // Whether later bins lie at lower cells.
@@ -135,7 +136,7 @@ class AlignAxis {
   TS3D_HD double weight(int bin, int64_t cell) const {
     Span<double> near = {0, samples_ - 1};
     if (samples_ > 4) {
-      near = steps_near(cell, start_ + bin * bin_size_, bin_size_ / samples_, samples_);
+      near = steps_near(cell, start_ + bin * bin_size_, bin_size_ * share_, samples_);
     }
     double sum = 0;
     for (double sample = near.first; sample <= near.last; ++sample) {
@@ -146,12 +147,12 @@ class AlignAxis {
       }
       sum += relu(1 - magnitude(at - double(cell)));
     }
-    return sum / samples_;
+    return sum * share_;
   }
 
  private:
   TS3D_HD double position(int bin, double sample) const {
-    return start_ + (bin + (sample + 0.5) / samples_) * bin_size_;
+    return start_ + (bin + (sample + 0.5) * share_) * bin_size_;
   }
 
   // Which of `count` equal steps from `start` come within a cell's reach.
@@ -163,7 +164,7 @@ class AlignAxis {
   }
 
   int bins_;
-  double size_, start_, bin_size_, samples_;
+  double size_, start_, bin_size_, samples_, share_;
 };
 
 }  // namespace ts3d

@@ -3,23 +3,7 @@
 
 #include "common/box.h"
 
-// Unrolls the next loop on CUDA, so that its loads overlap.
-#ifdef __CUDA_ARCH__
-#define TS3D_PRAGMA(text) _Pragma(#text)
-#define TS3D_UNROLL(times) TS3D_PRAGMA(unroll times)
-#else
-#define TS3D_UNROLL(times)
-#endif
-
 namespace ts3d {
-
-// How many entries of a list a thread loads before it uses any. The longest lists set a kernel's
-// time, and on CUDA that is their wait for memory.
-#ifdef __CUDACC__
-constexpr int kBatch = 4;
-#else
-constexpr int kBatch = 1;
-#endif
 
 // The maximum's rule: the first on ties, and a NaN before all.
 template <typename T>

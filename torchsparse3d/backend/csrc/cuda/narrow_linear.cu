@@ -4,6 +4,7 @@
 //
 // A thread holds a 4 x 4 tile: of rows and outputs in `multiply`, of the weight in `correlate`.
 #include "common/any_floats.h"
+#include "common/latency.h"
 #include "cuda/block.cuh"
 #include "cuda/vector.cuh"
 
@@ -23,24 +24,32 @@ __global__ void __launch_bounds__(kThreads, 2)
     multiply(Shape shape, const In* __restrict__ x, AnyFloats weight, bool transposed, Out* out) {
   __shared__ alignas(16) float by_input[kMostWeights];
   const int group = blockIdx.y, inputs = shape.inputs, outputs = shape.outputs;
-  for (int i = threadIdx.x; i < inputs * outputs; i += kThreads) {
-    const int own = transposed ? i : i % outputs * inputs + i / outputs;
-    by_input[i] = weight.get<float>(int64_t(group) * inputs * outputs + own);
-  }
-  __syncthreads();
-  const int columns = outputs / 4, slots = kThreads / columns;
+  const int columns = outputs / 4, slots = kThreads / columns, pitch = shape.groups * inputs;
   const int column = threadIdx.x % columns * 4, slot = threadIdx.x / columns;
-  if (slot >= slots) return;
-  const int64_t step = int64_t(gridDim.x) * slots * 4;
-  for (int64_t first = (int64_t(blockIdx.x) * slots + slot) * 4; first < shape.rows;
-       first += step) {
-    const In* own = x + (first * shape.groups + group) * inputs;
-    const int last = smaller<int64_t>(shape.rows - first, 4) - 1, pitch = shape.groups * inputs;
-    // The loop below would fetch each row's sectors one after another.
-    for (int k = column * 2; k < inputs; k += outputs * 2) {
-      for (int r = 0; r <= last; ++r)
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(own + r * pitch + k));
+  const int64_t begin = (int64_t(blockIdx.x) * slots + slot) * 4,
+                step = int64_t(gridDim.x) * slots * 4;
+  // The main loop alone would fetch each row's sectors one after another.
+  const auto fetch = [&](int64_t first) {
+    const int sectors = ceil_div(inputs, 8);
+    for (int i = column / 4; i < 4 * sectors; i += columns) {
+      if (first + i % 4 < shape.rows)
+        prefetch(x + (first + i % 4) * pitch + group * inputs + i / 4 * 8);
     }
+  };
+  fetch(begin);
+  weight.with_elements([&](const auto* all) {
+    const auto* own = all + int64_t(group) * inputs * outputs;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < inputs * outputs; i += kThreads) {
+      by_input[i] = convert<float>(own[transposed ? i : i % outputs * inputs + i / outputs]);
+    }
+  });
+  __syncthreads();
+  if (slot >= slots) return;
+  for (int64_t first = begin; first < shape.rows; first += step) {
+    const In* own = x + first * pitch + group * inputs;
+    const int last = smaller<int64_t>(shape.rows - first, 4) - 1;
+    fetch(first + step);
     float sums[4][4] = {};
     for (int k = 0; k < inputs; k += 4) {
       float values[4][4], weights[4];
@@ -79,6 +88,12 @@ __global__ void __launch_bounds__(kThreads, 2)
     float sums[4][4] = {};
     for (int64_t first = int64_t(blockIdx.x) * teams + team; first < shape.rows;
          first += 4 * step) {
+      const int64_t ahead = first + (8 + output / 4 % 4) * step;
+      if (ahead < shape.rows && output < 16)
+        prefetch(x + (ahead * shape.groups + blockIdx.y) * inputs + input);
+      const int64_t later = first + (8 + input / 4 % 4) * step;
+      if (later < shape.rows && input < 16)
+        prefetch(grad + (later * shape.groups + blockIdx.y) * shape.outputs + output);
       float slopes[4][4], values[4][4];
 #pragma unroll
       for (int r = 0; r < 4; ++r) {

@@ -1,6 +1,7 @@
 // A counting sort with atomics, one thread a pair. Pairs reach their bin in any order, so each then
 // finds its place by counting the earlier ones there. Neighbouring threads read the same bin.
 #include "common/device_memory.h"
+#include "common/latency.h"
 #include "common/pairs_by_bin.h"
 #include "cuda/block.cuh"
 
@@ -55,7 +56,7 @@ void PairsByBin::fill(const Context& context, const int32_t* targets, const int3
   for_each(context, pair_count, arrive);
   launch(context, reserve_bins, ceil_div(pair_count, kThreads), kThreads, 0, lists, targets);
   for_each(context, pair_count, enter);
-  for_each(context, pair_count, settle);
+  for_each_with<56>(context, pair_count, settle, 1);
 }
 
 }  // namespace ts3d

@@ -1,6 +1,6 @@
 // Rotated IoU and its gradient, one thread a pair.
 #include "common/box.h"
-#include "common/device_memory.h"
+#include "common/for_each.h"
 
 namespace ts3d {
 

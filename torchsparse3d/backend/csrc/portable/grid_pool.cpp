@@ -4,7 +4,7 @@
 //
 // The maximum is over the neighbours. A query with none has one of zero features and zero offset.
 #include "common/channel_runs.h"
-#include "common/for_each.h"
+#include "common/latency.h"
 #include "common/roi_kernels.h"
 
 namespace ts3d {
@@ -51,6 +51,10 @@ struct Neighbourhoods {
   TS3D_HD int64_t entry(int level, int slot, int64_t query) const {
     return (int64_t(level) * k + slot) * queries + query;
   }
+  TS3D_HD void prefetch_entry(int level, int slot, int64_t query) const {
+    prefetch(rows + entry(level, slot, query));
+    prefetch(offsets + 3 * entry(level, slot, query));
+  }
   TS3D_HD bool is_row(int32_t row) const { return row >= 0 && row < row_count; }
 };
 
@@ -73,6 +77,8 @@ void pool_neighbours(const Context& context, Runs runs, Neighbourhoods<Accumulat
     }
     const int32_t* list = near.rows + near.entry(level, 0, query);
     const Sum* offsets = near.offsets + 3 * near.entry(level, 0, query);
+    for (int slot = run; kBatch > 1 && slot < near.k; slot += runs.count)
+      near.prefetch_entry(level, slot, query);
     for (int first = 0; first < near.k; first += kBatch) {
       int32_t rows[kBatch];
       TS3D_UNROLL(kBatch)
@@ -108,7 +114,7 @@ void pool_neighbours(const Context& context, Runs runs, Neighbourhoods<Accumulat
     runs.store(winners, query * near.levels + level, run, slots);
   };
   TS3D_REQUIRE(reinterpret_cast<uintptr_t>(affine) % alignof(Terms<Sum>) == 0);
-  for_each(context, near.queries * near.levels * runs.count, pool, 256);
+  for_each_with<64>(context, near.queries * near.levels * runs.count, pool, 256);
 }
 
 void grid_pool(const Context& context, Array feats, Array affine, Array rows, Array offsets,
@@ -140,6 +146,11 @@ void route_gradients(const Context& context, Neighbourhoods<Accumulator<T>> near
     Sum sums[4] = {};
     const int64_t width = int64_t(near.levels) * near.channels,
                   own = int64_t(level) * near.channels + channel;
+    for (int64_t query = begin; kBatch > 1 && query < end; query += 8) {
+      if (channel < near.k) near.prefetch_entry(level, channel, query);
+      const int64_t ahead = smaller(query + channel % 8, end - 1) * width + own;
+      prefetch(grad + ahead), prefetch(winners + ahead);
+    }
     for (int64_t first = begin; first < end; first += kBatch) {
       int slots[kBatch];
       int32_t rows[kBatch];
@@ -167,7 +178,7 @@ void route_gradients(const Context& context, Neighbourhoods<Accumulator<T>> near
     }
     for (int term = 0; term < 4; ++term) partial_sums[4 * task + term] = sums[term];
   };
-  for_each(context, chunks * near.levels * near.channels, route, 256);
+  for_each_with<64>(context, chunks * near.levels * near.channels, route, 256);
 }
 
 // `partial_sums` [chunks, levels, channels, 4] add up to the gradient of `affine`. The features'

@@ -1,6 +1,7 @@
 // Pools features over a list of pairs (common/pairs.h). A thread takes a run of channels: of one
 // bin going forward, and of one source going back.
 #include "common/channel_runs.h"
+#include "common/latency.h"
 #include "common/pairs.h"
 #include "common/pairs_by_bin.h"
 #include "common/window.h"
@@ -51,7 +52,7 @@ void sum_bins(const Context& context, PairsByBin lists, Runs runs, const T* feat
     }
     runs.store(out, digits.rest, run, sums);
   };
-  for_each(context, lists.bin_count * runs.count, pool, 1024);
+  for_each_with<32>(context, lists.bin_count * runs.count, pool, 1024);
 }
 
 TS3D_HD bool comes_before(const Voxel a, const Voxel b) {
@@ -89,7 +90,7 @@ void max_bins(const Context& context, PairsByBin lists, Runs runs, const T* feat
       runs.store(won, member.pair, run, flags);
     }
   };
-  for_each(context, lists.bin_count * runs.count, pool, 1024);
+  for_each_with<40>(context, lists.bin_count * runs.count, pool, 1024);
 }
 
 // `out` is [..., channels] and `won` [pairs, channels]. A weighted sum reads `weights`, and a mean
@@ -169,7 +170,7 @@ void collect_gradients(const Context& context, Runs runs, const Array& pooled, i
     }
     runs.store(rows, source, run, sums);
   };
-  for_each(context, source_count * runs.count, collect, 1024);
+  for_each_with<56>(context, source_count * runs.count, collect, 1024);
 }
 
 // `grad` is laid out as [bins / inner, channels, inner]; an `inner` of 1 is channels-last.

@@ -1,5 +1,6 @@
 // RoIPool and RoIAlign on sparse voxels: pairs each voxel with the bins that read it. The cost
 // follows the voxels that exist, not the volume of the RoIs.
+#include "common/latency.h"
 #include "common/pairs.h"
 #include "common/roi_axis.h"
 #include "common/window.h"
@@ -37,26 +38,31 @@ void prepare_rois(const Context& context, const PairSearch& state, RoiScaling sc
   state.begin(context, prepare);
 }
 
-// The bins along one axis that read a cell. The first few weights are worked out only once.
+constexpr int kKeptWeights = 8;
+
+// The bins along one axis that read a cell. The first few weights are worked out only once. They
+// are kept outside, because an array with a variable index would take all of this out of registers.
 template <typename Axis>
 struct Readers {
-  static constexpr int kKept = 8;
+  static constexpr bool kWeighted = std::is_same_v<Axis, AlignAxis>;
 
   Axis axis;
   int64_t cell;
   Span<int> bins;
-  double kept[kKept];
+  double* kept;
 
-  TS3D_HD Readers(const RoiGrids& grids, int roi, int number, int64_t cell)
-      : axis(grids, roi, number), cell(cell), bins(axis.bins_near(cell)) {}
-
-  TS3D_HD bool none() const { return bins.first > bins.last; }
-  TS3D_HD void weigh() {
-    for (int i = 0; i < kKept && i <= bins.last - bins.first; ++i)
-      kept[i] = axis.weight(bins.first + i, cell);
+  TS3D_HD Readers(const RoiGrids& grids, int roi, int number, int64_t cell, double* kept)
+      : axis(grids, roi, number), cell(cell), bins(axis.bins_near(cell)), kept(kept) {
+    if constexpr (kWeighted) {
+      TS3D_UNROLL(1)
+      for (int i = 0; i < kKeptWeights && i <= bins.last - bins.first; ++i)
+        kept[i] = axis.weight(bins.first + i, cell);
+    }
   }
+
   TS3D_HD double weight(int bin) const {
-    return bin - bins.first < kKept ? kept[bin - bins.first] : axis.weight(bin, cell);
+    const bool known = kWeighted && bin - bins.first < kKeptWeights;
+    return known ? kept[bin - bins.first] : axis.weight(bin, cell);
   }
 };
 
@@ -84,10 +90,9 @@ struct RoiSearch {
 
   template <typename Emit>
   TS3D_HD void emit_bins(int roi, const Voxel voxel, Emit& emit) const {
-    Readers<Axis> x(grids, roi, 0, voxel.at[1]), y(grids, roi, 1, voxel.at[2]),
-        z(grids, roi, 2, voxel.at[3]);
-    if (x.none() || y.none() || z.none()) return;
-    x.weigh(), y.weigh(), z.weigh();
+    double kept[3][kKeptWeights];
+    const Readers<Axis> x(grids, roi, 0, voxel.at[1], kept[0]),
+        y(grids, roi, 1, voxel.at[2], kept[1]), z(grids, roi, 2, voxel.at[3], kept[2]);
     for (int i = x.bins.first; i <= x.bins.last; ++i) {
       const double slab = x.weight(i);
       for (int j = y.bins.first; slab > 0 && j <= y.bins.last; ++j) {

@@ -1,7 +1,7 @@
 // RoI point pooling, from the pairs of points and boxes. A box with n points fills slot s with its
 // point s mod n. A thread takes a run of channels.
 #include "common/channel_runs.h"
-#include "common/for_each.h"
+#include "common/latency.h"
 #include "common/pairs_by_bin.h"
 #include "common/roi_kernels.h"
 
@@ -67,11 +67,19 @@ struct Cycles {
 template <typename Runs, typename T, typename Sum>
 TS3D_HD void add_rows(Runs runs, const T* rows, int64_t first, int64_t step, int count, int run,
                       Run<Sum>& sums) {
-  TS3D_UNROLL(8)
-  for (int turn = 0; turn < count; ++turn) {
-    Run<Sum> values;
-    runs.load(rows, first + turn * step, run, values);
-    for (int i = 0; i < kRunLength; ++i) sums[i] += values[i];
+  constexpr int kRows = 2 * kBatch;
+  for (int turn = kRows; kBatch > 1 && turn < count; ++turn)
+    prefetch(rows + runs.offset(first + turn * step, run));
+  for (int turn = 0; turn < count; turn += kRows) {
+    Run<Sum> values[kRows] = {};
+    TS3D_UNROLL(kRows)
+    for (int b = 0; b < kRows; ++b) {
+      if (turn + b < count) runs.load(rows, first + (turn + b) * step, run, values[b]);
+    }
+    TS3D_UNROLL(kRows)
+    for (int b = 0; b < kRows; ++b) {
+      for (int i = 0; i < kRunLength; ++i) sums[i] += values[b][i];
+    }
   }
 }
 
@@ -101,8 +109,8 @@ void add_slots(const Context& context, Cycles cycles, const T* grad, const int64
     add_rows(runs, folded, first, 1, int(end - first), run, sums);
     runs.store(out, digits.rest, run, sums);
   };
-  for_each(context, cycles.count * runs.count, fold, 1024);
-  for_each(context, points * runs.count, collect, 1024);
+  for_each_with<56>(context, cycles.count * runs.count, fold, 1024);
+  for_each_with<56>(context, points * runs.count, collect, 1024);
 }
 
 // `out` [points, channels] is the sum of `grad` over the slots that hold each point. `folded`

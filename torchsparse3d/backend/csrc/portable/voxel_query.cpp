@@ -4,7 +4,7 @@
 // whole columns from the index's bitmaps, marks the hits in a bitmap of its own that is in the
 // order wanted, and looks up the rows of the first k alone. A large window goes slab by slab.
 #include "common/box.h"
-#include "common/for_each.h"
+#include "common/latency.h"
 #include "common/roi_kernels.h"
 #include "common/voxel_index.h"
 
@@ -138,27 +138,29 @@ struct BallScan {
 
 template <typename T>
 void query_points(const Context& context, BallScan scan, int64_t count, const T* points,
-                  const int64_t* batch, int64_t* out) {
+                  const int64_t* batch, int64_t samples, int64_t* fault, int64_t* out) {
   const auto query = TS3D_LAMBDA(int64_t i) {
     const double point[3] = {points[3 * i], points[3 * i + 1], points[3 * i + 2]};
-    const int64_t sample = batch ? clamped<int64_t>(batch[i], -1, INT32_MAX) : 0;
+    const int64_t sample = batch ? batch[i] : 0;
+    if (sample < 0 || sample >= samples) *fault = 1;
     int64_t* rows = out + i * scan.k;
     const int found =
         scan.run<T>(sample, point, [&](int slot, int32_t row, T, T, T) { rows[slot] = row; });
     const int64_t filler = found ? rows[0] : -1;
     for (int slot = found; slot < scan.k; ++slot) rows[slot] = filler;
   };
-  for_each(context, count, query, 64);
+  for_each_with<72>(context, count, query, 64);
 }
 
-void voxel_query(const Context& context, Array points, Array batch, Array index,
-                 int64_t permuted_rows, Ints settings, Array out) {
+// Sets `fault` if a batch index is not from 0 to `samples` - 1.
+void voxel_query(const Context& context, Array points, Array batch, int64_t samples, Array index,
+                 int64_t permuted_rows, Ints settings, Array fault, Array out) {
   const BallScan scan(index, permuted_rows, settings);
   const int64_t count = points.size(0);
   dispatch_real(points.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     query_points(context, scan, count, points.as<T>({count, 3}), batch.optional<int64_t>({count}),
-                 out.as<int64_t>({count, scan.k}));
+                 samples, fault.as<int64_t>({1}), out.as<int64_t>({count, scan.k}));
   });
 }
 TS3D_EXPORT(voxel_query);
@@ -226,7 +228,7 @@ void query_grids(const Context& context, BallScan scan, const Array& frames, con
       if (i % kQueriesPerPart == 0) moments[m * parts + i / kQueriesPerPart] = sum;
     }
   };
-  for_each(context, parts * kQueriesPerPart, query, 64);
+  for_each_with<72>(context, parts * kQueriesPerPart, query, 64);
 }
 
 // Queries at the grid points of boxes, for one level of `rows` [levels, k, queries] and `offsets`.

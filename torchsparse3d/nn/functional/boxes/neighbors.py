@@ -25,7 +25,7 @@ from ....geometry import CoordinateSet
 from ....tensor import SparseTensor, voxels_of
 from .._amp import amp_function, wants_grad
 from .._grid import Grid
-from ._arguments import as_labels, refuse_second_derivative
+from ._arguments import as_labels, detached, refuse_second_derivative
 
 
 @never_compiled
@@ -56,8 +56,11 @@ def voxel_query(
     check_fits_in_memory("voxel_query", 8 * query.shape[0] * ball.k, x.device)
     home = voxels.sites.coords.device
     batch = None if batch is None else batch.to(home)
-    _check_samples("batch", batch, voxels.batch_size)
-    return native.voxel_query(widened(query.detach().to(home)), batch, ball).to(x.device)
+    query, samples = widened(detached(query).to(home)), voxels.batch_size
+    rows, fault = native.voxel_query(query, batch, max(samples, 1), ball)
+    if batch is None or is_set(fault):
+        _check_samples("batch", batch, samples)
+    return rows.to(x.device)
 
 
 def checked_window(window: Size3) -> Triple:
