@@ -94,7 +94,8 @@ class _RoIGridLayers:
         rows_grad, affine_grad = native.grid_pool_backward(
             pooled_grad, winners, rows, offsets, sum(sizes)
         )
-        feats_grads, parameter_grads = [], []
+        feats_grads: list[Tensor | None] = []
+        parameter_grads: list[Tensor] = []
         for part, level, statistics, wanted in zip(
             rows_grad.split_with_sizes(sizes), levels, ctx.statistics, ctx.needs_input_grad
         ):
