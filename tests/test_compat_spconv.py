@@ -9,7 +9,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from helpers import assert_near
+from helpers import TOLERANCE, assert_near, short_name
 from spconv_networks import random_input, random_network, unet
 from torch import nn
 from torch.nn import functional as dense
@@ -116,6 +116,22 @@ def test_pools_equal_dense_ones(device, ndim, window):
     out = getattr(sp, f"SparseMaxPool{ndim}d")(*window)(x)
     volume = getattr(dense, f"max_pool{ndim}d")(x.dense(), *window).relu()
     assert_matches(out, volume, present, [x.features])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=short_name)
+@pytest.mark.parametrize("channels", [(4, 16), (32, 24), (40, 33), (64, 128)], ids=str)
+def test_every_kernel_reads_the_stored_weight_layout(kernel_device, channels, dtype):
+    layer = sp.SubMConv3d(*channels, (3, 1, 5), bias=False).to(kernel_device, dtype)
+    x = tensor(150, channels[0], (5, 4, 6), kernel_device, dtype)
+    out = layer(x).dense()
+    weight = layer.weight.double().movedim(-1, 1)
+    expected = dense.conv3d(x.dense().double(), weight, padding="same") * occupancy(x)
+    seed, inputs = torch.randn_like(out), [x.features, layer.weight]
+    actual = [out, *torch.autograd.grad(out, inputs, seed)]
+    for own, wanted in zip(
+        actual, [expected, *torch.autograd.grad(expected, inputs, seed.double())]
+    ):
+        assert_near(own, wanted, TOLERANCE[dtype])
 
 
 def test_global_pools_count_every_sample(device):
