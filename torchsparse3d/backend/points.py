@@ -3,10 +3,12 @@
 Clouds are `[B, N, D]` float32 or float64, and lengths int64 `[B]` or None.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
-from ._native import kernels
+from ._native import cpu, cuda, kernels
 from ._registry import operator
 
 # Up to this many points in both clouds, building the trees costs more than it saves.
@@ -38,27 +40,40 @@ def point_indices(indices: Tensor, size: int) -> Tensor:
     return _empty_copy(indices).copy_(indices)
 
 
-def _curve_order(points: Tensor, lengths: Tensor | None) -> Tensor | None:
-    if points.shape[1] <= _SMALL_CLOUD or not points.is_cuda:
-        return None
+def _curve_order(points: Tensor, lengths: Tensor | None) -> Tensor:
     keys = points.new_empty(points.shape[:2], dtype=torch.int64)
     kernels(points).curve_keys(points, lengths, keys)
     return keys.argsort(dim=1, stable=True)
 
 
+@functools.lru_cache(maxsize=256)
+def _tree_bytes(on_gpu: bool, count: int, n: int, m: int, dims: int, is_double: bool) -> int:
+    """0 where brute force is used."""
+    if dims > 3 or max(n, m) <= (_BRUTE_FORCE_CUDA if on_gpu else _BRUTE_FORCE_CPU):
+        return 0
+    return (cuda if on_gpu else cpu).nearest_workspace(count, n, m, is_double)
+
+
 def _search_inputs(
     x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    """The clouds, their lengths, their orders and the room for their trees."""
-    (count, n, dims), m = x.shape, y.shape[1]
+) -> tuple[tuple[Tensor | None, ...], int]:
+    """The clouds with their lengths and orders, and the bytes that their trees need."""
+    (count, n, dims), m, on_gpu = x.shape, y.shape[1], x.is_cuda
+    tree_bytes = _tree_bytes(on_gpu, count, n, m, dims, x.dtype is torch.float64)
+    if tree_bytes and dims < 3:
+        x, y = (torch.nn.functional.pad(cloud, (0, 3 - dims)) for cloud in (x, y))
     x, y = x.contiguous(), y.contiguous()
-    if dims > 3 or max(n, m) <= (_BRUTE_FORCE_CUDA if x.is_cuda else _BRUTE_FORCE_CPU):
-        return x, y, x_lengths, y_lengths, None, None, None
-    if dims < 3:
-        x, y = (torch.nn.functional.pad(cloud, (0, 3 - dims)).contiguous() for cloud in (x, y))
-    size = kernels(x).nearest_workspace(count, n, m, x.dtype == torch.float64)
-    orders = _curve_order(x, x_lengths), _curve_order(y, y_lengths)
-    return x, y, x_lengths, y_lengths, *orders, x.new_empty(size, dtype=torch.uint8)
+    x_order = _curve_order(x, x_lengths) if n > _SMALL_CLOUD and on_gpu and tree_bytes else None
+    y_order = _curve_order(y, y_lengths) if m > _SMALL_CLOUD and on_gpu and tree_bytes else None
+    return (x, y, x_lengths, y_lengths, x_order, y_order), tree_bytes
+
+
+def _search(
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, *out: Tensor | None
+) -> None:
+    inputs, tree_bytes = _search_inputs(x, y, x_lengths, y_lengths)
+    trees = x.new_empty(tree_bytes, dtype=torch.uint8) if tree_bytes else None
+    kernels(x).nearest(*inputs, trees, *out)
 
 
 def _empty_matches(
@@ -78,7 +93,7 @@ def nn_distance(
     x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     out = _empty_matches(x, y, x_lengths, y_lengths)
-    kernels(x).nearest(*_search_inputs(x, y, x_lengths, y_lengths), *out)
+    _search(x, y, x_lengths, y_lengths, *out)
     return out
 
 
@@ -139,8 +154,8 @@ def _empty_chamfer(
     return x.new_empty((count,) if reduction == "none" else ()), indices
 
 
-def _pair_weight(x: Tensor, reduction: str) -> float:
-    return 1 / max(x.shape[0], 1) if reduction == "mean" else 1.0
+def _pair_weight(count: int, reduction: str) -> float:
+    return 1 / max(count, 1) if reduction == "mean" else 1.0
 
 
 @operator(fake=_empty_chamfer)
@@ -154,11 +169,11 @@ def chamfer_distance(
 ) -> tuple[Tensor, Tensor]:
     """The value, and the indices of all x's neighbours followed by those of y's."""
     value, indices = _empty_chamfer(x, y, x_lengths, y_lengths, euclidean, reduction)
-    scratch = x.new_empty(indices.numel() + x.shape[0])
-    kernels(x).chamfer_distance(
-        *_search_inputs(x, y, x_lengths, y_lengths),
-        *(euclidean, _pair_weight(x, reduction), scratch, indices, value),
-    )
+    inputs, tree_bytes = _search_inputs(x, y, x_lengths, y_lengths)
+    count = x.shape[0]
+    size = tree_bytes + (indices.shape[0] + count) * x.dtype.itemsize
+    workspace, weight = x.new_empty(size, dtype=torch.uint8), _pair_weight(count, reduction)
+    kernels(x).chamfer_distance(*inputs, workspace, tree_bytes, euclidean, weight, indices, value)
     return value, indices
 
 
@@ -176,7 +191,7 @@ def chamfer_distance_backward(
     out, scatter = _empty_grads(x, y), _may_scatter(x)
     kernels(x).chamfer_distance_backward(
         *(x.contiguous(), y.contiguous(), x_lengths, y_lengths, indices, grad.contiguous()),
-        *(euclidean, _pair_weight(x, reduction), scatter, *out),
+        *(euclidean, _pair_weight(x.shape[0], reduction), scatter, *out),
     )
     if scatter:
         return out
@@ -197,7 +212,7 @@ def knn(
     query: Tensor, x: Tensor, query_lengths: Tensor | None, x_lengths: Tensor | None, k: int
 ) -> tuple[Tensor, Tensor]:
     out = _empty_neighbors(query, x, query_lengths, x_lengths, k)
-    kernels(x).nearest(*_search_inputs(query, x, query_lengths, x_lengths), *out, None, None)
+    _search(query, x, query_lengths, x_lengths, *out, None, None)
     return out
 
 

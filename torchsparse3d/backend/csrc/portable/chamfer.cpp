@@ -61,20 +61,24 @@ __global__ void add_pairs(const T* values, int64_t count, double weight, T* out)
 }
 #endif
 
-// `indices` gets those of x's neighbours, then those of y's; `scratch` is as long, and one more for
-// each pair. `out` gets each pair's value or, if it is a scalar, `weight` times their sum.
+// `indices` gets those of x's neighbours, then those of y's. `bytes` holds the trees, if any, and
+// then a real for each index and each pair. `out` gets each pair's value or, if it is a scalar,
+// `weight` times their sum.
 void chamfer_distance(const Context& context, Array x_points, Array y_points, Array x_lengths,
-                      Array y_lengths, Array x_order, Array y_order, Array bytes, bool euclidean,
-                      double weight, Array scratch, Array indices, Array out) {
+                      Array y_lengths, Array x_order, Array y_order, Array bytes,
+                      int64_t tree_bytes, bool euclidean, double weight, Array indices, Array out) {
   dispatch_real(x_points.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     const Clouds<T> x_clouds(x_points, x_lengths), y_clouds(y_points, y_lengths);
     const int64_t count = x_clouds.count, n = x_clouds.size, m = y_clouds.size;
     const int64_t rows = count * (n + m);
-    T* squared = scratch.as<T>({rows + count});
-    const auto distances = split<T>({squared, scratch.dtype, 1, {rows}}, count, n, m);
+    TS3D_REQUIRE(tree_bytes >= 0 && tree_bytes % sizeof(T) == 0);
+    T* squared = reinterpret_cast<T*>(
+        bytes.as<uint8_t>({tree_bytes + (rows + count) * int64_t(sizeof(T))}) + tree_bytes);
+    const Array trees = tree_bytes ? Array{bytes.data, bytes.dtype, 1, {tree_bytes}} : Array();
+    const auto distances = split<T>({squared, x_points.dtype, 1, {rows}}, count, n, m);
     const auto matches = split<int64_t>(indices, count, n, m);
-    nearest(context, x_points, y_points, x_lengths, y_lengths, x_order, y_order, bytes,
+    nearest(context, x_points, y_points, x_lengths, y_lengths, x_order, y_order, trees,
             distances.first, matches.first, distances.second, matches.second);
 
     const Distances<T> x{x_clouds, squared}, y{y_clouds, squared + count * n};

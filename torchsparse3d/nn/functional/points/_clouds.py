@@ -9,6 +9,7 @@ from ...._checks import INTEGERS, check_choice, check_same_device, check_tensor
 from ....backend.points import cloud_lengths
 
 MAX_POINTS = 2**30
+_jit_trace = torch._C._get_tracing_state
 REDUCTIONS = ("mean", "sum", "none")
 
 
@@ -58,6 +59,22 @@ def _as_batch(
     return Clouds(points, lengths, batched)
 
 
+def _are_ready(x: Tensor, y: Tensor) -> bool:
+    """The usual input, told apart in a fraction of the host time that the full checks take."""
+    if not isinstance(x, Tensor) or not isinstance(y, Tensor) or _jit_trace():
+        return False
+    first, second = x.shape, y.shape
+    return (
+        len(first) == len(second) == 3
+        and first[0] == second[0]
+        and first[2] == second[2] == 3
+        and first[1] <= MAX_POINTS
+        and second[1] <= MAX_POINTS
+        and x.dtype == y.dtype == torch.float32
+        and x.device == y.device
+    )
+
+
 def as_pair(
     x: Tensor,
     y: Tensor,
@@ -66,6 +83,8 @@ def as_pair(
     names: tuple[str, str] = ("x", "y"),
 ) -> tuple[Clouds, Clouds]:
     """Two batches that match, in the wider of their dtypes."""
+    if x_lengths is None and y_lengths is None and _are_ready(x, y):
+        return Clouds(x, None, True), Clouds(y, None, True)
     first = as_clouds(names[0], x, x_lengths, names[0] + "_lengths")
     check_tensor(names[1], y, (*x.shape[:-2], "M", x.shape[-1]))
     if y.device != x.device:
