@@ -1,6 +1,7 @@
 """Our layers and networks rebuilt in spconv, with the same weights."""
 
 import copy
+import functools
 import importlib.util
 from typing import Any
 
@@ -25,14 +26,18 @@ def _spconv() -> Any:
     return spconv.pytorch
 
 
+@functools.cache
+def _kernel_descriptions() -> list[Any]:
+    from spconv import algo
+
+    return list(map(algo.algocore.get_conv_algo_desp_from_param, algo.ALL_IMPGEMM_PARAMS))
+
+
 def forget_tuning() -> None:
     """spconv tunes a channel shape on the first input that it sees, and never again."""
     ops = _spconv().ops
     if ops.CONV_CPP is not None:
-        from spconv import algo
-
-        kernels = map(algo.algocore.get_conv_algo_desp_from_param, algo.ALL_IMPGEMM_PARAMS)
-        ops.CONV_CPP = algo.ConvTunerSimple(list(kernels))
+        ops.CONV_CPP = type(ops.CONV_CPP)(_kernel_descriptions())
 
 
 def tensor(voxels: Voxels) -> Any:

@@ -28,7 +28,9 @@ def check_against_eager(
 ) -> tuple[list[Tensor], bool]:
     """Runs the example plainly, and then with NaN in all padding.
 
-    Returns the plain result's tensors, and whether a call can change a buffer or the random state.
+    Results are compared by value only afterwards, because batch statistics of a few coarse voxels
+    magnify rounding. Returns the plain result's tensors, and whether a call can change a buffer or
+    the random state.
     """
     example = padded.example
     example = example.replace_feats(
@@ -63,7 +65,7 @@ def check_against_eager(
     for ours, theirs in zip(flatten(result)[0], flatten(eager)[0]):
         if isinstance(theirs, int | float) and ours != theirs:
             raise _reads_padding("a number that it returns")
-    _compare("result", outputs.trimmed(outputs.tensors, counts), expected, not is_random)
+    _compare("result", outputs.trimmed(outputs.tensors, counts), expected, False)
     _compare("buffer", state.buffers(), expected_buffers, not is_random)
     _compare("gradient", grads, expected_grads, False)
     has_effects = is_random or not all(map(torch.equal, start, expected_buffers))

@@ -21,6 +21,10 @@ struct Parameters {
   void* constants;   // [2, channels]: the backward pass's offset and slope
 };
 
+TS3D_HD int64_t blocks_wanted(int64_t rows, int channels) {
+  return rows * channels / (16 * kThreads) + 1;
+}
+
 // A thread's share of one band of columns: kWidth channels of every `row_step`-th row.
 template <int kWidth>
 struct Share {
@@ -32,8 +36,10 @@ struct Share {
     lanes = kThreads / columns;
     channel = band_start + threadIdx.x % columns * kWidth;
     first_row = blockIdx.x * lanes + threadIdx.x / columns;
-    row_step = gridDim.x * lanes;
-    const bool busy = threadIdx.x < lanes * columns && first_row < count;
+    // By the rows in use and not by the grid, so that padding changes no bit of the sums.
+    const int blocks = int(smaller<int64_t>(gridDim.x, blocks_wanted(count, channels)));
+    row_step = blocks * lanes;
+    const bool busy = blockIdx.x < blocks && threadIdx.x < lanes * columns && first_row < count;
     rows = busy ? uint32_t(count - 1 - first_row) / uint32_t(row_step) + 1 : 0;
   }
 
@@ -272,7 +278,7 @@ int64_t run(const Context& context, const Problem& problem, const Array& workspa
   const auto kernel = aligned ? wide : narrow;
   const int most = smaller(
       kMaxBlocks, resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, 0));
-  const int64_t wanted = problem.rows.capacity * problem.channels / (16 * kThreads) + 1;
+  const int64_t wanted = blocks_wanted(problem.rows.capacity, problem.channels);
   Workspace space(workspace);
   launch_cooperative(context, kernel, int(smaller<int64_t>(most, wanted)), kThreads, 0,
                      lay_out(space));

@@ -29,8 +29,9 @@ struct Tiling {
       return tiles >= share * context.multiprocessors;
     };
     // Small layers need many tiles more than tall or wide ones, and thin stages a second block.
-    consumers = columns == 128 && fills(kMaxConsumers, 1.25) ? kMaxConsumers : 2;
-    if (columns == 128 && !fills(2, 0.75)) columns = 64;
+    // The bounds leave room for a captured graph, where a third of the slots may be empty.
+    consumers = columns == 128 && fills(kMaxConsumers, 3) ? kMaxConsumers : 2;
+    if (columns == 128 && !fills(2, 1)) columns = 64;
     blocks_per_multiprocessor = columns == 64 && panels == 2 && fills(2, 1.2) ? 2 : 1;
     column_blocks = int(ceil_div(p.weight.outputs, columns));
   }
