@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from build_tools import api_reference
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -45,3 +47,12 @@ def test_links_lead_to_files_and_headings_of_the_repository(page):
         target = (page.parent / path).resolve() if path else page.resolve()
         assert target.exists() and target.is_relative_to(ROOT.resolve()), link
         assert not anchor or anchor in anchors(target), link
+
+
+def test_every_page_is_linked_from_the_readme():
+    linked = {ROOT / link.partition("#")[0] for link in links(PAGES[0])}
+    assert [page.name for page in PAGES[1:] if page not in linked] == []
+
+
+def test_the_api_reference_is_current():
+    assert api_reference.PAGE.read_text(encoding="utf-8") == api_reference.render(), "run make docs"
