@@ -1,4 +1,4 @@
-"""Ready-made networks, built from the public layers alone."""
+"""Ready-made networks."""
 
 from . import completion as _completion
 from . import detector as _detector

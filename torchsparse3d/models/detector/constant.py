@@ -15,7 +15,7 @@ class Constant(nn.Module):
 
     def __init__(self, value: Any) -> None:
         super().__init__()
-        self.value = torch.as_tensor(value, dtype=torch.float32)
+        self.value = torch.as_tensor(value, dtype=torch.float32).contiguous()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Constant":
         self.value = self.value.to(fn(self.value).device)

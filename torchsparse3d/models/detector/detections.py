@@ -7,9 +7,6 @@ import torch
 from torch import Tensor
 
 from ..._checks import INTEGERS, check_same_device, check_tensor
-from ...nn import functional as F
-
-_LARGEST_LOG_RATIO = 3.0
 
 
 class Detections(NamedTuple):
@@ -88,17 +85,6 @@ def checked_range(point_range: Sequence[float]) -> tuple[float, ...]:
     if bounds.shape != (6,) or not (bounds.isfinite().all() and (bounds[:3] < bounds[3:]).all()):
         raise ValueError(f"point_range must be (x0, y0, z0, x1, y1, z1), got {point_range!r}")
     return tuple(bounds.tolist())
-
-
-def decoded(residuals: Tensor, anchors: Tensor) -> Tensor:
-    """Bounded, so that an untrained network cannot make a box that holds the whole scene."""
-    return F.decode_boxes(residuals.clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO), anchors)
-
-
-def without_overflow(found: Detections) -> Detections:
-    """Box ops refuse NaN, so a box that overflowed gets finite numbers and a score of 0."""
-    scores = (found.scores + 0 * found.boxes.sum(1)).nan_to_num_(0)
-    return Detections(found.boxes.nan_to_num(1, 1, 1), scores, found.classes, found.batch)
 
 
 def axes_of(heading: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Ways to give each RoI a small grid of features, `[R, bins, out_channels]`."""
+"""Ways to give each RoI a small grid of features, `[R, *shape, out_channels]`."""
 
 from collections.abc import Sequence
 
@@ -6,14 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ... import nn as spnn
+from ..._checks import Triple
 from ...nn import functional as F
 from ...tensor import SparseTensor
-from .constant import Constant
-from .detections import along
-
-
-def _by_bin(grid: Tensor) -> Tensor:
-    return grid.flatten(2).mT
 
 
 def samples_of(x: SparseTensor) -> Tensor | None:
@@ -48,7 +43,7 @@ class AwarePooling(nn.Module):
             )
             for level in levels
         ]
-        return _by_bin(torch.cat(grids, 1))
+        return torch.cat(grids, 1).movedim(1, -1)
 
 
 class GridPooling(nn.Module):
@@ -76,38 +71,18 @@ class GridPooling(nn.Module):
         self.out_channels = self.pool.out_channels
 
     def forward(self, levels: Sequence[SparseTensor], boxes: Tensor, batch: Tensor) -> Tensor:
-        return _by_bin(self.pool(levels, boxes, batch))
+        return self.pool(levels, boxes, batch).movedim(1, -1)
 
 
-class SurfacePooling(nn.Module):
-    """Where each bin's points lie on average, in the bin and in the RoI, along the RoI's axes.
+def mean_points(
+    points: Tensor, point_batch: Tensor | None, boxes: Tensor, batch: Tensor, shape: Triple
+) -> Tensor:
+    """`[R, *shape, 4]`: the mean (x, y, z, 1) of each bin's points, or zeros.
 
     This shows a face to the centimetre, which bins and coarse voxels cannot.
     """
-
-    out_channels = 8  # six, and whether the bin has points, twice: tensor cores want eights
-
-    def __init__(self, shape: tuple[int, int, int]) -> None:
-        super().__init__()
-        self.shape = shape
-        centres = torch.cartesian_prod(*((torch.arange(n) + 0.5) / n - 0.5 for n in shape))
-        self.centres = Constant(centres)
-
-    def forward(
-        self, points: Tensor, point_batch: Tensor | None, boxes: Tensor, batch: Tensor, axes: Tensor
-    ) -> Tensor:
-        counted = nn.functional.pad(points.detach().float(), (0, 1), value=1)
-        grid = F.roiaware_pool3d(
-            points,
-            counted,
-            boxes,
-            self.shape,
-            mode="mean",
-            point_batch=point_batch,
-            box_batch=None if point_batch is None else batch,
-        )
-        mean, occupied = _by_bin(grid).split([3, 1], 2)
-        centre, size, _ = boxes.unsqueeze(1).split(3, 2)
-        local = along(axes.unsqueeze(1), mean - centre)
-        offset = local.addcmul(self.centres.value, size, value=-1)
-        return torch.cat([6 * offset, local / 2, occupied, occupied], 2) * occupied
+    counted = nn.functional.pad(points.detach().float(), (0, 1), value=1)
+    box_batch = None if point_batch is None else batch
+    return F.roiaware_pool3d(
+        points, counted, boxes, shape, mode="mean", point_batch=point_batch, box_batch=box_batch
+    ).movedim(1, -1)

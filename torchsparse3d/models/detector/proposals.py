@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ..._checks import as_int, check_tensor
+from ...backend.detector import proposal_boxes
 from ...nn import functional as F
 from .constant import Constant
-from .detections import BoxTargets, Detections, checked_targets, decoded, without_overflow
+from .detections import BoxTargets, Detections, checked_targets
 
 # A box is six residuals, then (cos, sin) of twice the heading and of the heading. The first pair
 # fixes the box's axis even where front and back look alike; the second only chooses the front.
@@ -72,10 +73,7 @@ class BevProposalHead(nn.Module):
         if len(origin) != 2 or len(cell_size) != 2 or not min(cell_size) > 0:
             raise ValueError(f"origin and cell_size must be (x, y), got {origin!r}, {cell_size!r}")
         self.in_channels, self.num_classes = as_int("in_channels", in_channels), len(typical)
-        first_centre = torch.tensor([a + size / 2 for a, size in zip(origin, cell_size)])
-        rows = torch.cat([first_centre.expand(len(typical), 2), typical], 1)
-        self.anchors = Constant(nn.functional.pad(rows, (0, 1)))  # in the first cell
-        self.origin, self.cell_size = Constant(origin), Constant(cell_size)
+        self.anchors, self.grid = Constant(typical), Constant([origin, cell_size])
         self.code_weights = Constant(_CODE_WEIGHTS)
         self.network = _BevNetwork(in_channels, as_int("channels", channels))
         self.score = nn.Linear(channels, self.num_classes)
@@ -107,25 +105,12 @@ class BevProposalHead(nn.Module):
             if samples > 1:
                 slots += torch.arange(0, samples * size, size, device=feats.device)[:, None]
             slots = slots.flatten()
-            rows, classes = slots // self.num_classes, slots % self.num_classes
-            cells = torch.stack([rows // depth % width, rows % depth], 1)
-            codes = self._codes(feats, rows, classes)
-            boxes = decoded(codes[:, :7], self._anchors(cells, classes))
-            doubled, front = torch.atan2(codes[:, 7::2], codes[:, 6::2]).unbind(1)
-            axis = doubled / 2
-            boxes[:, 6] = axis.add(((front - axis) / math.pi).round(), alpha=math.pi)
-            found = Detections(boxes, best.flatten().sigmoid(), classes, slots // size)
-            return without_overflow(found), losses
+            codes = self._codes(feats, slots // self.num_classes)
+        layout = (self.anchors.value, self.grid.value, (width, depth))
+        return Detections(*proposal_boxes(codes, best.flatten(), slots, *layout)), losses
 
-    def _anchors(self, cells: Tensor, classes: Tensor) -> Tensor:
-        anchors = self.anchors.value.index_select(0, classes)
-        anchors[:, :2].addcmul_(cells, self.cell_size.value)
-        return anchors
-
-    def _codes(self, feats: Tensor, rows: Tensor, classes: Tensor) -> Tensor:
-        codes = self.box(feats.flatten(0, 2).index_select(0, rows)).float()
-        codes = codes.view(-1, self.num_classes, len(_CODE_WEIGHTS))
-        return codes.gather(1, classes.view(-1, 1, 1).expand(-1, 1, codes.shape[2])).squeeze(1)
+    def _codes(self, feats: Tensor, rows: Tensor) -> Tensor:
+        return self.box(feats.flatten(0, 2).index_select(0, rows)).float()
 
     def _losses(self, feats: Tensor, logits: Tensor, targets: BoxTargets) -> dict[str, Tensor]:
         """Shapes depend on the number of targets alone, so nothing is read back."""
@@ -133,7 +118,8 @@ class BevProposalHead(nn.Module):
         steps = torch.arange(-1, 2, device=feats.device)
         around = torch.cartesian_prod(steps, steps).repeat(len(targets.boxes), 1)
         boxes, classes, batch = (field.repeat_interleave(9, 0) for field in targets)
-        position = (boxes[:, :2] - self.origin.value) / self.cell_size.value
+        origin, cell_size = self.grid.value
+        position = (boxes[:, :2] - origin) / cell_size
         cells = position.floor().long() + around
         usable = (
             (classes >= 0) & (cells >= 0).all(1) & (cells[:, 0] < width) & (cells[:, 1] < depth)
@@ -154,7 +140,10 @@ class BevProposalHead(nn.Module):
         score_loss = (entropy * (logits.sigmoid() - wanted).square()).sum() / total
         heading = boxes[:, 6:]
         angles = [(2 * heading).cos(), (2 * heading).sin(), heading.cos(), heading.sin()]
-        residuals = F.encode_boxes(boxes, self._anchors(cells, classes))[:, :6]
-        errors = (self._codes(feats, rows, classes) - torch.cat([residuals, *angles], 1)).abs()
+        anchors = torch.cat([origin + (cells + 0.5) * cell_size, self.anchors.value[classes]], 1)
+        residuals = F.encode_boxes(boxes, nn.functional.pad(anchors, (0, 1)))[:, :6]
+        codes = self._codes(feats, rows).unflatten(1, (self.num_classes, len(_CODE_WEIGHTS)))
+        codes = codes.take_along_dim(classes[:, None, None], 1)[:, 0]
+        errors = (codes - torch.cat([residuals, *angles], 1)).abs()
         box_loss = (errors * self.code_weights.value * weights[:, None]).sum() / total
         return {"proposal_score": 2 * score_loss, "proposal_box": box_loss}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._checks import Length3, as_int, as_lengths, check_choice
+from ...backend.detector import describe_rois, refined_boxes
 from ...nn import functional as F
 from ...tensor import SparseTensor
 from .constant import Constant
@@ -18,16 +19,15 @@ from .detections import (
     check_proposals,
     checked_range,
     checked_targets,
-    decoded,
-    without_overflow,
 )
-from .pooling import AwarePooling, GridPooling, SurfacePooling, samples_of
+from .pooling import AwarePooling, GridPooling, mean_points, samples_of
 
 _POOLINGS: dict[str, type[AwarePooling | GridPooling]] = {
     "aware": AwarePooling,
     "grid": GridPooling,
 }
 _MARGIN = 0.4  # metres on every side: a face that lies outside its proposal must still be seen
+_SURFACE_CHANNELS = 8
 _REGRESS_ABOVE = 0.35
 _CODE_WEIGHTS = (4, 4, 2, 2, 2, 2, 2)
 _CODE_SCALE = 0.1  # corrections are small, and the layers learn best at unit scale
@@ -63,10 +63,9 @@ class RefinementHead(nn.Module):
         self.pool: AwarePooling | GridPooling = _POOLINGS[pooling](
             in_channels, as_int("channels", channels), self.voxel_size, self.point_range
         )
-        self.surface = SurfacePooling(self.pool.shape)
         hidden = 8 * channels
         self.bins = nn.Sequential(
-            nn.Linear(self.pool.out_channels + self.surface.out_channels, channels),
+            nn.Linear(self.pool.out_channels + _SURFACE_CHANNELS, channels),
             nn.ReLU(),
             nn.Flatten(),
             nn.Linear(math.prod(self.pool.shape) * channels, hidden),
@@ -81,7 +80,6 @@ class RefinementHead(nn.Module):
         nn.init.zeros_(last.bias)
         self.code_weights = Constant(_CODE_WEIGHTS)
         self.widening = Constant([0, 0, 0, *[2 * _MARGIN] * 3, 0])
-        self.one_hot = Constant(torch.eye(num_classes))
 
     def forward(
         self,
@@ -109,43 +107,38 @@ class RefinementHead(nn.Module):
         elif point_batch is None and levels[0].batch_size > 1:
             raise ValueError("the points of several samples need point_batch")
         rois = proposals.boxes.detach().float()
-        centre, size, heading = rois[:, :3], rois[:, 3:6], rois[:, 6]
-        wider, axes = rois + self.widening.value, axes_of(heading)
+        wider = rois + self.widening.value
         feats = self.pool(levels, wider, proposals.batch)
-        surface = self.surface(points, point_batch, wider, proposals.batch, axes).to(feats.dtype)
-        # Which faces can be seen depends on the line of sight, in the RoI's axes.
-        sight = along(axes, centre)[:, :2]
-        distance = torch.linalg.vector_norm(sight, dim=1, keepdim=True).clamp(min=1)
-        kind = self.one_hot.value.index_select(0, proposals.classes.long())
-        context = torch.cat([sight / distance, distance / 30, size - 1.5, kind], 1)
-        hidden = self.bins(torch.cat([feats, surface], 2)) + self.context(context.to(feats.dtype))
-        output = self.predict(hidden).float()
-        codes, logits = output[:, :7] * _CODE_SCALE, output[:, 7]
-
-        own_frame = nn.functional.pad(size, (3, 1))
-        with torch.no_grad():
-            shift, new_size, turn = decoded(codes, own_frame).split(3, 1)
-            new_heading = (turn + rois[:, 6:] + math.pi) % math.tau - math.pi
-            boxes = torch.cat([centre + along(axes.mT, shift), new_size, new_heading], 1)
-            scores = (proposals.scores * logits.sigmoid()).sqrt()
-            refined = without_overflow(proposals._replace(boxes=boxes, scores=scores))
+        means = mean_points(points, point_batch, wider, proposals.batch, self.pool.shape)
+        surface, context = describe_rois(means, wider, proposals.classes.long(), self.num_classes)
+        hidden = self.bins(torch.cat([feats, surface.to(feats.dtype)], 4))
+        outputs = self.predict(hidden + self.context(context.to(feats.dtype))).float()
+        scores = proposals.scores.detach().float()
+        boxes, scores = refined_boxes(outputs.detach(), rois, scores, _CODE_SCALE)
+        refined = Detections(boxes, scores, proposals.classes, proposals.batch)
         if targets is None:
             return refined, {}
+        return refined, self._losses(outputs, proposals._replace(boxes=rois), boxes, targets)
 
-        overlap, refined_overlap, truth = _match(
-            proposals._replace(boxes=rois), refined.boxes, targets
-        )
-        local = along(axes, truth[:, :3] - centre)
+    def _losses(
+        self, outputs: Tensor, proposals: Detections, refined: Tensor, targets: BoxTargets
+    ) -> dict[str, Tensor]:
+        overlap, refined_overlap, truth = _match(proposals, refined, targets)
+        centre, size, heading = proposals.boxes.split(3, 1)
+        local = along(axes_of(heading[:, 0]), truth[:, :3] - centre)
         # A proposal that faces backwards is the same box, so it is not turned round.
-        turn = (truth[:, 6] - heading + math.pi / 2) % math.pi - math.pi / 2
-        wanted = F.encode_boxes(torch.cat([local, truth[:, 3:6], turn[:, None]], 1), own_frame)
+        turn = (truth[:, 6:] - heading + math.pi / 2) % math.pi - math.pi / 2
+        own_frame = nn.functional.pad(size, (3, 1))
+        wanted = F.encode_boxes(torch.cat([local, truth[:, 3:6], turn], 1), own_frame)
         close = overlap > _REGRESS_ABOVE
-        errors = ((codes - wanted).abs() * self.code_weights.value).where(close[:, None], 0)
+        errors = (outputs[:, :7] * _CODE_SCALE - wanted).abs() * self.code_weights.value
         fit = ((refined_overlap - 0.25) / 0.6).clamp(0, 1)
-        entropy = nn.functional.binary_cross_entropy_with_logits(logits, fit, reduction="sum")
-        return refined, {
-            "refined_score": entropy / max(len(rois), 1),
-            "refined_box": errors.sum() / close.sum().clamp(min=1),
+        entropy = nn.functional.binary_cross_entropy_with_logits(
+            outputs[:, 7], fit, reduction="sum"
+        )
+        return {
+            "refined_score": entropy / max(len(refined), 1),
+            "refined_box": errors.where(close[:, None], 0).sum() / close.sum().clamp(min=1),
         }
 
 
