@@ -40,7 +40,7 @@ SIMULATED_SENSORS: dict[str, dict[str, Any]] = {
     "full": {},
     "small": {"beams": 40, "columns": 1024, "max_range": 30.0},
 }
-SIMULATED_STEPS, SIMULATED_HELD_OUT = 3000, {"full": 200, "small": 60}
+SIMULATED_STEPS, SIMULATED_HELD_OUT = 1000, {"full": 200, "small": 60}
 EPOCHS, FEWEST_STEPS = 80, 1000
 DRAWN_ABOVE = 0.3
 
