@@ -38,7 +38,7 @@ def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
             row: dict[str, Any] = {"pooling": pooling, "case": f"points to boxes, {name}"}
             for column, own in (("ms", model), ("captured ms", captured)):
                 count = max(2 * iterations, len(scans))
-                row[column] = wall_ms(_inference(own, scans), "cuda", count)
+                row[column] = wall_ms(_inference(own, scans), "cuda", count, len(scans))
             rows.append(row)
             profiled.append((row, _inference(model, scans)))
     for row, step in profiled:
