@@ -302,7 +302,10 @@ def test_opcheck(device):
     calls = operator_calls(device)
     registered = {name for name in torch._C._dispatch_get_all_op_names() if "torchsparse3d" in name}
     only_in_a_trace = {"torchsparse3d::traced_conv_table"}
-    assert {operator.name() for operator in calls} == registered - only_in_a_trace
+    in_the_detector = {
+        f"torchsparse3d::{n}" for n in ("proposal_boxes", "describe_rois", "refined_boxes")
+    }
+    assert {operator.name() for operator in calls} == registered - only_in_a_trace - in_the_detector
     for operator, (first, *others) in calls.items():
         torch.library.opcheck(operator, map_tensors(torch.Tensor.detach, first))
         for arguments in others:
