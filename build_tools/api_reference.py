@@ -66,8 +66,9 @@ def _is_ours(value: Any) -> bool:
 
 def _torch_namesake(value: Any) -> str | None:
     """The torch layer whose constructor a class inherits; its signature varies by version."""
-    constructor = value.__init__ if inspect.isclass(value) else None
-    if not getattr(constructor, "__module__", "").startswith("torch.nn"):
+    # By the class that holds it, because torch.compile replaces Module.__init__ itself.
+    holders = [base for base in getattr(value, "__mro__", ()) if "__init__" in vars(base)]
+    if not holders or not holders[0].__module__.startswith("torch.nn"):
         return None
     return next(base for base in value.__mro__ if not _is_ours(base)).__name__
 
