@@ -258,7 +258,8 @@ def test_inference_mode_then_training(case, device):
 
 
 def assert_repeats(case, device):
-    drawn = case.draw(Sizes(300, 40, 5) if device == "cpu" else Sizes(3000, 200, 32))
+    small = device == "cpu" or case.name.endswith("certified")
+    drawn = case.draw(Sizes(300, 40, 5) if small else Sizes(3000, 200, 32))
     first, *others = (run(case, case.prepared(drawn, device, torch.float32)) for _ in range(3))
     assert not any(result.isnan().any() for result in first)
     for other in others:

@@ -61,7 +61,7 @@ class DensityAwareChamferLoss(nn.Module):
         super().__init__()
         check_choice("reduction", reduction, REDUCTIONS)
         self.alpha = as_real("alpha", alpha, 0)
-        self.count_power = as_real("count_power", count_power, 0)
+        self.count_power = as_real("count_power", count_power, 0, 100)
         self.reduction = reduction
 
     def forward(

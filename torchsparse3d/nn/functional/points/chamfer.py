@@ -85,7 +85,7 @@ def density_aware_chamfer(
     over the other's. Costs are averaged over each cloud, then over the two. The other arguments
     are as for `chamfer_distance`.
     """
-    alpha, count_power = as_real("alpha", alpha, 0), as_real("count_power", count_power, 0)
+    alpha, count_power = as_real("alpha", alpha, 0), as_real("count_power", count_power, 0, 100)
     first, second = as_pair(x, y, x_lengths, y_lengths)
     dist1, idx1, dist2, idx2 = nearest_points(first, second)
 
