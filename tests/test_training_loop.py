@@ -46,7 +46,9 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, device, amp):
 @pytest.mark.no_sanitizer
 def test_resuming_after_a_kill_with_loader_processes(tmp_path):
     options = ["--out", tmp_path, "--device", "cpu", "--save-every", 2, "--steps", 24]
-    assert run_script("tests/toy_example.py", *options, DIE_AT="4").returncode == -signal.SIGKILL
+    threads = str(torch.get_num_threads())  # the order of torch's sums depends on it
+    killed = run_script("tests/toy_example.py", *options, DIE_AT="4", OMP_NUM_THREADS=threads)
+    assert killed.returncode == -signal.SIGKILL
     assert_same_weights(
         toy(tmp_path, "--resume", "--workers", 2), toy(tmp_path / "whole", "--steps", 24)
     )
