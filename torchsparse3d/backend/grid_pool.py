@@ -15,7 +15,7 @@ from .batch_norm import Statistics
 from .boxes import as_dtype, new_fault
 from .index import Index
 
-_QUERIES_PER_THREAD = 32
+_QUERIES_PER_THREAD = 40
 _QUERIES_PER_WARP = 32
 
 

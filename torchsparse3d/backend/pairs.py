@@ -14,6 +14,7 @@ from ._registry import operator
 from .boxes import as_dtype, raise_for_scene, require_waiting
 
 WEIGHTED_SUM, MEAN, MAX = range(3)
+_SHORT_ROWS = 48  # see csrc/portable/roipoint_pool.cpp
 _BYTES_PER_PAIR = 32  # with the workspace that regroups them by bin
 
 
@@ -193,7 +194,8 @@ def uncycle(
 ) -> Tensor:
     """`[boxes, slots, C]` to `[P, C]`: the sum over the slots that hold each point."""
     ready, channels = kernel_ready(grad), grad.shape[2]
-    folded = ready.new_empty((targets.shape[0], channels), dtype=accumulator_dtype(grad.dtype))
+    rows = targets.shape[0] + grad.shape[0] * _SHORT_ROWS
+    folded = ready.new_empty((rows, channels), dtype=accumulator_dtype(grad.dtype))
     out = ready.new_empty((offsets.shape[0] - 1, channels))
     kernels(grad).uncycle(ready, offsets, targets, counts, ranks, folded, out)
     return as_dtype(out, grad.dtype)

@@ -84,33 +84,30 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int teams = kThreads / tiles, team = threadIdx.x / tiles, tile = threadIdx.x % tiles;
   const int input = tile % (inputs / 4) * 4, output = tile / (inputs / 4) * 4;
   if (team < teams) {
-    const int64_t step = int64_t(gridDim.x) * teams;
+    const int step = gridDim.x * teams;
+    const int64_t first = int64_t(blockIdx.x) * teams + team,
+                  at = first * shape.groups + blockIdx.y;
+    const int grad_step = step * shape.groups * shape.outputs,
+              x_step = step * shape.groups * inputs;
+    grad += at * shape.outputs + output, x += at * inputs + input;
     float sums[4][4] = {};
-    for (int64_t first = int64_t(blockIdx.x) * teams + team; first < shape.rows;
-         first += 4 * step) {
-      const int64_t ahead = first + (8 + output / 4 % 4) * step;
-      if (ahead < shape.rows && output < 16)
-        prefetch(x + (ahead * shape.groups + blockIdx.y) * inputs + input);
-      const int64_t later = first + (8 + input / 4 % 4) * step;
-      if (later < shape.rows && input < 16)
-        prefetch(grad + (later * shape.groups + blockIdx.y) * shape.outputs + output);
-      float slopes[4][4], values[4][4];
+    const auto add = [&](auto count) {
+      constexpr int kRows = decltype(count)::value;
+      float slopes[kRows][4], values[kRows][4];
 #pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        const int64_t at = smaller(first + r * step, shape.rows - 1) * shape.groups + blockIdx.y;
-        load_widened(grad + at * shape.outputs + output, slopes[r]);
-        load_widened(x + at * inputs + input, values[r]);
+      for (int r = 0; r < kRows; ++r, grad += grad_step, x += x_step) {
+        load_widened(grad, slopes[r]);
+        load_widened(x, values[r]);
       }
 #pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        const bool used = first + r * step < shape.rows;
-#pragma unroll
-        for (int cell = 0; cell < 16; ++cell) {
-          float& sum = sums[cell / 4][cell % 4];
-          if (used) sum = fmaf(slopes[r][cell / 4], values[r][cell % 4], sum);
-        }
+      for (int i = 0; i < 16 * kRows; ++i) {
+        float& sum = sums[i / 4 % 4][i % 4];
+        sum = fmaf(slopes[i / 16][i / 4 % 4], values[i / 16][i % 4], sum);
       }
-    }
+    };
+    int64_t left = shape.rows - first;
+    for (; left > 3 * step; left -= 4 * step) add(std::integral_constant<int, 4>{});
+    for (; left > 0; left -= step) add(std::integral_constant<int, 1>{});
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       store_narrowed(by_team + team * size + (output + i) * inputs + input, sums[i]);

@@ -146,11 +146,6 @@ void route_gradients(const Context& context, Neighbourhoods<Accumulator<T>> near
     Sum sums[4] = {};
     const int64_t width = int64_t(near.levels) * near.channels,
                   own = int64_t(level) * near.channels + channel;
-    for (int64_t query = begin; kBatch > 1 && query < end; query += 8) {
-      if (channel < near.k) near.prefetch_entry(level, channel, query);
-      const int64_t ahead = smaller(query + channel % 8, end - 1) * width + own;
-      prefetch(grad + ahead), prefetch(winners + ahead);
-    }
     for (int64_t first = begin; first < end; first += kBatch) {
       int slots[kBatch];
       int32_t rows[kBatch];

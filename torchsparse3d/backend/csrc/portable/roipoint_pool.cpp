@@ -58,45 +58,69 @@ void fill_slots(const Context& context, Array values, Array indices, Array out) 
 }
 TS3D_EXPORT(fill_slots);
 
+constexpr int kShortRows = 48;  // mirrored in backend/pairs.py
+
 // Which slots each pair fills.
 struct Cycles {
   int64_t count, boxes, slots;
   const int32_t *box_of, *rank_of, *held;
+
+  // How many rows a box's slots are first added into, or 0 if that would gain nothing.
+  TS3D_HD int short_rows(int64_t box) const {
+    const int points = held[box];
+    return points > 0 && 2 * points <= kShortRows && slots > kShortRows
+               ? kShortRows / points * points
+               : 0;
+  }
 };
 
 template <typename Runs, typename T, typename Sum>
-TS3D_HD void add_rows(Runs runs, const T* rows, int64_t first, int64_t step, int count, int run,
+TS3D_HD void add_rows(Runs runs, const T* rows, int64_t first, int64_t step, int64_t end, int run,
                       Run<Sum>& sums) {
-  constexpr int kRows = 2 * kBatch;
-  for (int turn = kRows; kBatch > 1 && turn < count; ++turn)
-    prefetch(rows + runs.offset(first + turn * step, run));
-  for (int turn = 0; turn < count; turn += kRows) {
-    Run<Sum> values[kRows] = {};
-    TS3D_UNROLL(kRows)
-    for (int b = 0; b < kRows; ++b) {
-      if (turn + b < count) runs.load(rows, first + (turn + b) * step, run, values[b]);
+  for (; first < end; first += kBatch * step) {
+    Run<Sum> values[kBatch] = {};
+    TS3D_UNROLL(kBatch)
+    for (int b = 0; b < kBatch; ++b) {
+      if (first + b * step < end) runs.load(rows, first + b * step, run, values[b]);
     }
-    TS3D_UNROLL(kRows)
-    for (int b = 0; b < kRows; ++b) {
+    TS3D_UNROLL(kBatch)
+    for (int b = 0; b < kBatch; ++b) {
       for (int i = 0; i < kRunLength; ++i) sums[i] += values[b][i];
     }
   }
 }
 
-// Each pair's slots are added up first, apart: a far point can fill every slot of many boxes.
+// A far point can fill every slot of many boxes, so the sum has three steps, each of short lists:
+// the slots of a box with few points are cut down to whole cycles that fit in kShortRows, then
+// added up for each pair, and then for each point.
 template <typename T, typename Runs>
 void add_slots(const Context& context, Cycles cycles, const T* grad, const int64_t* offsets,
                int64_t points, Runs runs, Accumulator<T>* folded, T* out) {
   using Sum = Accumulator<T>;
+  Sum* shortened = folded + cycles.count * runs.channels;
+  const auto shorten = TS3D_LAMBDA(int64_t task) {
+    Digits digits{task};
+    const int run = digits.take(runs.count), row = digits.take(kShortRows);
+    const int rows = cycles.short_rows(digits.rest);
+    if (row >= rows) return;
+    Run<Sum> sums = {};
+    add_rows(runs, grad + digits.rest * cycles.slots * runs.channels, row, rows, cycles.slots, run,
+             sums);
+    runs.store(shortened, digits.rest * kShortRows + row, run, sums);
+  };
   const auto fold = TS3D_LAMBDA(int64_t task) {
     Digits digits{task};
     const int run = digits.take(runs.count);
     const int64_t box = cycles.box_of[digits.rest], rank = cycles.rank_of[digits.rest];
     Run<Sum> sums = {};
-    if (uint64_t(box) < uint64_t(cycles.boxes) && uint64_t(rank) < uint64_t(cycles.slots)) {
-      const int step = larger(cycles.held[box], 1),
-                repeats = 1 + int(cycles.slots - 1 - rank) / step;
-      add_rows(runs, grad, box * cycles.slots + rank, step, repeats, run, sums);
+    if (uint64_t(box) < uint64_t(cycles.boxes) && rank >= 0) {
+      const int step = larger(cycles.held[box], 1);
+      if (const int rows = cycles.short_rows(box)) {
+        add_rows(runs, shortened + box * kShortRows * runs.channels, rank, step, rows, run, sums);
+      } else {
+        add_rows(runs, grad + box * cycles.slots * runs.channels, rank, step, cycles.slots, run,
+                 sums);
+      }
     }
     runs.store(folded, digits.rest, run, sums);
   };
@@ -104,17 +128,18 @@ void add_slots(const Context& context, Cycles cycles, const T* grad, const int64
     Digits digits{task};
     const int run = digits.take(runs.count);
     const int64_t first = larger<int64_t>(offsets[digits.rest], 0);
-    const int64_t end = clamped(offsets[digits.rest + 1], first, larger(cycles.count, first));
+    const int64_t end = smaller(offsets[digits.rest + 1], cycles.count);
     Run<Sum> sums = {};
-    add_rows(runs, folded, first, 1, int(end - first), run, sums);
+    add_rows(runs, folded, first, 1, end, run, sums);
     runs.store(out, digits.rest, run, sums);
   };
-  for_each_with<56>(context, cycles.count * runs.count, fold, 1024);
+  for_each_with<48>(context, cycles.boxes * kShortRows * runs.count, shorten, 1024);
+  for_each_with<48>(context, cycles.count * runs.count, fold, 1024);
   for_each_with<56>(context, points * runs.count, collect, 1024);
 }
 
 // `out` [points, channels] is the sum of `grad` over the slots that hold each point. `folded`
-// [pairs, channels] is a workspace.
+// [pairs + boxes * kShortRows, channels] is a workspace.
 void uncycle(const Context& context, Array grad, Array offsets, Array targets, Array counts,
              Array ranks, Array folded, Array out) {
   const int64_t boxes = grad.size(0), slots = grad.size(1), channels = grad.size(2);
@@ -131,7 +156,8 @@ void uncycle(const Context& context, Array grad, Array offsets, Array targets, A
     with_runs(channels, {grad.data, folded.data, out.data}, [&](auto runs) {
       add_slots(context, cycles, grad.as<T>({boxes, slots, channels}),
                 offsets.as<int64_t>({points + 1}), points, runs,
-                folded.as<Accumulator<T>>({count, channels}), out.as<T>({points, channels}));
+                folded.as<Accumulator<T>>({count + boxes * kShortRows, channels}),
+                out.as<T>({points, channels}));
     });
   });
 }

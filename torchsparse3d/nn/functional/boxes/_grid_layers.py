@@ -62,12 +62,15 @@ def _forward(
 
 
 def _layer_backward(
-    grad: Tensor, kept: Sequence[Tensor], statistics: Statistics, relu: bool, to_input: bool
+    grad: Tensor, kept: Sequence[Tensor], statistics: Statistics, last: bool, to_input: bool
 ) -> tuple[Tensor | None, tuple[Any, ...]]:
-    """The gradient of a layer's input, and those of its weight, gamma and beta."""
+    """The gradient of a layer's input, and those of its weight, gamma and beta.
+
+    Only the `last` layer has a ReLU.
+    """
     feats, weight, gamma, beta, raw, saved = kept
-    raw_grad = torch.empty_like(raw)
-    norm = (None, saved, statistics.from_batch, relu, gamma, beta)
+    raw_grad = torch.empty_like(raw) if last else grad  # the last layer's is the caller's
+    norm = (None, saved, statistics.from_batch, last, gamma, beta)
     gamma_grad, beta_grad, _ = batch_norm_grad(grad, raw, None, *norm, raw_grad, None)
     feats_grad, weight_grad = narrow_linear_grad(raw_grad, feats, weight, to_input)
     return feats_grad, (weight_grad, gamma_grad, beta_grad)
