@@ -42,6 +42,9 @@ demo: $(VENV)/.with-examples build
 	done
 	@echo; echo "Pictures:" runs/demo/*/*.png
 
+# The workers' threads outnumber the cores, so an idle one must sleep and not spin.
+test sanitize: export OMP_WAIT_POLICY := PASSIVE
+
 test: $(VENV)/.with-test build
 	"$(BIN)/python" -m pytest $(PYTEST_ARGS)
 
