@@ -144,13 +144,13 @@ def test_tf32_equals_dense(channels):
     [
         *[(rows, 128, 128, 2, 2) for rows in (1, 127, 129, 100_003)],
         (200_001, 16, 16, 3, 1),
-        (60_000, 96, 96, 3, 1),
-        (40_000, 64, 64, 3, 1),
+        pytest.param(60_000, 96, 96, 3, 1, marks=pytest.mark.no_sanitizer),
+        pytest.param(40_000, 64, 64, 3, 1, marks=pytest.mark.no_sanitizer),
         (20_000, 32, 32, 3, 1),
-        (110_000, 128, 128, 3, 1),
+        pytest.param(110_000, 128, 128, 3, 1, marks=pytest.mark.no_sanitizer),
         (30_000, 64, 32, 3, 2),
-        (9_000, 384, 256, 3, 1),
-        (5_000, 64, 64, 5, 1),
+        pytest.param(9_000, 384, 256, 3, 1, marks=pytest.mark.no_sanitizer),
+        pytest.param(5_000, 64, 64, 5, 1, marks=pytest.mark.no_sanitizer),
         (2_000, 8, 8, 7, 1),
     ],
 )

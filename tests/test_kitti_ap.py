@@ -124,6 +124,7 @@ def test_equals_plain_loops(tmp_path, monkeypatch, loose):
                     assert ap[name]["aos"][level] == pytest.approx(expected[1], abs=1e-9)
 
 
+@pytest.mark.no_sanitizer
 def test_equals_the_development_kit(tmp_path, real_data):
     folder = real_data("kitti/eval")
     for archive in ("label_2_all.tar.xz", "devkit_car/results.tar.xz"):
