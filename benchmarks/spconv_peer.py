@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import importlib.util
 from typing import Any
 
 import torch
@@ -12,10 +11,6 @@ import torchsparse3d as ts3
 import torchsparse3d.nn as spnn
 
 from .scans import Voxels
-
-
-def available() -> bool:
-    return importlib.util.find_spec("spconv") is not None
 
 
 def _spconv() -> Any:
