@@ -33,11 +33,11 @@ struct Weight {
   TS3D_HD int out_channels() const { return groups * outputs; }
 
   TS3D_HD int input_step() const { return transposed ? outputs * taps : trailing_step; }
+  TS3D_HD int output_step() const { return transposed ? trailing_step : inputs * taps; }
 
   TS3D_HD int offset(int group, int tap, int input, int output) const {
-    const int output_step = transposed ? trailing_step : inputs * taps;
     return group * inputs * outputs * taps + (mirrored ? taps - 1 - tap : tap) * tap_step +
-           input * input_step() + output * output_step;
+           input * input_step() + output * output_step();
   }
 
   // Zero beyond the last channel, for kernels that pad.

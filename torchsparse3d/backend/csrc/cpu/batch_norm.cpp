@@ -5,7 +5,8 @@
 #include <vector>
 
 #include "common/binding.h"
-#include "cpu/parallel.h"
+#include "cpu/memory.h"
+#include "cpu/vectorized.h"
 
 namespace ts3d {
 namespace {
@@ -17,7 +18,7 @@ template <typename Add>
 std::vector<double> column_sums(int64_t rows, int channels, Add&& add) {
   const int64_t spans = ceil_div(rows, kSpan), size = 2 * int64_t(channels);
   std::vector<double> partials((spans + 1) * size);
-  parallel_for(spans, 2, [&](int64_t begin, int64_t end) {
+  parallel_vectorized(spans, 2, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin * kSpan; row < smaller(end * kSpan, rows); ++row) {
       double* sums = &partials[(row / kSpan + 1) * size];
       add(row, sums, sums + channels);
@@ -43,7 +44,8 @@ void forward(const NormForward<T>& p) {
   const std::vector<double> sums = column_sums(p.from_batch ? rows : 0, channels, add);
   for (int c = 0; c < channels; ++c) p.settle_channel(c, rows, sums[c], sums[channels + c]);
   p.count_batch(rows);
-  parallel_for(rows, kSpan, [&](int64_t begin, int64_t end) {
+  prefer_huge_pages(p.out, rows * channels);
+  parallel_vectorized(rows, kSpan, [&](int64_t begin, int64_t end) {
     const NormStatistics<T> s = p.saved;
     for (int64_t at = begin * channels; at < end * channels; at += channels) {
       T* __restrict out = p.out + at;
@@ -80,6 +82,9 @@ void backward(const NormBackward<T>& p) {
   const int64_t rows = p.rows.count();
   const int channels = p.channels;
   const NormStatistics<T> s = p.saved;
+  for (T* result : {p.x_grad, p.residual_grad, p.out_again}) {
+    if (result) prefer_huge_pages(result, rows * channels);
+  }
   T* gated = p.residual_grad ? p.residual_grad : p.x_grad;
   const auto add = [&](int64_t row, double* __restrict sums, double* __restrict products) {
     const T *x = p.x + row * channels, *grad = gated + row * channels;
@@ -94,7 +99,7 @@ void backward(const NormBackward<T>& p) {
   for (int c = 0; c < channels; ++c) {
     p.settle_channel(c, rows, sums[c], sums[channels + c], offset[c], slope[c]);
   }
-  parallel_for(rows, kSpan, [&](int64_t begin, int64_t end) {
+  parallel_vectorized(rows, kSpan, [&](int64_t begin, int64_t end) {
     for (int64_t at = begin * channels; at < end * channels; at += channels) {
       const T *x = p.x + at, *grad = gated + at;
 #pragma GCC ivdep

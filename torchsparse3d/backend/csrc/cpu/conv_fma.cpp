@@ -9,6 +9,7 @@
 
 #include "common/binding.h"
 #include "cpu/tile.h"
+#include "cpu/vectorized.h"
 
 namespace ts3d {
 namespace {
@@ -34,23 +35,29 @@ struct Problem {
   }
 };
 
-// [group, panel, tap, input, column], zero-padded to whole panels of `columns` outputs.
+// [group, tap, panel, input, column], zero-padded to whole panels of `columns` outputs.
 template <typename T>
 void pack(const Weight& weight, int panels, int columns, T* packed) {
   const int64_t grain = 1 + 16384 / (columns * weight.taps);
-  parallel_for(
-      int64_t(weight.groups) * panels * weight.inputs, grain, [&](int64_t begin, int64_t end) {
-        for (int64_t i = begin; i < end; ++i) {
-          const int input = i % weight.inputs, block = int(i / weight.inputs);
-          for (int tap = 0; tap < weight.taps; ++tap) {
-            T* target =
-                packed + ((int64_t(block) * weight.taps + tap) * weight.inputs + input) * columns;
-            for (int c = 0; c < columns; ++c) {
-              target[c] = weight.at<T>(block / panels, tap, input, block % panels * columns + c);
-            }
-          }
-        }
-      });
+  const int output_step = weight.output_step();
+  const auto pack_input = [&](const auto* elements, int block, int input) {
+    const int group = block / panels, panel = block % panels;
+    const int present = smaller(columns, weight.outputs - panel * columns);
+    for (int tap = 0; tap < weight.taps; ++tap) {
+      const auto* source = elements + weight.offset(group, tap, input, panel * columns);
+      const int64_t piece = (int64_t(group) * weight.taps + tap) * panels + panel;
+      T* target = packed + (piece * weight.inputs + input) * columns;
+      for (int c = 0; c < present; ++c) target[c] = T(source[c * output_step]);
+      std::fill(target + present, target + columns, T(0));
+    }
+  };
+  const int64_t count = int64_t(weight.groups) * panels * weight.inputs;
+  parallel_for(count, grain, [&](int64_t begin, int64_t end) {
+    weight.values.with_elements([&](const auto* elements) {
+      for (int64_t i = begin; i < end; ++i)
+        pack_input(elements, int(i / weight.inputs), i % weight.inputs);
+    });
+  });
 }
 
 template <typename T>
@@ -58,13 +65,13 @@ void run_tiled(const Problem<T>& p) {
   const Weight& weight = p.weight;
   const Tile<T> tile = choose_tile<T>(weight.outputs);
   const int panels = int(ceil_div(weight.outputs, tile.columns));
-  const int64_t tap_size = int64_t(weight.inputs) * tile.columns;
-  const Buffer<T> packed(int64_t(weight.groups) * panels * weight.taps * tap_size);
+  const int64_t panel_weights = int64_t(weight.inputs) * tile.columns;
+  const Buffer<T> packed(int64_t(weight.groups) * panels * weight.taps * panel_weights);
   pack<T>(weight, panels, tile.columns, packed);
 
   const int64_t balanced = ceil_div(p.rows, 4 * thread_count());
   const int64_t cached = (1 << 19) / sizeof(T) / (weight.inputs + panels * tile.columns);
-  const int height = int(std::clamp<int64_t>(smaller(balanced, cached), 64, 1024));
+  const int height = int(std::clamp<int64_t>(smaller(balanced, cached), 64, 512));
   const int64_t blocks = ceil_div(p.rows, height), panel_size = (height + 1) * tile.columns;
   parallel_tasks(blocks * weight.groups, [&](auto next) {
     const Buffer<T> sums(panels * panel_size);  // [panel, row, column]; the last row is a sink
@@ -86,21 +93,24 @@ void run_tiled(const Problem<T>& p) {
           sources[i] = p.x + source * weight.in_channels() + group * weight.inputs;
           targets[i] = sums + (i < pairs ? present[i] : height) * tile.columns;
         }
-        for (int panel = 0; panel < panels; ++panel) {
-          const T* taps = packed + (int64_t(group) * panels + panel) * weight.taps * tap_size;
-          tile.multiply(sources.data(), 1, taps + tap * tap_size, tile.columns, weight.inputs,
-                        targets.data(), pairs);
+        const T* factors = packed + (int64_t(group) * weight.taps + tap) * panels * panel_weights;
+        for (int panel = 0; panel < panels; ++panel, factors += panel_weights) {
+          const bool is_last = tap + 1 == weight.taps && panel + 1 == panels;
+          tile.multiply({sources.data(), 1, factors, weight.inputs, targets.data(), pairs,
+                         panel == 0, is_last ? nullptr : factors + panel_weights});
           for (int i = 0; i < padded && panel + 1 < panels; ++i) targets[i] += panel_size;
         }
       }
-      for (int row = 0; row < count; ++row) {
-        for (int panel = 0; panel < panels; ++panel) {
-          const int column = panel * tile.columns;
-          p.finish(first + row, group * weight.outputs + column,
-                   smaller(tile.columns, weight.outputs - column),
-                   sums + panel * panel_size + row * tile.columns);
+      vectorized([&] {
+        for (int row = 0; row < count; ++row) {
+          for (int panel = 0; panel < panels; ++panel) {
+            const int column = panel * tile.columns;
+            p.finish(first + row, group * weight.outputs + column,
+                     smaller(tile.columns, weight.outputs - column),
+                     sums + panel * panel_size + row * tile.columns);
+          }
         }
-      }
+      });
     }
   });
 }
@@ -112,7 +122,7 @@ void run_depthwise(const Problem<T>& p) {
   for (size_t i = 0; i < packed.size(); ++i) {
     packed[i] = p.weight.template at<T>(i % channels, int(i / channels), 0, 0);
   }
-  parallel_for(p.rows, 256, [&](int64_t begin, int64_t end) {
+  parallel_vectorized(p.rows, 256, [&](int64_t begin, int64_t end) {
     std::vector<T> sums(channels);
     for (int64_t row = begin; row < end; ++row) {
       std::fill(sums.begin(), sums.end(), T(0));
@@ -145,6 +155,7 @@ void conv(const Context&, Array x, Array weight_array, Array table, int64_t grou
                  residual.optional<T>({rows, channels}),
                  relu,
                  out.as<T>({rows, channels})};
+    prefer_huge_pages(p.out, rows * channels);
     for (int c = 0; c < channels; ++c) affine.fold(c, p.scale[c], p.shift[c]);
     const bool depthwise = weight.inputs == 1 && weight.outputs == 1;
     depthwise ? run_depthwise(p) : run_tiled(p);

@@ -6,7 +6,7 @@
 // Keeps a short loop whole until the vectoriser has seen it.
 #define TS3D_LANES _Pragma("GCC unroll 1")
 
-namespace ts3d::cloud {
+namespace ts3d {
 
 template <typename Body>
 TS3D_AVX512 __attribute__((flatten)) void run_avx512(const Body& body) {
@@ -27,4 +27,11 @@ void vectorized(const Body& body) {
   body();
 }
 
-}  // namespace ts3d::cloud
+// `parallel_for` with such a body.
+template <typename Body>
+void parallel_vectorized(int64_t count, int64_t grain, const Body& body) {
+  parallel_for(count, grain,
+               [&](int64_t begin, int64_t end) { vectorized([&] { body(begin, end); }); });
+}
+
+}  // namespace ts3d

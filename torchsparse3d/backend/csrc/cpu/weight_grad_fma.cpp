@@ -8,11 +8,13 @@
 #include "common/binding.h"
 #include "common/conv.h"
 #include "cpu/tile.h"
+#include "cpu/vectorized.h"
 
 namespace ts3d {
 namespace {
 
 constexpr int kChunk = 96;   // pairs
+constexpr int kAhead = 6;    // pairs between the prefetch of a row and its copy
 constexpr int kScan = 2048;  // table entries listed at a time
 
 template <typename T>
@@ -39,23 +41,13 @@ class Accumulation {
   void add(const int32_t* input_rows, const int64_t* output_rows, int pairs, T* partial) {
     const int64_t width = panels_ * tile_.columns;
     for (int group = 0; group < weight_.groups; ++group, partial += sources_.size() * width) {
-      for (int i = 0; i < pairs; ++i) {
-        std::copy_n(x_ + int64_t(input_rows[i]) * weight_.in_channels() + group * weight_.inputs,
-                    weight_.inputs, inputs_ + i * stride_);
-        const T* grad =
-            out_grad_ + output_rows[i] * weight_.out_channels() + group * weight_.outputs;
-        for (int panel = 0; panel < panels_; ++panel) {
-          const int column = panel * tile_.columns;
-          std::copy_n(grad + column, smaller(tile_.columns, weight_.outputs - column),
-                      grads_ + (int64_t(panel) * kChunk + i) * tile_.columns);
-        }
-      }
+      vectorized([&] { gather(input_rows, output_rows, pairs, group); });
       for (int panel = 0; panel < panels_; ++panel) {
         for (size_t i = 0; i < targets_.size(); ++i) {
           targets_[i] = partial + i * width + panel * tile_.columns;
         }
-        tile_.multiply(sources_.data(), stride_, grads_ + int64_t(panel) * kChunk * tile_.columns,
-                       tile_.columns, pairs, targets_.data(), weight_.inputs);
+        tile_.multiply({sources_.data(), stride_, grads_ + int64_t(panel) * kChunk * tile_.columns,
+                        pairs, targets_.data(), weight_.inputs, false, nullptr});
       }
     }
   }
@@ -71,6 +63,34 @@ class Accumulation {
   }
 
  private:
+  void gather(const int32_t* input_rows, const int64_t* output_rows, int pairs, int group) {
+    const int inputs = weight_.inputs, outputs = weight_.outputs, columns = tile_.columns;
+    const auto input = [&](int i) {
+      return x_ + int64_t(input_rows[i]) * weight_.in_channels() + group * inputs;
+    };
+    const auto grad = [&](int i) {
+      return out_grad_ + output_rows[i] * weight_.out_channels() + group * outputs;
+    };
+    for (int i = 0; i < pairs; ++i) {
+      if (i + kAhead < pairs) {
+        prefetch(input(i + kAhead), inputs);
+        prefetch(grad(i + kAhead), outputs);
+      }
+      copy(input(i), inputs, inputs_ + i * stride_);
+      for (int panel = 0; panel < panels_; ++panel) {
+        copy(grad(i) + panel * columns, smaller(columns, outputs - panel * columns),
+             grads_ + (int64_t(panel) * kChunk + i) * columns);
+      }
+    }
+  }
+
+  // Runs are short, so a call of memcpy would take longer than its work.
+  static void copy(const T* source, int count, T* target) {
+    int i = 0;
+    for (; i + 8 <= count; i += 8) __builtin_memcpy(target + i, source + i, 8 * sizeof(T));
+    if (i < count) std::copy(source + i, source + count, target + i);
+  }
+
   const T *x_, *out_grad_;
   const Weight& weight_;
   Tile<T> tile_;
