@@ -78,9 +78,6 @@ int64_t conv_weight_grad(const Context& context, Array x, Array out_grad, Array 
   const int64_t worthwhile = p.table.bundles * smaller(weight.taps, 8) / 16;
   p.slices = int(larger<int64_t>(1, smaller<int64_t>(kernel.slices(context, p), worthwhile)));
 
-  // Stretches suit L1 better, and win for as long as both operands fit in L2.
-  p.in_turn = (x.numel() + out_grad.numel()) * element_bytes(x.dtype) > 48 << 20;
-
   const auto lay_out = [&](Workspace& space) {
     p.partials = space.take<uint8_t>((p.slices + weight.taps) * p.elements() *
                                      larger(element_bytes(p.dtype), 4));

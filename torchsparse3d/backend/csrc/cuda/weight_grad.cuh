@@ -11,18 +11,15 @@
 
 namespace ts3d {
 
-// The bundles of one tap that fall to one slice. With `in_turn`, the slices that share a tap take
-// its bundles in turn and not in stretches, so all blocks cross the rows together and share L2.
+// The bundles of one tap that fall to one slice. The slices that share a tap take its bundles in
+// turn and not in stretches, so all blocks cross the rows together and share L2.
 class Run {
  public:
   int tap, count;
 
-  __device__ Run(const ConvTable& table, int tap, int slice, int length, int begin, int end,
-                 bool in_turn)
-      : tap(tap), count(end - begin), bundles_(table.tap_bundles + begin) {
-    if (!in_turn) return;
+  __device__ Run(const ConvTable& table, int tap, int slice, int length, int begin, int end)
+      : tap(tap), count(end - begin), first_time_(begin - slice * length) {
     const unsigned start = table.tap_starts[tap], stop = table.tap_starts[tap + 1];
-    first_time_ = begin - slice * length;
     opens_ = start % length;
     closes_ = stop % length;
     sharers_ = stop / length - start / length;
@@ -38,7 +35,7 @@ class Run {
 
  private:
   const int32_t* bundles_;
-  int first_time_ = 0, opens_ = 0, closes_ = 0, sharers_ = 1;
+  int first_time_, opens_, closes_, sharers_;
 };
 
 struct WeightGradProblem {
@@ -48,7 +45,6 @@ struct WeightGradProblem {
   int groups, lefts, rights;  // channels per group
   ConvTable table;
   int slices;
-  bool in_turn;    // see Run
   void* partials;  // [slices + taps, groups, lefts, rights]; slice s and tap t use entry s + t
 
   __host__ __device__ int64_t elements() const { return int64_t(groups) * lefts * rights; }
@@ -71,7 +67,7 @@ struct WeightGradProblem {
     }
     for (int position = int(begin); position < end; ++tap) {
       const int stop = smaller(end, table.tap_starts[tap + 1]);
-      if (stop > position) visit(Run(table, tap, slice, length, position, stop, in_turn));
+      if (stop > position) visit(Run(table, tap, slice, length, position, stop));
       position = stop;
     }
   }

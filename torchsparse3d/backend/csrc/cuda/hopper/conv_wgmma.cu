@@ -161,8 +161,8 @@ class Producer {
     open(tile, flags);
     wait_for_previous_kernel();
     if (lane == 0) {
-      pipeline_.full(stage_).arrive_expecting(weight_bytes);
-      copy_bulk(base, weights, weight_bytes, pipeline_.full(stage_));
+      pipeline_.copied(stage_).arrive_expecting(weight_bytes);
+      copy_bulk(base, weights, weight_bytes, pipeline_.copied(stage_));
     }
 #pragma unroll
     for (int c = 0; c < kMaxConsumers; ++c) {
@@ -182,12 +182,13 @@ class Producer {
         }
       }
     }
+    pipeline_.copied(stage_).wait(copy_parity_);
+    copy_parity_ ^= 1;
     pipeline_.publish(stage_);
   }
 
   __device__ __forceinline__ void fill_note_only(int tile) {
     open(tile, kEndsTile);
-    if ((threadIdx.x & 31) == 0) pipeline_.full(stage_).arrive();
     pipeline_.publish(stage_);
   }
 
@@ -200,7 +201,7 @@ class Producer {
   const Parameters& p_;
   const Pipeline pipeline_;
   const int stage_;
-  int turn_, parity_ = 1;
+  int turn_, parity_ = 1, copy_parity_ = 0;
 };
 
 template <typename T, int kTiles, int kPanels>
@@ -244,7 +245,7 @@ __device__ __forceinline__ void consume(const Parameters& p, const Pipeline& pip
 template <typename T, int kTiles, int kPanels>
 __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, 1)
     conv_wgmma_kernel(const __grid_constant__ Parameters p) {
-  const Pipeline pipeline(p.stages, p.tiling.consumers, 2);
+  const Pipeline pipeline(p.stages, p.tiling.consumers);
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
   const int consumer = warp / 4 - Pipeline::producer_warpgroups(p.stages);
   if (consumer >= 0) {

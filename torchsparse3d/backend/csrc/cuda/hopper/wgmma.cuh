@@ -72,11 +72,12 @@ class Pipeline {
   static TS3D_HD int producer_warpgroups(int stages) { return (stages + 3) / 4; }
 
   // Every thread of the block must call it.
-  __device__ Pipeline(int stages, int consumers, int producer_arrivals) {
+  __device__ Pipeline(int stages, int consumers) {
     extern __shared__ uint8_t dynamic_shared[];
     base_ = kept_in_register((shared_address(dynamic_shared) + 1023) & ~1023u);
     if (threadIdx.x < stages) {
-      full(threadIdx.x).init(producer_arrivals);
+      full(threadIdx.x).init(1);
+      copied(threadIdx.x).init(1);
       empty(threadIdx.x).init(4 * consumers);
     }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -85,6 +86,8 @@ class Pipeline {
 
   __device__ Barrier full(int stage) const { return {base_ + 8 * stage}; }
   __device__ Barrier empty(int stage) const { return {base_ + 8 * (kMaxStages + stage)}; }
+  // The producer waits here for its bulk copy, so one arrival on `full` hands over the whole stage.
+  __device__ Barrier copied(int stage) const { return {base_ + 8 * (3 * kMaxStages + stage)}; }
   __device__ uint32_t memory(int stage, int stage_bytes) const {
     return base_ + 1024 + stage * stage_bytes;
   }
