@@ -19,6 +19,7 @@ _POINTWISE = POINTWISE.flat()
 _MOST_ROWS = 2**31 - 2048
 # A scan takes under two index nodes a voxel. Scattered voxels take up to ten, after a retry.
 _NODES_PER_VOXEL = 3
+_MOST_SPARE_ROWS = 2**16  # a MiB of unused coordinates is worth the copy that frees it
 
 
 class Sites:
@@ -154,7 +155,10 @@ def distinct_sites(
     _raise_for_status(header)
     if budget is not None:
         budget.sizes.append(header.distinct)
-    return Sites(out[: header.distinct], budget=budget, index=index)
+    used = out[: header.distinct]
+    if rows - header.distinct > _MOST_SPARE_ROWS:
+        used = used.clone()
+    return Sites(used, budget=budget, index=index)
 
 
 def within_limits(header: Header, shape: Triple | None, batch_size: int | None) -> bool:

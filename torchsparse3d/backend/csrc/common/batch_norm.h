@@ -54,27 +54,39 @@ struct NormForward {
     TS3D_REQUIRE(channels > 0 && bool(mean) == bool(variance) && (from_batch || mean));
   }
 
+  struct Moments {
+    double mean, variance;
+  };
+
   // `sum` and `squares` are those of x minus its first row, which keeps them from cancelling.
-  TS3D_HD void settle_channel(int c, int64_t count, double sum, double squares) const {
-    double mean = 0, variance = 0;
-    if (!from_batch) {
-      mean = running_mean.get<double>(c);
-      variance = running_variance.get<double>(c);
-    } else if (count > 0) {
-      mean = double(Sum(x[c])) + sum / count;
-      variance = ts3d::relu(squares / count - (sum / count) * (sum / count));
-    }
-    if (from_batch && running_mean && count > 1) {
-      const double rate = momentum >= 0 ? momentum : batches ? 1.0 / (*batches + 1) : 0;
-      const double unbiased = variance * count / (count - 1);
-      running_mean.set(c, (1 - rate) * running_mean.get<double>(c) + rate * mean);
-      running_variance.set(c, (1 - rate) * running_variance.get<double>(c) + rate * unbiased);
-    }
-    const double inverse = 1 / std::sqrt(variance + epsilon);
-    saved.mean[c] = Sum(mean);
-    saved.inverse_deviation[c] = Sum(inverse);
-    saved.scale[c] = Sum(inverse * gamma.get_or(c, 1.0));
+  TS3D_HD Moments moments(int c, int64_t count, double sum, double squares) const {
+    if (!from_batch) return {running_mean.get<double>(c), running_variance.get<double>(c)};
+    if (count == 0) return {0, 0};
+    return {double(Sum(x[c])) + sum / count,
+            ts3d::relu(squares / count - (sum / count) * (sum / count))};
+  }
+
+  TS3D_HD void save_channel(int c, Moments moments) const {
+    const double inverse = 1 / std::sqrt(moments.variance + epsilon);
+    const double factor = gamma.get_or(c, 1.0);
     saved.beta[c] = beta.get_or(c, Sum(0));
+    saved.mean[c] = Sum(moments.mean);
+    saved.inverse_deviation[c] = Sum(inverse);
+    saved.scale[c] = Sum(inverse * factor);
+  }
+
+  TS3D_HD void track_channel(int c, int64_t count, Moments moments) const {
+    if (!from_batch || !running_mean || count <= 1) return;
+    const double rate = momentum >= 0 ? momentum : batches ? 1.0 / (*batches + 1) : 0;
+    const double unbiased = moments.variance * count / (count - 1);
+    running_mean.set(c, (1 - rate) * running_mean.get<double>(c) + rate * moments.mean);
+    running_variance.set(c, (1 - rate) * running_variance.get<double>(c) + rate * unbiased);
+  }
+
+  TS3D_HD void settle_channel(int c, int64_t count, double sum, double squares) const {
+    const Moments found = moments(c, count, sum, squares);
+    save_channel(c, found);
+    track_channel(c, count, found);
   }
 
   TS3D_HD void count_batch(int64_t count) const {

@@ -17,8 +17,8 @@ constexpr int kMaxBlocks = 264;
 template <typename Problem>
 struct Parameters {
   Problem problem;
-  double* partials;  // [2, channels, blocks]
-  void* constants;   // [2, channels]: the backward pass's offset and slope
+  double2* partials;  // [channels, blocks]: both sums
+  void* constants;    // [2, channels]: the backward pass's offset and slope
 };
 
 TS3D_HD int64_t blocks_wanted(int64_t rows, int channels) {
@@ -47,50 +47,64 @@ struct Share {
     return (first_row + i * row_step) * channels + channel;
   }
 
-  // Adds up the block's values of each channel into partials[channel][block].
-  __device__ void publish(const double (&values)[kWidth], double* partials) const {
-    __shared__ double sums[kWidth][kThreads];
-    __syncthreads();
+  // Adds up the block's sums of each channel into partials[channel][block].
+  __device__ void publish(const double2 (&sums)[kWidth], double2* partials) const {
+    extern __shared__ double2 staged[];  // [lanes, band], with gaps against bank conflicts
+    const auto at = [](int i) -> double2& { return staged[i + i / 8]; };
+    if (first_channel) __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) sums[i][threadIdx.x] = values[i];
-    __syncthreads();
+    for (int i = 0; i < kWidth; ++i) at(threadIdx.x * kWidth + i) = sums[i];
+    const auto add_every = [&](int first, int step, int end) {
+      double2 total = {};
+#pragma unroll 4
+      for (int i = first; i < end; i += step) total = {total.x + at(i).x, total.y + at(i).y};
+      return total;
+    };
     const int band = columns * kWidth, parts = smaller(larger(kThreads / band, 1), lanes);
-    for (int task = threadIdx.x; task < band * parts; task += kThreads) {
-      double* column = &sums[task % band / columns][task % columns];
-      double sum = 0;
-      for (int lane = task / band; lane < lanes; lane += parts) sum += column[lane * columns];
-      column[task / band * columns] = sum;
-    }
     __syncthreads();
-    for (int task = threadIdx.x; task < band; task += kThreads) {
-      double sum = 0;
-      for (int part = 0; part < parts; ++part)
-        sum += sums[task / columns][part * columns + task % columns];
-      const int64_t own_channel = first_channel + task % columns * kWidth + task / columns;
-      partials[own_channel * gridDim.x + blockIdx.x] = sum;
+    if (parts > 1) {
+      if (threadIdx.x < band * parts)
+        at(threadIdx.x) = add_every(threadIdx.x, band * parts, band * lanes);
+      __syncthreads();
+    }
+    for (int c = threadIdx.x; c < band; c += kThreads) {
+      partials[int64_t(first_channel + c) * gridDim.x + blockIdx.x] =
+          add_every(c, band, band * (parts > 1 ? parts : lanes));
     }
   }
 };
 
-// Calls `settle(channel, first sum, second sum)` once a channel, then lets the whole grid see it.
-template <typename Settle>
-__device__ void settle_channels(const double* partials, int channels, bool summed,
+// Calls `settle(job, channel, first sum, second sum)` for each of a channel's jobs, each in a warp
+// of its own, then lets the whole grid see the results.
+template <int kJobs, typename Settle>
+__device__ void settle_channels(const double2* partials, int channels, bool summed,
                                 Settle&& settle) {
   const auto grid = cooperative_groups::this_grid();
   if (summed) grid.sync();
-  for (int64_t c = threadIdx.x / 32 * gridDim.x + blockIdx.x; c < channels;
-       c += kThreads / 32 * gridDim.x) {
+  for (int64_t task = threadIdx.x / 32 * gridDim.x + blockIdx.x; task < int64_t(kJobs) * channels;
+       task += kThreads / 32 * gridDim.x) {
+    const int64_t c = task / kJobs;
     double first = 0, second = 0;
-#pragma unroll 5
-    for (int block = lane_id(); summed && block < gridDim.x; block += 32) {
-      first += partials[c * gridDim.x + block];
-      second += partials[(channels + c) * gridDim.x + block];
+#pragma unroll
+    for (int base = 0; base < kMaxBlocks; base += 32) {
+      const int block = base + lane_id();
+      const double2 own = summed && block < gridDim.x ? partials[c * gridDim.x + block] : double2{};
+      first += own.x;
+      second += own.y;
     }
     first = warp_sum(first);
     second = warp_sum(second);
-    if (lane_id() == 0) settle(int(c), first, second);
+    if (lane_id() == 0) settle(int(task % kJobs), int(c), first, second);
   }
   grid.sync();
+}
+
+// The layer's own tensors have long left the cache, and the whole grid would wait for each.
+__device__ void prefetch_channels(const AnyFloats& values, int channels) {
+  const int c = threadIdx.x * 16;
+  if (blockIdx.x || !values || c >= channels) return;
+  values.with_elements(
+      [&](const auto* elements) { asm volatile("prefetch.global.L2 [%0];" ::"l"(elements + c)); });
 }
 
 template <typename T, int kWidth>
@@ -102,16 +116,17 @@ __global__ void __launch_bounds__(kThreads, 1)
   const NormForward<T>& p = all.problem;
   const int64_t count = p.rows.count();
   const int channels = p.channels;
+  prefetch_channels(p.gamma, channels);
+  prefetch_channels(p.beta, channels);
+  prefetch_channels(p.running_mean, channels);
+  prefetch_channels(p.running_variance, channels);
 
   for (int band = 0; p.from_batch && band < channels; band += kThreads * kWidth) {
     const Share<kWidth> share(band, channels, count);
     // A thread sums about its own first row, then moves to the common origin in float64.
-    Sum origin[kWidth] = {}, common[kWidth] = {}, sums[kWidth] = {}, squares[kWidth] = {};
-    if (share.rows) {
-      load_widened(p.x + share.offset(0, channels), origin);
-      load_widened(p.x + share.channel, common);
-    }
-    for (int64_t i = 1; i < share.rows; i += kBatch) {
+    Sum origin[kWidth] = {}, sums[kWidth] = {}, squares[kWidth] = {};
+    const Values common = share.rows ? load_vector<kWidth>(p.x + share.channel) : Values{};
+    for (int64_t i = 0; i < share.rows; i += kBatch) {
       Values x[kBatch];
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
@@ -122,25 +137,27 @@ __global__ void __launch_bounds__(kThreads, 1)
         if (i + b >= share.rows) break;
 #pragma unroll
         for (int c = 0; c < kWidth; ++c) {
+          if (b == 0 && i == 0) origin[c] = Sum(x[0].at[c]);
           const Sum value = Sum(x[b].at[c]) - origin[c];
           sums[c] += value;
           squares[c] = fma(value, value, squares[c]);
         }
       }
     }
-    double first[kWidth], second[kWidth];
+    double2 totals[kWidth];
 #pragma unroll
     for (int c = 0; c < kWidth; ++c) {
-      const double move = double(origin[c]) - common[c];
-      first[c] = sums[c] + share.rows * move;
-      second[c] = squares[c] + move * (sums[c] + first[c]);
+      const double move = double(origin[c]) - Sum(common.at[c]);
+      const double sum = sums[c] + share.rows * move;
+      totals[c] = {sum, squares[c] + move * (sums[c] + sum)};
     }
-    share.publish(first, all.partials);
-    share.publish(second, all.partials + int64_t(channels) * gridDim.x);
+    share.publish(totals, all.partials);
   }
-  settle_channels(all.partials, channels, p.from_batch, [&](int c, double sum, double squares) {
-    p.settle_channel(c, count, sum, squares);
-  });
+  const auto settle = [&](int job, int c, double sum, double squares) {
+    const auto moments = p.moments(c, count, sum, squares);
+    job ? p.track_channel(c, count, moments) : p.save_channel(c, moments);
+  };
+  settle_channels<2>(all.partials, channels, p.from_batch, settle);
   if (blockIdx.x == 0 && threadIdx.x == 0) p.count_batch(count);
 
   for (int band = 0; band < channels; band += kThreads * kWidth) {
@@ -232,16 +249,12 @@ __global__ void __launch_bounds__(kThreads, 1)
         products[c] = fma(gated[c], centred[c], products[c]);
       }
     });
-    double first[kWidth], second[kWidth];
+    double2 totals[kWidth];
 #pragma unroll
-    for (int c = 0; c < kWidth; ++c) {
-      first[c] = sums[c];
-      second[c] = products[c];
-    }
-    share.publish(first, all.partials);
-    share.publish(second, all.partials + int64_t(channels) * gridDim.x);
+    for (int c = 0; c < kWidth; ++c) totals[c] = {sums[c], products[c]};
+    share.publish(totals, all.partials);
   }
-  settle_channels(all.partials, channels, true, [&](int c, double sum, double products) {
+  settle_channels<1>(all.partials, channels, true, [&](int, int c, double sum, double products) {
     p.settle_channel(c, count, sum, products, constants[c], constants[channels + c]);
   });
 
@@ -268,19 +281,22 @@ int64_t run(const Context& context, const Problem& problem, const Array& workspa
             std::initializer_list<const void*> pointers, void (*wide)(Parameters<Problem>),
             void (*narrow)(Parameters<Problem>)) {
   const auto lay_out = [&](Workspace& space) {
-    const int64_t sums = 2 * int64_t(problem.channels);
-    return Parameters<Problem>{problem, space.take<double>(sums * kMaxBlocks),
-                               space.take<double>(sums)};
+    const int64_t channels = problem.channels;
+    return Parameters<Problem>{problem, space.take<double2>(channels * kMaxBlocks),
+                               space.take<double2>(channels)};
   };
   if (const int64_t needed = bytes_missing(workspace, lay_out)) return needed;
   bool aligned = problem.channels * sizeof(T) % 16 == 0;
   for (const void* pointer : pointers) aligned &= is_aligned(pointer);
   const auto kernel = aligned ? wide : narrow;
+  const int width = aligned ? 16 / sizeof(T) : 1;
+  const int shared_bytes = kThreads * width * 9 / 8 * sizeof(double2);
   const int most = smaller(
-      kMaxBlocks, resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, 0));
+      kMaxBlocks,
+      resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, shared_bytes));
   const int64_t wanted = blocks_wanted(problem.rows.capacity, problem.channels);
   Workspace space(workspace);
-  launch_cooperative(context, kernel, int(smaller<int64_t>(most, wanted)), kThreads, 0,
+  launch_cooperative(context, kernel, int(smaller<int64_t>(most, wanted)), kThreads, shared_bytes,
                      lay_out(space));
   return 0;
 }
