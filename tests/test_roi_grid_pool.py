@@ -122,6 +122,41 @@ def test_equals_unfused_layers(any_device, training, dtype, tolerance, hooked, c
         assert_near(actual, exact, tolerance, "gradients")
 
 
+def stop_tracking(pool):
+    pool.offset_norm.track_running_stats = False
+
+
+def average_cumulatively(pool):
+    pool.offset_norm.momentum = None
+
+
+def drop_affine(pool):
+    pool.offset_norm = torch.nn.BatchNorm1d(pool.out_channels, affine=False)
+
+
+def share_a_norm(pool):
+    pool.feature_norms[1] = pool.feature_norms[0]
+
+
+def freeze_some(pool):
+    pool.feature_norms[0].eval(), pool.offset_norm.eval()
+    pool.feature_norms[1].eps, pool.feature_norms[1].momentum = 0.5, 0.7
+
+
+@pytest.mark.parametrize(
+    "change", [stop_tracking, average_cumulatively, drop_affine, share_a_norm, freeze_some]
+)
+def test_the_norms_keep_their_settings(device, change):
+    reference = make_pool(8)
+    change(reference)
+    levels, boxes, box_batch = make_levels(), random_boxes(9, 3), torch.randint(2, (9,))
+    pool, inputs = copy.deepcopy(reference).to(device), [x.to(device).float() for x in levels]
+    out = pool(inputs, boxes.to(device), box_batch.to(device))
+    assert_near(out, unfused(reference.double(), levels, boxes, box_batch), 2e-4)
+    for (name, buffer), wanted in zip(pool.named_buffers(), reference.buffers()):
+        assert_near(buffer, wanted, 2e-4, name)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("channels", [7, 12])
 def test_autocast(device, dtype, channels):
@@ -173,9 +208,29 @@ def test_errors(device):
         pool(levels, boxes)
     with pytest.raises(ValueError, match=r"levels\[0\].feats must have shape \[N, 4\]"):
         pool(levels[::-1], boxes, box_batch)
+    with pytest.raises(TypeError, match=r"levels\[1\].feats has dtype torch.float16, but"):
+        pool([levels[0], levels[1].half()], boxes, box_batch // 2)
     boxes[1, 0] = math.inf
     with pytest.raises(ValueError, match=r"boxes\[1\]"):
         pool(levels, boxes, box_batch // 2)
     assert all(torch.equal(value, before[name]) for name, value in pool.state_dict().items())
     with pytest.raises(ValueError, match="one value for each level"):
         spnn.RoIGridPool((4,), VOXEL)
+    with pytest.raises(ValueError, match="at most 8 levels, got 9"):
+        spnn.RoIGridPool([4] * 9, VOXEL, radii=[1] * 9)
+    pool.offset_norm = torch.nn.GroupNorm(1, pool.out_channels)
+    with pytest.raises(TypeError, match=r"offset_norm .* got GroupNorm"):
+        pool(levels, boxes[:1], box_batch[:1])
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_it_on_new_boxes():
+    pool, levels = make_pool(8).cuda().eval(), make_levels("cuda", torch.float32)
+    boxes, box_batch = random_boxes(9, 3).cuda(), torch.randint(2, (9,)).cuda()
+    with torch.no_grad():
+        pool(levels, boxes, box_batch)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = pool(levels, boxes, box_batch)
+        boxes.copy_(random_boxes(9, 3))
+        graph.replay()
+        assert torch.equal(out, pool(levels, boxes, box_batch))

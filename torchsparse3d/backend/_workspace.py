@@ -1,22 +1,15 @@
 """Scratch memory for CUDA kernels that return how much they need."""
 
-import threading
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-_LARGEST_KEPT = 4 * 2**20
+_LARGEST_KEPT = 6 * 2**20
 
-
-class _Kept(threading.local):
-    """One buffer for each thread and stream: those launches are in order, so they can share it."""
-
-    def __init__(self) -> None:
-        self.buffers: dict[tuple[int, int], Tensor] = {}
-
-
-_kept = _Kept()
+# One buffer for each device and stream, whose launches are in order. A call takes it out while it
+# launches, so that another thread's kernels cannot come between its own.
+_kept: dict[tuple[int, int], Tensor] = {}
 
 
 def run_with_workspace(kernel: Callable[..., int], first: Tensor, *others: object) -> None:
@@ -25,10 +18,13 @@ def run_with_workspace(kernel: Callable[..., int], first: Tensor, *others: objec
     if not torch._C._cuda_isCurrentStreamCapturing():  # a graph must own what it points to
         device = first.get_device()
         key = (device, torch._C._cuda_getCurrentRawStream(device))
-        workspace = _kept.buffers.get(key)
+        workspace = _kept.pop(key, None)
     needed = kernel(first, *others, workspace)
-    if needed:
+    if needed > _LARGEST_KEPT:
+        kernel(first, *others, first.new_empty(needed, dtype=torch.uint8))
+    elif needed:
+        del workspace  # before its successor is allocated
         workspace = first.new_empty(needed, dtype=torch.uint8)
         kernel(first, *others, workspace)
-        if key is not None and needed <= _LARGEST_KEPT:
-            _kept.buffers[key] = workspace
+    if key is not None and workspace is not None:
+        _kept[key] = workspace

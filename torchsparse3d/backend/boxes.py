@@ -1,9 +1,12 @@
 """Box geometry (csrc/common/box.h): IoU, suppression and points in boxes.
 
-Boxes and points come in one dtype, float32 or float64, and batch indices as int64. Kernels note a
-bad value in a `fault` word; only when it is set does Python search for the row to name.
+Boxes and points come in one dtype, float32 or float64, and batch indices as int64. Kernels count
+the bad values; only if there are any does Python search for the row to name. A CUDA graph that is
+being captured cannot wait for that count, and goes unchecked.
 """
 
+import struct
+from collections.abc import Sequence
 from typing import NoReturn
 
 import torch
@@ -19,22 +22,14 @@ def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
-def new_fault(like: Tensor) -> Tensor:
-    return like.new_zeros(1, dtype=torch.int64)
-
-
-def can_wait(tensor: Tensor) -> bool:
-    """A CUDA graph that is being captured cannot wait for its stream, and goes unchecked."""
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+def bits_of(reals: Sequence[float]) -> tuple[int, ...]:
+    """Kernels take lists only of integers."""
+    return struct.unpack(f"{len(reals)}q", struct.pack(f"{len(reals)}d", *reals))
 
 
 def require_waiting(tensor: Tensor, what: str) -> None:
-    if not can_wait(tensor):
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"{what} needs a count on the host; it cannot be captured")
-
-
-def is_set(fault: Tensor) -> bool:
-    return can_wait(fault) and bool(fault.item())
 
 
 def raise_unless_finite(name: str, rows: Tensor) -> None:
@@ -57,15 +52,6 @@ def raise_for_scene(
     raise RuntimeError("the boxes or batch indices changed during the call")
 
 
-def frames_of(
-    boxes: Tensor, batch: Tensor | None, fault: Tensor, samples: int = 2**63 - 1
-) -> Tensor:
-    """`[R, 8]`: the boxes as the kernels read them."""
-    frames = boxes.new_empty(boxes.shape[0], 8)
-    kernels(boxes).box_frames(boxes.contiguous(), batch, samples, frames, fault)
-    return frames
-
-
 def _empty_ious(a: Tensor, b: Tensor, solid: bool, paired: bool) -> tuple[Tensor, Tensor, Tensor]:
     shape = (a.shape[0],) if paired else (a.shape[0], b.shape[0])
     return a.new_empty(shape), a.new_empty(a.shape[0], 8), a.new_empty(b.shape[0], 8)
@@ -74,14 +60,11 @@ def _empty_ious(a: Tensor, b: Tensor, solid: bool, paired: bool) -> tuple[Tensor
 @operator(fake=_empty_ious)
 def box_iou(a: Tensor, b: Tensor, solid: bool, paired: bool) -> tuple[Tensor, Tensor, Tensor]:
     """The IoUs, and the frames of a and b."""
-    fault = new_fault(a)
-    a_frames, b_frames = frames_of(a, None, fault), frames_of(b, None, fault)
-    if is_set(fault):
+    results = _empty_ious(a, b, solid, paired)
+    if kernels(a).box_iou(a.contiguous(), b.contiguous(), solid, paired, *results):
         raise_unless_finite("a", a)
         raise_unless_finite("b", b)
-    out = a.new_empty((a.shape[0],) if paired else (a.shape[0], b.shape[0]))
-    kernels(a).box_iou(a_frames, b_frames, solid, paired, out)
-    return out, a_frames, b_frames
+    return results
 
 
 def _empty_slopes(grad: Tensor, a_frames: Tensor, b_frames: Tensor, solid: bool) -> Tensor:
@@ -130,9 +113,8 @@ def _empty_owners(
 def points_in_boxes(
     points: Tensor, boxes: Tensor, point_batch: Tensor | None, box_batch: Tensor | None
 ) -> Tensor:
-    out, fault = _empty_owners(points, boxes, point_batch, box_batch), new_fault(points)
-    frames = frames_of(boxes, box_batch, fault)
-    kernels(points).points_in_boxes(points.contiguous(), point_batch, frames, box_batch, fault, out)
-    if is_set(fault):
+    out = _empty_owners(points, boxes, point_batch, box_batch)
+    scene = (points.contiguous(), point_batch, boxes.contiguous(), box_batch)
+    if kernels(points).points_in_boxes(*scene, boxes.new_empty(boxes.shape[0], 8), out):
         raise_for_scene(boxes, point_batch, box_batch)
     return out

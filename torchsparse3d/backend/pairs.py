@@ -99,7 +99,8 @@ def _empty_pooled(
     )
     if reduction == MAX and for_backward:
         return out, feats.new_empty((pairs, channels), dtype=torch.bool)
-    return out, feats.new_empty(pairs * (reduction == MEAN), dtype=accumulator_dtype(feats.dtype))
+    shares = pairs if reduction == MEAN else 0
+    return out, feats.new_empty(shares, dtype=accumulator_dtype(feats.dtype))
 
 
 @operator(fake=_empty_pooled)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ._native import kernels
 from ._precision import accumulator_dtype, kernel_ready
 from ._registry import operator
-from .boxes import as_dtype, can_wait, raise_unless_finite
+from .boxes import as_dtype, raise_unless_finite
 from .pairs import listed_pairs
 
 _FARTHEST_CORNER = 2.0**40
@@ -54,7 +54,7 @@ def roi_dense(
     """The pooled volume, the scaled RoIs and, if asked for, the cell of each maximum."""
     ready, settings = kernel_ready(volume), tuple(settings)
     out, scaled, cells = _empty_pooled(ready, rois, scale, settings, winners)
-    arguments = (ready, kernel_ready(rois), *scale, settings, can_wait(volume))
+    arguments = (ready, kernel_ready(rois), *scale, settings)
     results = (scaled, out, cells if winners else None)
     if kernels(volume).roi_dense(*arguments, _workspace(scaled, settings), *results):
         _raise_for_rois(rois, scaled, volume.shape[0])
@@ -70,12 +70,14 @@ def roi_dense_backward(
     grad: Tensor, samples: int, settings: Sequence[int], scaled: Tensor, cells: Tensor
 ) -> Tensor:
     settings = tuple(settings)
-    out = grad.new_zeros(
-        samples, grad.shape[1], *settings[3:6], dtype=accumulator_dtype(grad.dtype)
+    out = grad.new_empty(
+        (samples, grad.shape[1], *settings[3:6]), dtype=accumulator_dtype(grad.dtype)
     )
-    in_order = grad.is_cuda and torch.are_deterministic_algorithms_enabled()
+    on_gpu, interpolated = grad.is_cuda, settings[6]
+    in_order = on_gpu and torch.are_deterministic_algorithms_enabled()
+    tables = None if on_gpu and not (in_order or interpolated) else _workspace(scaled, settings)
     kernels(grad).roi_dense_backward(
-        kernel_ready(grad), scaled, settings, cells, in_order, _workspace(scaled, settings), out
+        kernel_ready(grad), scaled, settings, cells, in_order, tables, out
     )
     return as_dtype(out, grad.dtype)
 

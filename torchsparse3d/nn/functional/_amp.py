@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ..._eager import is_compiling
+
 _DEVICE_TYPES = ("cpu", "cuda")
+_any_autocast = torch._C._is_any_autocast_enabled
+_any_functorch = torch._C._are_functorch_transforms_active
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -36,24 +40,37 @@ def _refuse_tangents(tensors: tuple[Tensor | None, ...]) -> None:
         raise NotImplementedError("torchsparse3d's ops have no forward-mode derivative")
 
 
-def amp_function(rule: Any, cast_inputs: torch.dtype | None = None) -> Callable[..., Any]:
+def amp_function(rule: Any) -> Callable[..., Any]:
     """The `apply` of an autograd Function that has `rule`'s `forward` and `backward`.
 
     `custom_fwd` and `custom_bwd` each serve one device type and cannot be stacked, so this makes a
-    Function for each and picks by the first argument.
+    Function for each and picks by the first argument. Outside autocast a third stands in, without
+    those wrappers and that of `Function.apply`: they take the host longer than most kernels run.
     """
 
-    def for_device(device_type: str) -> Any:
-        forward = torch.amp.custom_fwd(
-            rule.forward, device_type=device_type, cast_inputs=cast_inputs
-        )
-        backward = torch.amp.custom_bwd(rule.backward, device_type=device_type)
+    def function(forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         return type(rule.__name__.lstrip("_"), (torch.autograd.Function,), methods)
 
-    on_cpu, on_cuda = map(for_device, _DEVICE_TYPES)
+    def backward_without_autocast(ctx: Any, *grads: Any) -> Any:
+        if not _any_autocast():
+            return rule.backward(ctx, *grads)
+        with torch._C._DisableAutocast():
+            return rule.backward(ctx, *grads)
+
+    on_cpu, on_cuda = (
+        function(
+            torch.amp.custom_fwd(rule.forward, device_type=device_type),
+            torch.amp.custom_bwd(rule.backward, device_type=device_type),
+        )
+        for device_type in _DEVICE_TYPES
+    )
+    bare: Any = super(torch.autograd.Function, function(rule.forward, backward_without_autocast))
+    bare_apply = bare.apply
 
     def apply(first: Tensor, *others: Any) -> Any:
-        return (on_cuda if first.is_cuda else on_cpu).apply(first, *others)
+        if is_compiling() or _any_autocast() or _any_functorch():
+            return (on_cuda if first.is_cuda else on_cpu).apply(first, *others)
+        return bare_apply(first, *others)
 
     return apply

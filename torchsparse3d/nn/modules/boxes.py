@@ -10,14 +10,53 @@ from .. import functional as F
 from .roi_grid_pool import RoIGridPool
 
 __all__ = [
+    "BoxCorners",
     "BoxIoU3d",
     "BoxIoUBEV",
+    "DecodeBoxes",
+    "EncodeBoxes",
     "RoIAlign3d",
     "RoIAwarePool3d",
+    "RoIGridPoints",
     "RoIGridPool",
     "RoIPointPool3d",
     "RoIPool3d",
 ]
+
+
+class BoxCorners(nn.Module):
+    """See `functional.box_corners`."""
+
+    def forward(self, boxes: Tensor) -> Tensor:
+        return F.box_corners(boxes)
+
+
+class RoIGridPoints(nn.Module):
+    """See `functional.roi_grid_points`."""
+
+    def __init__(self, grid_size: Size3 = 6) -> None:
+        super().__init__()
+        self.grid_size = grid_size
+
+    def forward(self, boxes: Tensor) -> Tensor:
+        return F.roi_grid_points(boxes, self.grid_size)
+
+    def extra_repr(self) -> str:
+        return f"grid_size={self.grid_size}"
+
+
+class EncodeBoxes(nn.Module):
+    """See `functional.encode_boxes`."""
+
+    def forward(self, boxes: Tensor, anchors: Tensor) -> Tensor:
+        return F.encode_boxes(boxes, anchors)
+
+
+class DecodeBoxes(nn.Module):
+    """See `functional.decode_boxes`."""
+
+    def forward(self, residuals: Tensor, anchors: Tensor) -> Tensor:
+        return F.decode_boxes(residuals, anchors)
 
 
 class _BoxIoU(nn.Module):

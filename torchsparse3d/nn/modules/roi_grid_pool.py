@@ -11,11 +11,14 @@ from ..._checks import Length3, Size3, as_int, as_real, check_same_device, check
 from ..._eager import is_eager, never_compiled
 from ...backend import accumulator_dtype
 from ...backend.boxes import as_dtype
+from ...backend.grid_pool import MOST_LEVELS
+from ...backend.linear_norm import Layer, takes_channels
+from ...geometry import CoordinateSet
 from ...tensor import SparseTensor, voxels_of
 from ..functional._amp import autocast_dtype
 from ..functional._grid import Grid
 from ..functional.boxes._arguments import as_labels, detached, geometry_dtype
-from ..functional.boxes._grid_layers import Layer, grid_layers
+from ..functional.boxes._grid_layers import grid_layers
 from ..functional.boxes._pairs import checked_bins
 from ..functional.boxes.neighbors import (
     GridNeighbours,
@@ -35,7 +38,7 @@ class RoIGridPool(nn.Module):
     the ReLU of the sum then passes through a linear layer, batch norm and ReLU.
 
     Args:
-        in_channels: the channels of each level.
+        in_channels: the channels of each level, of which there can be up to 8.
         voxel_size: that of stride 1.
         point_range: as given to `voxelize`.
         radii: the search radius in each level, in the units of the boxes.
@@ -66,6 +69,8 @@ class RoIGridPool(nn.Module):
                 f"in_channels and radii must have one value for each level, got {in_channels!r} "
                 f"and {radii!r}"
             )
+        if len(radii) > MOST_LEVELS:
+            raise ValueError(f"there can be at most {MOST_LEVELS} levels, got {len(radii)}")
         self.in_channels = tuple(as_int("in_channels", width) for width in in_channels)
         self.radii = tuple(as_real("radii", radius, 0, math.inf) for radius in radii)
         self.grid_size = checked_bins("grid_size", grid_size, 1)
@@ -74,6 +79,9 @@ class RoIGridPool(nn.Module):
         self._grid = Grid.checked(voxel_size, point_range)
         levels, channels = len(radii), as_int("channels", channels)
         self.out_channels = levels * channels
+        self._is_narrow = all(
+            takes_channels(width, channels) for width in (*self.in_channels, channels)
+        )
 
         self.feature_linears = nn.ModuleList(
             nn.Linear(width, channels, bias=False) for width in self.in_channels
@@ -98,72 +106,85 @@ class RoIGridPool(nn.Module):
 
         `box_batch` `[R]` gives each box's sample. The boxes get no gradient.
         """
-        self._check(levels, boxes)
+        weight, norm = self.out_weight, self.offset_norm
+        if not isinstance(norm, nn.modules.batchnorm._BatchNorm):
+            raise TypeError(
+                "offset_norm is folded into the pooling, so it must be a BatchNorm1d or "
+                f"SyncBatchNorm, got {type(norm).__name__}"
+            )
+        check_tensor("boxes", boxes, ("R", 7))
+        checked_bins("grid_size", self.grid_size, boxes.shape[0])
         box_batch = as_labels("box_batch", box_batch, boxes.shape[0])
-        check_same_device(module=self.out_weight, boxes=boxes, box_batch=box_batch)
+        check_same_device(module=weight, boxes=boxes, box_batch=box_batch)
+        dtype = autocast_dtype(weight) or weight.dtype
         neighbours = grid_neighbours(
-            [voxels_of(x) for x in levels],
-            as_dtype(detached(boxes), geometry_dtype(boxes, self.out_weight)),
+            self._checked_voxels(levels, boxes, dtype),
+            as_dtype(detached(boxes), geometry_dtype(boxes, weight)),
             box_batch,
             self._grid,
             self.grid_size,
             self.window,
             self.k,
             self.radii,
-            with_moments=self.offset_norm.training or self.offset_norm.running_mean is None,
+            with_moments=norm.training or norm.running_mean is None,
+            dtype=accumulator_dtype(dtype),
         )
         feats = [x.feats for x in levels]
-        out = self._at_once(feats, neighbours)
-        if out is None:
+        if layers := self._fusable_layers(boxes, dtype):
+            out = grid_layers(feats, layers, neighbours, dtype)
+        else:
             out = self._layer_by_layer(feats, neighbours)
         return out.view(boxes.shape[0], *self.grid_size, self.out_channels).permute(0, 4, 1, 2, 3)
 
     def extra_repr(self) -> str:
         return f"radii={self.radii}, grid_size={self.grid_size}, k={self.k}, window={self.window}"
 
-    def _check(self, levels: Sequence[SparseTensor], boxes: Tensor) -> None:
+    def _checked_voxels(
+        self, levels: Sequence[SparseTensor], boxes: Tensor, dtype: torch.dtype
+    ) -> list[CoordinateSet]:
         if not isinstance(levels, Sequence):
             raise TypeError(
                 f"levels must be a sequence of SparseTensor, got {type(levels).__name__}"
             )
         if len(levels) != len(self.radii):
             raise ValueError(f"levels must hold {len(self.radii)} tensors, got {len(levels)}")
-        check_tensor("boxes", boxes, ("R", 7))
-        checked_bins("grid_size", self.grid_size, boxes.shape[0])
+        voxels = []
         for position, (x, width) in enumerate(zip(levels, self.in_channels)):
-            voxels_of(x, f"levels[{position}]")
-            check_tensor(f"levels[{position}].feats", x.feats, ("N", width))
-            check_same_device(levels=x.feats, boxes=boxes)
+            voxels.append(voxels_of(x, f"levels[{position}]"))
+            name, feats = f"levels[{position}].feats", x.feats
+            check_tensor(name, feats, ("N", width))
+            check_same_device(levels=feats, boxes=boxes)
+            if feats.dtype != dtype and autocast_dtype(feats) != dtype:
+                raise TypeError(f"{name} has dtype {feats.dtype}, but the module uses {dtype}")
+        return voxels
 
-    def _at_once(self, feats: Sequence[Tensor], neighbours: GridNeighbours) -> Tensor | None:
+    def _fusable_layers(self, like: Tensor, dtype: torch.dtype) -> list[Layer] | None:
         """None if a layer has hooks or has been replaced, or the kernels do not take the input."""
-        first, out_weight = feats[0], self.out_weight
-        dtype = autocast_dtype(out_weight) or out_weight.dtype
-        native = first.is_cuda or (first.is_cpu and min(dtype.itemsize, out_weight.itemsize) > 2)
-        if not (native and is_eager()) or any(
-            (autocast_dtype(part) or part.dtype) != dtype for part in feats
-        ):
+        if not (self._is_narrow and like.is_cuda and is_eager()) or dtype == torch.float64:
             return None
         linears: list[Any] = list(self.feature_linears)
+        norms = [*self.feature_norms, self.offset_norm, self.out_norm]
         if not all(is_plain(linear, nn.Linear) and linear.bias is None for linear in linears):
             return None
+        if len(set(norms)) < len(norms):  # they would update one running mean at once
+            return None
+        weights = [*[linear.weight for linear in linears], self.offset_weight, self.out_weight]
         layers = []
-        weights = [*(linear.weight for linear in linears), self.offset_weight, out_weight]
-        for weight, norm in zip(weights, [*self.feature_norms, self.offset_norm, self.out_norm]):
+        for weight, norm in zip(weights, norms):
             if not is_plain(norm, nn.BatchNorm1d) or norm.momentum is None:
                 return None
-            gamma, beta, mean, variance = checked_tensors(norm, norm.num_features, first)
+            gamma, beta, mean, variance = checked_tensors(norm, norm.num_features, like)
             if gamma is None or beta is None:
                 return None
             layers.append(
                 Layer(weight.contiguous(), gamma, beta, statistics_of(norm, mean, variance))
             )
-        return grid_layers(feats, layers, neighbours, dtype)
+        return layers
 
     def _layer_by_layer(self, feats: Sequence[Tensor], neighbours: GridNeighbours) -> Tensor:
         layers = zip(feats, self.feature_linears, self.feature_norms)
         projected = torch.cat([apply_norm(norm, fc(x), relu=False) for x, fc, norm in layers])
-        affine = self._offset_affine(neighbours, accumulator_dtype(projected.dtype))
+        affine = self._offset_affine(neighbours, neighbours.lists.dtype)
         pooled = pool_neighbours(projected, affine, neighbours)
         mixed = nn.functional.linear(pooled, self._out_matrix())
         return apply_norm(self.out_norm, mixed, relu=True)
@@ -186,17 +207,17 @@ class RoIGridPool(nn.Module):
         if neighbours.moments is None:
             mean, variance = norm.running_mean, norm.running_var
         else:
-            moments, count = _summed_over_ranks(
-                norm, neighbours.moments, neighbours.rows[0].numel()
-            )
+            moments, count = _summed_over_ranks(norm, neighbours.moments.sum(3), neighbours.slots())
             moments = moments.to(dtype)[:, None] / max(count, 1)
             products = (moments * weight[:, :, None]).sum(3)
             mean = products[..., 3].flatten()
             variance = ((products[..., :3] * weight).sum(2).flatten() - mean.square()).relu()
-            if norm.training and norm.running_mean is not None and count > 1:
+            tracks = norm.training and norm.track_running_stats and norm.running_mean is not None
+            if tracks and count > 1:
                 _track(norm, mean.detach(), variance.detach() * (count / (count - 1)))
-        scale = norm.weight * (variance.to(dtype) + norm.eps).rsqrt()
-        shift = torch.addcmul(norm.bias, scale, mean, value=-1)
+        gamma = 1 if norm.weight is None else norm.weight
+        scale = gamma * (variance.to(dtype) + norm.eps).rsqrt()
+        shift = (0 if norm.bias is None else norm.bias) - scale * mean
         affine = torch.cat([weight.view(-1, 3) * scale[:, None], shift[:, None]], 1)
         return affine.view(weight.shape[0], -1, 4)
 

@@ -13,17 +13,15 @@ struct BoxSearch {
   const int64_t* point_batch;  // [P] or null
   const Box<T>* boxes;         // [R]
   const int64_t* box_batch;    // [R] or null
-  int64_t* fault;              // set if a point's batch index is negative
 
   BoxSearch(const Array& points, const Array& point_batch, const Box<T>* boxes, int64_t box_count,
-            const Array& box_batch, int64_t* fault)
+            const Array& box_batch)
       : point_count(points.size(0)),
         box_count(box_count),
         points(points.as<T>({point_count, 3})),
         point_batch(point_batch.optional<int64_t>({point_count})),
         boxes(boxes),
-        box_batch(box_batch.optional<int64_t>({box_count})),
-        fault(fault) {
+        box_batch(box_batch.optional<int64_t>({box_count})) {
     TS3D_REQUIRE(box_count <= INT32_MAX - 1024);
   }
 
@@ -34,7 +32,6 @@ struct BoxSearch {
   TS3D_HD void for_each_box(int64_t row, RoiRange range, Visit&& visit) const {
     const T point[3] = {points[3 * row], points[3 * row + 1], points[3 * row + 2]};
     const int64_t sample = sample_of(row);
-    if (sample < 0) *fault = 1;
     const auto is_near = [&](int index) {
       const Box<T> box = boxes[index];
       const T distance = larger(magnitude(point[0] - box.x), magnitude(point[1] - box.y));

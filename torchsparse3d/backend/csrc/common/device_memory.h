@@ -8,24 +8,11 @@ namespace ts3d {
 // Zeroes the memory from `begin` up to `end`.
 inline void clear(const Context& context, void* begin, const void* end) {
   const size_t bytes = static_cast<const char*>(end) - static_cast<char*>(begin);
+  if (bytes == 0) return;
 #ifdef __CUDACC__
   check_cuda(cudaMemsetAsync(begin, 0, bytes, stream_of(context)));
 #else
   std::memset(begin, 0, bytes);
-#endif
-}
-
-// Waits for the stream.
-template <typename T>
-T read_back(const Context& context, const T* source) {
-#ifdef __CUDACC__
-  T value;
-  const cudaStream_t stream = stream_of(context);
-  check_cuda(cudaMemcpyAsync(&value, source, sizeof(T), cudaMemcpyDeviceToHost, stream));
-  check_cuda(cudaStreamSynchronize(stream));
-  return value;
-#else
-  return *source;
 #endif
 }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/device_memory.h"
+#include "common/host_sum.h"
 #include "common/roi_kernels.h"
 
 #ifdef __CUDACC__
@@ -21,10 +22,11 @@ struct PairSearch {
 #else
   static constexpr int kLanes = 1;
 #endif
-  static constexpr int kBlock = 256, kSampleSlots = 256, kBytesPerRoi = 64;
+  static constexpr int kBlock = 256, kSampleSlots = 256, kBytesPerRoi = 192;
 
   struct Tally {
     int64_t pairs, fault;
+    uint32_t blocks_done;
   };
   // Bounds the RoIs of the samples that share a slot. It is tight if they come sample by sample.
   struct SampleRois {
@@ -45,25 +47,18 @@ struct PairSearch {
         tally(workspace.take<Tally>(1)),
         samples(workspace.take<SampleRois>(kSampleSlots)),
         group_totals(workspace.take<int64_t>(ceil_div(threads, kBlock * kBlock))),
-        block_totals(workspace.take<int64_t>(ceil_div(threads, kBlock))),
+        block_totals(workspace.take<int64_t>(threads / kBlock + 1)),
         counts(workspace.take<int32_t>(threads)),
         rois(workspace.take<uint8_t>(roi_count * kBytesPerRoi)) {
     TS3D_REQUIRE(source_count <= INT32_MAX && roi_count <= INT32_MAX - 1024);
   }
 
-  // Starts the first pass. `prepare(roi)` returns the RoI's sample, or -1 for a fault.
-  template <typename Prepare>
-  void begin(const Context& context, Prepare prepare) const {
-    clear(context, tally, block_totals);
-    const PairSearch self = *this;
-    const auto note = TS3D_LAMBDA(int64_t roi) {
-      const int64_t sample = prepare(roi);
-      if (sample < 0) self.tally->fault = 1;
-      SampleRois& bounds = self.samples[uint64_t(sample) % kSampleSlots];
-      raise_to(&bounds.first_from_end, int32_t(self.roi_count - roi));
-      raise_to(&bounds.end, int32_t(roi + 1));
-    };
-    for_each(context, roi_count, note, INT32_MAX);
+  // `sample` is -1 for a RoI that is at fault.
+  TS3D_HD void note(int64_t roi, int64_t sample) const {
+    if (sample < 0) tally->fault = 1;
+    SampleRois& bounds = samples[uint64_t(sample) % kSampleSlots];
+    raise_to(&bounds.first_from_end, int32_t(roi_count - roi));
+    raise_to(&bounds.end, int32_t(roi + 1));
   }
 
   TS3D_HD RoiRange rois_of(int64_t sample, int lane) const {
@@ -71,6 +66,29 @@ struct PairSearch {
     return {int(roi_count) - bounds.first_from_end + lane, bounds.end, kLanes};
   }
 };
+
+#ifdef __CUDACC__
+// One block, so that it can do its own clearing.
+template <typename Prepare>
+__global__ void __launch_bounds__(512) note_rois(PairSearch state, Prepare prepare) {
+  int64_t* sums = &state.tally->pairs;
+  for (int i = threadIdx.x; sums + i < state.block_totals; i += blockDim.x) sums[i] = 0;
+  __syncthreads();
+  for (int roi = threadIdx.x; roi < state.roi_count; roi += blockDim.x)
+    state.note(roi, prepare(roi));
+}
+#endif
+
+// Starts the first pass. `prepare(roi)` returns the RoI's sample, or -1 for a fault.
+template <typename Prepare>
+void begin_search(const Context& context, const PairSearch& state, Prepare prepare) {
+#ifdef __CUDACC__
+  launch(context, note_rois<Prepare>, 1, 512, 0, state, prepare);
+#else
+  clear(context, state.tally, state.block_totals);
+  for (int64_t roi = 0; roi < state.roi_count; ++roi) state.note(roi, prepare(roi));
+#endif
+}
 
 template <typename Weight>
 struct PairList {
@@ -93,26 +111,38 @@ struct PairList {
   }
 };
 
+// The first pass's `emit`. A search may also add to `count` itself.
+struct PairCounter {
+  int32_t count = 0;
+
+  TS3D_HD void operator()(int32_t, double) { ++count; }
+};
+
 template <typename Search>
 TS3D_HD int64_t count_pairs_of(const PairSearch& state, const Search& search, int64_t thread) {
-  int32_t count = 0;
-  search(thread / PairSearch::kLanes, int(thread % PairSearch::kLanes),
-         [&](int32_t, double) { ++count; });
-  return state.counts[thread] = count;
+  PairCounter counter;
+  search(thread / PairSearch::kLanes, int(thread % PairSearch::kLanes), counter);
+  return state.counts[thread] = counter.count;
 }
 
 #ifdef __CUDACC__
+// The last block to finish tells the host the `result`.
 template <typename Search>
-__global__ void __launch_bounds__(PairSearch::kBlock) count_pairs(PairSearch state, Search search) {
+__global__ void __launch_bounds__(PairSearch::kBlock)
+    count_pairs(PairSearch state, Search search, volatile int64_t* result) {
   const int64_t thread = int64_t(blockIdx.x) * PairSearch::kBlock + threadIdx.x;
   const int64_t total =
       block_sum<int64_t>(thread < state.threads ? count_pairs_of(state, search, thread) : 0);
   if (threadIdx.x != 0) return;
   state.block_totals[blockIdx.x] = total;
-  if (total == 0) return;
   for (int64_t* sum : {&state.tally->pairs, state.group_totals + blockIdx.x / PairSearch::kBlock}) {
-    atomicAdd(reinterpret_cast<unsigned long long*>(sum), total);
+    if (total) atomicAdd(reinterpret_cast<unsigned long long*>(sum), total);
   }
+  __threadfence();
+  if (atomicAdd(&state.tally->blocks_done, 1) + 1 < gridDim.x || !result) return;
+  __threadfence();
+  const volatile PairSearch::Tally* tally = state.tally;
+  *result = tally->fault ? -1 : tally->pairs;
 }
 
 template <typename Search, typename Weight>
@@ -135,21 +165,23 @@ __global__ void __launch_bounds__(PairSearch::kBlock)
 #endif
 
 // `search(source, lane, emit)` calls `emit(target, weight)` for each pair. Without `targets` this
-// is the first pass, which waits for the stream and returns the number of pairs, or -1 for a fault.
+// is the first pass, which waits for the GPU and returns the number of pairs, or -1 for a fault.
 template <typename Weight, typename Search>
 int64_t list_pairs(const Context& context, const PairSearch& state, Search search,
                    const Array& offsets, const Array& targets, const Array& sources,
                    const Array& weights) {
   if (!targets) {
 #ifdef __CUDACC__
-    const int64_t blocks = ceil_div(state.threads, PairSearch::kBlock);
-    launch(context, count_pairs<Search>, blocks, PairSearch::kBlock, 0, state, search);
+    const int64_t blocks = larger<int64_t>(ceil_div(state.threads, PairSearch::kBlock), 1);
+    HostSum total(context, 1);
+    launch(context, count_pairs<Search>, blocks, PairSearch::kBlock, 0, state, search,
+           total.parts());
+    return total.wait();
 #else
     for_each(context, state.threads, [&](int64_t i) { count_pairs_of(state, search, i); }, 512);
     for (int64_t i = 0; i < state.threads; ++i) state.tally->pairs += state.counts[i];
+    return state.tally->fault ? -1 : state.tally->pairs;
 #endif
-    const PairSearch::Tally tally = read_back(context, state.tally);
-    return tally.fault ? -1 : tally.pairs;
   }
   const int64_t count = targets.numel();
   TS3D_REQUIRE(count <= INT32_MAX);

@@ -91,7 +91,8 @@ class PoolAxis {
   TS3D_HD Span<int> bins_near(int64_t cell) const {
     const int64_t offset = cell - start_;
     if (offset < 0 || offset >= length_) return {0, -1};
-    return {int(offset * bins_ / length_), int(ceil_div((offset + 1) * bins_, length_)) - 1};
+    return {int(quotient(offset * bins_, length_)),
+            int(quotient((offset + 1) * bins_ - 1, length_))};
   }
 
   TS3D_HD double weight(int, int64_t) const { return 1; }

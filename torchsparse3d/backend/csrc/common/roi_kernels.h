@@ -49,12 +49,17 @@ struct RoiRange {
   }
 };
 
-// Splits a task number into digits, the fastest first. 32-bit division is several times faster.
+// Of numbers that are not negative. 32-bit division is several times faster.
+TS3D_HD int64_t quotient(int64_t a, int64_t b) {
+  return (a | b) >> 32 ? a / b : int64_t(uint32_t(a) / uint32_t(b));
+}
+
+// Splits a task number into digits, the fastest first.
 struct Digits {
   int64_t rest;
 
   TS3D_HD int take(int base) {
-    const int64_t higher = rest >> 32 ? rest / base : int64_t(uint32_t(rest) / uint32_t(base));
+    const int64_t higher = quotient(rest, uint32_t(base));
     const int digit = int(rest - higher * base);
     rest = higher;
     return digit;

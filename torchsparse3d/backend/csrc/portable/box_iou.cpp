@@ -1,31 +1,7 @@
 // Rotated IoU and its gradient, one thread a pair.
-#include "common/box.h"
-#include "common/for_each.h"
+#include "common/box_frames.h"
 
 namespace ts3d {
-
-template <typename T>
-void fill_frames(const Context& context, int64_t count, const T* rows, const int64_t* batch,
-                 int64_t samples, Box<T>* boxes, int64_t* fault) {
-  const auto fill = TS3D_LAMBDA(int64_t i) {
-    if (!all_finite(rows + 7 * i, 7) || (batch && uint64_t(batch[i]) >= uint64_t(samples)))
-      *fault = 1;
-    boxes[i] = Box<T>::from_row(rows + 7 * i);
-  };
-  for_each(context, count, fill);
-}
-
-// Sets `fault` if a box is not finite or its batch index is not from 0 to `samples` - 1.
-void box_frames(const Context& context, Array boxes, Array batch, int64_t samples, Array frames,
-                Array fault) {
-  const int64_t count = frames.size(0);
-  dispatch_real(boxes.dtype, [&](auto type) {
-    using T = typename decltype(type)::type;
-    fill_frames(context, count, boxes.as<T>({count, 7}), batch.optional<int64_t>({count}), samples,
-                boxes_of<T>(frames), fault.as<int64_t>({1}));
-  });
-}
-TS3D_EXPORT(box_frames);
 
 template <typename T>
 void fill_ious(const Context& context, const Box<T>* a, const Box<T>* b, int64_t count,
@@ -36,15 +12,22 @@ void fill_ious(const Context& context, const Box<T>* a, const Box<T>* b, int64_t
   for_each(context, count, fill);
 }
 
-void box_iou(const Context& context, Array a, Array b, bool solid, bool paired, Array out) {
+// Fills the frames and `out`, and returns how many boxes are not finite.
+int64_t box_iou(const Context& context, Array a, Array b, bool solid, bool paired, Array out,
+                Array a_frames, Array b_frames) {
   const int64_t rows = a.size(0), columns = b.size(0);
   TS3D_REQUIRE(!paired || rows == columns);
+  int64_t faults = 0;
   dispatch_real(a.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     T* values = paired ? out.as<T>({rows}) : out.as<T>({rows, columns});
-    fill_ious(context, boxes_of<T>(a), boxes_of<T>(b), out.numel(), paired ? 0 : columns, solid,
-              values);
+    HostSum in_a = fill_frames<T>(context, a, a_frames),
+            in_b = fill_frames<T>(context, b, b_frames);
+    fill_ious(context, boxes_of<T>(a_frames), boxes_of<T>(b_frames), out.numel(),
+              paired ? 0 : columns, solid, values);
+    faults = in_a.wait() + in_b.wait();
   });
+  return faults;
 }
 TS3D_EXPORT(box_iou);
 

@@ -14,19 +14,20 @@ struct BinSearch {
 
   template <typename Emit>
   TS3D_HD void operator()(int64_t point, int lane, Emit&& emit) const {
-    search.for_each_box(
-        point, state.rois_of(search.sample_of(point), lane), [&](int index, const T* local) {
-          const Box<T>& box = search.boxes[index];
-          const T half[3] = {box.half_x, box.half_y, box.half_z};
-          int32_t target = index;
-          for (int axis = 0; axis < 3; ++axis) {
-            const T position = (local[axis] + half[axis]) / (2 * half[axis] / sizes[axis]);
-            const int bin = position > 0 ? int(smaller(position, T(sizes[axis] - 1))) : 0;
-            target = target * sizes[axis] + bin;
-          }
-          emit(target, 1);
-          return true;
-        });
+    const int64_t sample = search.sample_of(point);
+    if (sample < 0) state.tally->fault = 1;
+    search.for_each_box(point, state.rois_of(sample, lane), [&](int index, const T* local) {
+      const Box<T>& box = search.boxes[index];
+      const T half[3] = {box.half_x, box.half_y, box.half_z};
+      int32_t target = index;
+      for (int axis = 0; axis < 3; ++axis) {
+        const T position = (local[axis] + half[axis]) / (2 * half[axis] / sizes[axis]);
+        const int bin = position > 0 ? int(smaller(position, T(sizes[axis] - 1))) : 0;
+        target = target * sizes[axis] + bin;
+      }
+      emit(target, 1);
+      return true;
+    });
   }
 };
 
@@ -39,7 +40,7 @@ void prepare_boxes(const Context& context, const PairSearch& state, const T* row
     boxes[i] = Box<T>::from_row(rows + 7 * i);
     return !all_finite(rows + 7 * i, 7) ? -1 : batch ? batch[i] : 0;
   };
-  state.begin(context, prepare);
+  begin_search(context, state, prepare);
 }
 
 // One pass of `list_pairs`. A box that is not finite is a fault, and so is a negative batch index.
@@ -53,7 +54,7 @@ int64_t box_pairs(const Context& context, Array points, Array point_batch, Array
   dispatch_real(points.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     const BoxSearch<T> search(points, point_batch, static_cast<Box<T>*>(state.rois), box_count,
-                              box_batch, &state.tally->fault);
+                              box_batch);
     if (!targets) prepare_boxes(context, state, boxes.as<T>({box_count, 7}), search.box_batch);
     const BinSearch<T> bins{state, search, {int(sizes[0]), int(sizes[1]), int(sizes[2])}};
     count = list_pairs<T>(context, state, bins, offsets, targets, sources, weights);

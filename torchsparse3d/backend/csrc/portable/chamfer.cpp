@@ -6,6 +6,8 @@
 #include "common/nearest.h"
 
 #ifdef __CUDACC__
+#include <cooperative_groups.h>
+
 #include "cuda/block.cuh"
 #endif
 
@@ -40,24 +42,36 @@ struct Distances {
 __device__ __forceinline__ double sum_over_block(double own) {
   __shared__ double by_warp[32];
   own = warp_sum(own);
+  __syncthreads();  // an earlier call may still be reading
   if (lane_id() == 0) by_warp[threadIdx.x / 32] = own;
   __syncthreads();
   return warp_sum(lane_id() < blockDim.x / 32 ? by_warp[lane_id()] : 0.0);
 }
 
 template <typename T>
-__global__ void add_means(Distances<T> x, Distances<T> y, bool euclidean, T* values) {
-  const double total = sum_over_block(x.mean(blockIdx.x, euclidean, threadIdx.x, blockDim.x) +
-                                      y.mean(blockIdx.x, euclidean, threadIdx.x, blockDim.x));
-  if (threadIdx.x == 0) values[blockIdx.x] = T(total);
-}
+struct Means {
+  Distances<T> x, y;
+  bool euclidean;
+  double weight;
+  T *values, *total;  // the latter may be null
+};
 
+// A block a pair, and then the first block adds them up.
 template <typename T>
-__global__ void add_pairs(const T* values, int64_t count, double weight, T* out) {
+__global__ void __launch_bounds__(1024) add_means(const Means<T> p) {
+  const int64_t count = p.x.clouds.count;
+  for (int64_t cloud = blockIdx.x; cloud < count; cloud += gridDim.x) {
+    const double value = sum_over_block(p.x.mean(cloud, p.euclidean, threadIdx.x, blockDim.x) +
+                                        p.y.mean(cloud, p.euclidean, threadIdx.x, blockDim.x));
+    if (threadIdx.x == 0) p.values[cloud] = T(value);
+  }
+  if (!p.total) return;
+  cooperative_groups::this_grid().sync();
+  if (blockIdx.x != 0) return;
   double own = 0;
-  for (int64_t i = threadIdx.x; i < count; i += blockDim.x) own += values[i];
+  for (int64_t i = threadIdx.x; i < count; i += blockDim.x) own += p.values[i];
   const double total = sum_over_block(own);
-  if (threadIdx.x == 0) *out = T(weight * total);
+  if (threadIdx.x == 0) *p.total = T(p.weight * total);
 }
 #endif
 
@@ -85,8 +99,11 @@ void chamfer_distance(const Context& context, Array x_points, Array y_points, Ar
     T* values = out.dims ? out.as<T>({count}) : squared + rows;
 #ifdef __CUDACC__
     const int threads = larger(n, m) > 1024 ? 1024 : 128;
-    launch(context, add_means<T>, dim3(count), threads, 0, x, y, euclidean, values);
-    if (!out.dims) launch(context, add_pairs<T>, 1, 256, 0, values, count, weight, out.as<T>());
+    const int most =
+        resident_blocks(context, reinterpret_cast<const void*>(add_means<T>), threads, 0);
+    const Means<T> means{x, y, euclidean, weight, values, out.dims ? nullptr : out.as<T>()};
+    launch_cooperative(context, add_means<T>,
+                       int(smaller<int64_t>(most, larger<int64_t>(count, 1))), threads, 0, means);
 #else
     const auto add = [&](int64_t cloud) {
       values[cloud] = T(x.mean(cloud, euclidean, 0, 1) + y.mean(cloud, euclidean, 0, 1));

@@ -4,6 +4,8 @@
 //
 // The maximum is over the neighbours. A query with none has one of zero features and zero offset.
 #include "common/channel_runs.h"
+#include "common/device_memory.h"
+#include "common/grid_neighbour.h"
 #include "common/latency.h"
 #include "common/roi_kernels.h"
 
@@ -34,26 +36,20 @@ template <typename Real>
 struct Neighbourhoods {
   int levels, k, channels;
   int64_t queries, row_count;
-  const int32_t* rows;  // [levels, k, queries]; unused slots hold -1
-  const Real* offsets;  // [levels, k, queries, 3]
+  const GridNeighbour<Real>* lists;  // [levels, k, queries]
 
-  Neighbourhoods(const Array& rows, const Array& offsets, int64_t row_count, int64_t channels)
-      : levels(int(rows.size(0))),
-        k(int(rows.size(1))),
+  Neighbourhoods(const Array& lists, int64_t row_count, int64_t channels)
+      : levels(int(lists.size(0))),
+        k(int(lists.size(1))),
         channels(int(channels)),
-        queries(rows.size(2)),
+        queries(lists.size(2)),
         row_count(row_count),
-        rows(rows.as<int32_t>({levels, k, queries})),
-        offsets(offsets.as<Real>({levels, k, queries, 3})) {
+        lists(GridNeighbour<Real>::all_of(lists, levels, k, queries)) {
     TS3D_REQUIRE(k >= 1 && k <= kNoNeighbour && channels <= INT32_MAX && queries <= INT32_MAX);
   }
 
-  TS3D_HD int64_t entry(int level, int slot, int64_t query) const {
-    return (int64_t(level) * k + slot) * queries + query;
-  }
-  TS3D_HD void prefetch_entry(int level, int slot, int64_t query) const {
-    prefetch(rows + entry(level, slot, query));
-    prefetch(offsets + 3 * entry(level, slot, query));
+  TS3D_HD const GridNeighbour<Real>* entry(int level, int slot, int64_t query) const {
+    return lists + (int64_t(level) * k + slot) * queries + query;
   }
   TS3D_HD bool is_row(int32_t row) const { return row >= 0 && row < row_count; }
 };
@@ -75,36 +71,33 @@ void pool_neighbours(const Context& context, Runs runs, Neighbourhoods<Accumulat
       for (int term = 0; term < 4; ++term) terms[term][i] = own.at[term];
       slots[i] = kNoNeighbour;
     }
-    const int32_t* list = near.rows + near.entry(level, 0, query);
-    const Sum* offsets = near.offsets + 3 * near.entry(level, 0, query);
     for (int slot = run; kBatch > 1 && slot < near.k; slot += runs.count)
-      near.prefetch_entry(level, slot, query);
+      prefetch(near.entry(level, slot, query));
     for (int first = 0; first < near.k; first += kBatch) {
-      int32_t rows[kBatch];
+      GridNeighbour<Sum> found[kBatch];
       TS3D_UNROLL(kBatch)
       for (int b = 0; b < kBatch; ++b)
-        rows[b] = list[smaller(first + b, near.k - 1) * near.queries];
-      if (!near.is_row(rows[0])) break;
+        found[b] = *near.entry(level, smaller(first + b, near.k - 1), query);
+      if (!near.is_row(found[0].row)) break;
       Run<Sum> values[kBatch];
-      Sum offset[kBatch][3];
+      bool used = true;
       TS3D_UNROLL(kBatch)
       for (int b = 0; b < kBatch; ++b) {
-        // Past the list's end this reads the batch's first again, which cannot win twice.
-        const bool used = near.is_row(rows[b]) && first + b < near.k;
-        runs.load(feats, used ? rows[b] : rows[0], run, values[b]);
-        const Sum* own = offsets + 3 * near.queries * (used ? first + b : first);
-        for (int axis = 0; axis < 3; ++axis) offset[b][axis] = own[axis];
+        // Past the list's end this takes an earlier entry again, which cannot win twice.
+        used &= near.is_row(found[b].row);
+        if (!used) found[b] = found[0];
+        runs.load(feats, found[b].row, run, values[b]);
       }
       TS3D_UNROLL(kBatch)
       for (int b = 0; b < kBatch; ++b) {
         for (int i = 0; i < kRunLength; ++i) {
           Sum value = values[b][i];
           for (int axis = 0; axis < 3; ++axis)
-            value = multiply_add(terms[axis][i], offset[b][axis], value);
+            value = multiply_add(terms[axis][i], found[b].offset[axis], value);
           if ((first + b == 0) | beats(value, best[i])) best[i] = value, slots[i] = first + b;
         }
       }
-      if (!near.is_row(rows[kBatch - 1])) break;
+      if (!used) break;
     }
     for (int i = 0; i < kRunLength; ++i) {
       best[i] = relu(best[i] + terms[3][i]);
@@ -117,12 +110,12 @@ void pool_neighbours(const Context& context, Runs runs, Neighbourhoods<Accumulat
   for_each_with<64>(context, near.queries * near.levels * runs.count, pool, 256);
 }
 
-void grid_pool(const Context& context, Array feats, Array affine, Array rows, Array offsets,
-               Array out, Array winners) {
+void grid_pool(const Context& context, Array feats, Array affine, Array lists, Array out,
+               Array winners) {
   dispatch_floating(feats.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     using Sum = Accumulator<T>;
-    const Neighbourhoods<Sum> near(rows, offsets, feats.size(0), feats.size(1));
+    const Neighbourhoods<Sum> near(lists, feats.size(0), feats.size(1));
     const auto pooled = {near.queries, int64_t(near.levels) * near.channels};
     with_runs(near.channels, {feats.data, out.data, winners.data}, [&](auto runs) {
       pool_neighbours(context, runs, near, feats.as<T>({near.row_count, near.channels}),
@@ -148,26 +141,24 @@ void route_gradients(const Context& context, Neighbourhoods<Accumulator<T>> near
                   own = int64_t(level) * near.channels + channel;
     for (int64_t first = begin; first < end; first += kBatch) {
       int slots[kBatch];
-      int32_t rows[kBatch];
-      Sum values[kBatch], offset[kBatch][3];
+      GridNeighbour<Sum> found[kBatch];
+      Sum values[kBatch];
       TS3D_UNROLL(kBatch)
       for (int b = 0; b < kBatch; ++b) {
         const int64_t query = smaller(first + b, end - 1);
         slots[b] = winners[query * width + own], values[b] = grad[query * width + own];
-        const int64_t entry = near.entry(level, slots[b] < near.k ? slots[b] : 0, query);
-        rows[b] = near.rows[entry];
-        for (int axis = 0; axis < 3; ++axis) offset[b][axis] = near.offsets[3 * entry + axis];
+        found[b] = *near.entry(level, slots[b] < near.k ? slots[b] : 0, query);
       }
       TS3D_UNROLL(kBatch)
       for (int b = 0; b < kBatch; ++b) {
         if (first + b >= end || slots[b] == kCutOff) continue;
         sums[3] += values[b];
-        if (slots[b] >= near.k || !near.is_row(rows[b])) continue;
-        for (int axis = 0; axis < 3; ++axis) sums[axis] += values[b] * offset[b][axis];
+        if (slots[b] >= near.k || !near.is_row(found[b].row)) continue;
+        for (int axis = 0; axis < 3; ++axis) sums[axis] += values[b] * found[b].offset[axis];
         if (routes) {
-          routes[(first + b) * width + own] = rows[b];
+          routes[(first + b) * width + own] = found[b].row;
         } else {
-          add_to(feats_grad + int64_t(rows[b]) * near.channels + channel, values[b]);
+          add_to(feats_grad + int64_t(found[b].row) * near.channels + channel, values[b]);
         }
       }
     }
@@ -177,19 +168,20 @@ void route_gradients(const Context& context, Neighbourhoods<Accumulator<T>> near
 }
 
 // `partial_sums` [chunks, levels, channels, 4] add up to the gradient of `affine`. The features'
-// is added to `feats_grad` with atomics, unless `routes` is given to receive each winner's row.
-void grid_pool_backward(const Context& context, Array grad, Array winners, Array rows,
-                        Array offsets, Array partial_sums, Array feats_grad, Array routes) {
+// is added up in `feats_grad` with atomics, unless `routes` is given to receive each winner's row.
+void grid_pool_backward(const Context& context, Array grad, Array winners, Array lists,
+                        Array partial_sums, Array feats_grad, Array routes) {
   require(routes || context.device >= 0, "the CPU kernel needs routes");
   dispatch_floating(grad.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     using Sum = Accumulator<T>;
-    const Neighbourhoods<Sum> near(rows, offsets, feats_grad.size(0), feats_grad.size(1));
+    const Neighbourhoods<Sum> near(lists, feats_grad.size(0), feats_grad.size(1));
     const auto pooled = {near.queries, int64_t(near.levels) * near.channels};
     const int64_t chunks = partial_sums.size(0);
+    Sum* sums = feats_grad.as<Sum>({near.row_count, near.channels});
+    clear(context, sums, sums + feats_grad.numel());
     route_gradients(context, near, grad.as<T>(pooled), winners.as<uint8_t>(pooled), chunks,
-                    partial_sums.as<Sum>({chunks, near.levels, near.channels, 4}),
-                    feats_grad.as<Sum>({near.row_count, near.channels}),
+                    partial_sums.as<Sum>({chunks, near.levels, near.channels, 4}), sums,
                     routes.optional<int64_t>(pooled));
   });
 }

@@ -3,6 +3,10 @@
 #include "common/for_each.h"
 #include "common/voxel_index.h"
 
+#ifndef __CUDACC__
+#include "cpu/vectorized.h"
+#endif
+
 namespace ts3d {
 
 void neighbors(const Context& context, Array queries, Array count, Ints window_values,
@@ -12,16 +16,28 @@ void neighbors(const Context& context, Array queries, Array count, Ints window_v
   const Window window(window_values, toward_fine);
   const IndexStorage storage(index, permuted_rows);
   int32_t* entries = table.as<int32_t>({window.taps(), rows.capacity});
-  const auto fill_row = TS3D_LAMBDA(int64_t row) {
-    int32_t* own = entries + row;
-    for (int tap = 0; tap < window.taps(); ++tap) own[tap * rows.capacity] = -1;
-    if (row >= rows.count()) return;
+  // Each run of rows is cleared a tap at a time, and shares one reader.
+  const auto fill_rows = TS3D_LAMBDA(int64_t begin, int64_t end) {
+    const int64_t step = rows.capacity;
+    for (int tap = 0, taps = window.taps(); tap < taps; ++tap) {
+      for (int64_t row = begin; row < end; ++row) entries[tap * step + row] = -1;
+    }
     IndexReader reader(*storage.header, storage);
-    reader.for_each_neighbor(voxels[row], window, [&](int tap, int32_t neighbor) {
-      own[tap * rows.capacity] = neighbor;
-    });
+    const Window own = window;  // which the stores cannot alias
+    for (int64_t row = begin, last = smaller(end, rows.count()); row < last; ++row) {
+      reader.for_each_neighbor(voxels[row], own, [&](int tap, int32_t neighbor) {
+        entries[tap * step + row] = neighbor;
+      });
+    }
   };
-  for_each(context, rows.capacity, fill_row, 1024);
+#ifdef __CUDACC__
+  for_each(context, rows.capacity, TS3D_LAMBDA(int64_t row) { fill_rows(row, row + 1); });
+#else
+  constexpr int64_t kRun = 1024;
+  parallel_vectorized(rows.capacity, kRun, [&](int64_t begin, int64_t end) {
+    for (; begin < end; begin += kRun) fill_rows(begin, smaller(begin + kRun, end));
+  });
+#endif
 }
 TS3D_EXPORT(neighbors);
 

@@ -3,7 +3,10 @@
 // Small tables first say, for each RoI and axis, which cells a bin reads and with what weights.
 // Going forward, a thread takes one bin and a run of channels. Going back, it takes one cell of one
 // RoI and gathers from the bins that read it, so only overlapping RoIs ever add to the same place.
+// On CUDA, where the order of the sums is free, each maximum instead goes straight to its cell.
 #include "common/device_memory.h"
+#include "common/host_sum.h"
+#include "common/latency.h"
 #include "common/roi_axis.h"
 
 namespace ts3d {
@@ -28,10 +31,9 @@ struct RoiTables {
   RoiGrids grids;
   int64_t samples, channels, volume;
   int runs, bin_total, cell_total;  // the totals are over the three axes
-  int64_t* fault;
-  BinCells* bin_cells;   // [RoIs, bin_total]
-  Span<int>* cell_bins;  // [RoIs, cell_total], set within `extents` only
-  Span<int>* extents;    // [RoIs, 3]
+  BinCells* bin_cells;              // [RoIs, bin_total]
+  Span<int>* cell_bins;             // [RoIs, cell_total], set within `extents` only
+  Span<int>* extents;               // [RoIs, 3]
   // [RoIs, cell_total + 2 * bin_total]. Neighbouring bins share at most two cells, so all fit in
   // one row if each is shifted two places further than the last.
   Weight* weights;
@@ -45,7 +47,6 @@ struct RoiTables {
     runs = int(ceil_div(channels, kRun));
     bin_total = grids.bins[0] + grids.bins[1] + grids.bins[2];
     cell_total = int(shape[0] + shape[1] + shape[2]);
-    fault = workspace.take<int64_t>(1);
     bin_cells = workspace.take<BinCells>(grids.count * bin_total);
     cell_bins = workspace.take<Span<int>>(grids.count * cell_total);
     extents = workspace.take<Span<int>>(grids.count * 3);
@@ -266,51 +267,82 @@ int64_t roi_dense_workspace_bytes(const Context&, Array rois, Ints settings) {
 }
 TS3D_EXPORT(roi_dense_workspace_bytes);
 
-void scale_rois(const Context& context, RoiScaling scaling, int64_t* fault) {
-  clear(context, fault, fault + 1);
-  const auto scale = TS3D_LAMBDA(int64_t roi) {
-    if (scaling.scale(roi) < 0) *fault = 1;
-  };
-  for_each(context, scaling.count, scale);
+HostSum scale_rois(const Context& context, RoiScaling scaling) {
+  return HostSum(
+      context, scaling.count, TS3D_LAMBDA(int64_t roi) { return scaling.scale(roi) < 0; });
 }
 
-// Fills `scaled` and `out`. `winners`, if given, receives the cell of each maximum, or -1. With
-// `check` it waits for the stream, and returns 1 at once if a RoI is at fault.
+// Fills `scaled` and `out`. `winners`, if given, receives the cell of each maximum, or -1. Returns
+// how many RoIs are at fault.
 int64_t roi_dense(const Context& context, Array input, Array rois, double scale_0, double scale_1,
-                  double scale_2, Ints settings, bool check, Array bytes, Array scaled, Array out,
+                  double scale_2, Ints settings, Array bytes, Array scaled, Array out,
                   Array winners) {
   const RoiGrids grids(scaled, settings);
   const int64_t samples = input.size(0), channels = input.size(1);
   const auto pooled = {grids.count, channels, settings[0], settings[1], settings[2]};
-  int64_t fault = 0;
+  int64_t faults = 0;
   dispatch_floating(input.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     Workspace workspace(bytes);
     const RoiTables<Accumulator<T>> tables(grids, samples, channels, workspace);
     const T* volume = input.as<T>({samples, channels, settings[3], settings[4], settings[5]});
-    scale_rois(context, RoiScaling(rois, samples, scale_0, scale_1, scale_2, scaled), tables.fault);
-    if (check && (fault = read_back(context, tables.fault))) return;
+    HostSum faulty =
+        scale_rois(context, RoiScaling(rois, samples, scale_0, scale_1, scale_2, scaled));
     fill_tables(context, tables, false);
     const auto pool = grids.interpolated ? pool_bins<true, T> : pool_bins<false, T>;
     pool(context, tables, volume, out.as<T>(pooled), winners.optional<int32_t>(pooled));
+    faults = faulty.wait();
   });
-  return fault;
+  return faults;
 }
 TS3D_EXPORT(roi_dense);
 
-// Adds to `out`. With `in_order` the RoIs take turns, so that the sums repeat bit for bit.
+template <typename T>
+void add_to_winners(const Context& context, RoiGrids grids, int64_t samples, int channels,
+                    int64_t volume, const T* grad, const int32_t* winners, Accumulator<T>* out) {
+  const int64_t count = grids.count * channels * grids.bin_count, step = ceil_div(count, kBatch);
+  const auto add = TS3D_LAMBDA(int64_t first) {
+    int32_t cells[kBatch];
+    Accumulator<T> values[kBatch];
+    TS3D_UNROLL(kBatch)
+    for (int b = 0; b < kBatch; ++b) {
+      const int64_t i = smaller(first + b * step, count - 1);
+      cells[b] = first + b * step < count ? winners[i] : -1, values[b] = grad[i];
+    }
+    TS3D_UNROLL(kBatch)
+    for (int b = 0; b < kBatch; ++b) {
+      if (cells[b] < 0 || cells[b] >= volume) continue;
+      Digits digits{quotient(first + b * step, grids.bin_count)};
+      const int channel = digits.take(channels);
+      const double sample = grids.sample(digits.rest);
+      if (sample >= 0 && sample < samples)
+        add_to(out + (int64_t(sample) * channels + channel) * volume + cells[b], values[b]);
+    }
+  };
+  for_each(context, step, add);
+}
+
+// With `in_order` the RoIs take turns, so that the sums repeat bit for bit. Without the workspace,
+// `bytes`, each maximum goes straight to its cell.
 void roi_dense_backward(const Context& context, Array grad, Array rois, Ints settings,
                         Array winners, bool in_order, Array bytes, Array out) {
+  require(bytes || context.device >= 0, "the CPU kernel needs a workspace");
   const RoiGrids grids(rois, settings);
   const int64_t samples = out.size(0), channels = out.size(1), step = in_order ? 1 : grids.count;
   const auto pooled = {grids.count, channels, settings[0], settings[1], settings[2]};
   dispatch_floating(grad.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     using Sum = Accumulator<T>;
-    Workspace workspace(bytes);
-    const RoiTables<Sum> tables(grids, samples, channels, workspace);
     const T* values = grad.as<T>(pooled);
     Sum* volume = out.as<Sum>({samples, channels, settings[3], settings[4], settings[5]});
+    clear(context, volume, volume + out.numel());
+    if (!bytes) {
+      return add_to_winners(context, grids, samples, int(channels),
+                            settings[3] * settings[4] * settings[5], values,
+                            winners.as<int32_t>(pooled), volume);
+    }
+    Workspace workspace(bytes);
+    const RoiTables<Sum> tables(grids, samples, channels, workspace);
     fill_tables(context, tables, true);
     for (int64_t first = 0; first < grids.count; first += step) {
       if (grids.interpolated) {

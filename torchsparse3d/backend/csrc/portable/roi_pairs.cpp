@@ -12,8 +12,14 @@ struct alignas(16) RoiBounds {
   int32_t low[4], high[4];
 };
 
-static_assert(sizeof(RoiBounds) <= PairSearch::kBytesPerRoi);
+// The search's room for RoIs holds all their bounds, then their axes.
+template <typename Axis>
+TS3D_HD Axis* axes_of(const PairSearch& state, int64_t roi) {
+  static_assert(sizeof(RoiBounds) + 3 * sizeof(Axis) <= PairSearch::kBytesPerRoi);
+  return reinterpret_cast<Axis*>(static_cast<RoiBounds*>(state.rois) + state.roi_count) + 3 * roi;
+}
 
+template <typename Axis>
 void prepare_rois(const Context& context, const PairSearch& state, RoiScaling scaling,
                   RoiGrids grids) {
   RoiBounds* bounds = static_cast<RoiBounds*>(state.rois);
@@ -22,6 +28,7 @@ void prepare_rois(const Context& context, const PairSearch& state, RoiScaling sc
     RoiBounds box;
     box.low[0] = box.high[0] = int32_t(sample);
     for (int axis = 0; axis < 3; ++axis) {
+      axes_of<Axis>(state, roi)[axis] = Axis(grids, roi, axis);
       const double low = grids.low(roi, axis), high = grids.high(roi, axis);
       double first = std::round(low), last = larger(std::round(high), first);
       if (grids.interpolated) {
@@ -35,7 +42,7 @@ void prepare_rois(const Context& context, const PairSearch& state, RoiScaling sc
     bounds[roi] = box;
     return sample;
   };
-  state.begin(context, prepare);
+  begin_search(context, state, prepare);
 }
 
 constexpr int kKeptWeights = 8;
@@ -51,8 +58,8 @@ struct Readers {
   Span<int> bins;
   double* kept;
 
-  TS3D_HD Readers(const RoiGrids& grids, int roi, int number, int64_t cell, double* kept)
-      : axis(grids, roi, number), cell(cell), bins(axis.bins_near(cell)), kept(kept) {
+  TS3D_HD Readers(const Axis& axis, int64_t cell, double* kept)
+      : axis(axis), cell(cell), bins(axis.bins_near(cell)), kept(kept) {
     if constexpr (kWeighted) {
       TS3D_UNROLL(1)
       for (int i = 0; i < kKeptWeights && i <= bins.last - bins.first; ++i)
@@ -88,11 +95,27 @@ struct RoiSearch {
     });
   }
 
+  // No product of three weights is small enough to underflow, so each axis can count alone.
+  TS3D_HD void emit_bins(int roi, const Voxel voxel, PairCounter& counter) const {
+    int32_t product = 1;
+    TS3D_UNROLL(3)
+    for (int number = 0; number < 3; ++number) {
+      const Axis axis = axes_of<Axis>(state, roi)[number];
+      const Span<int> bins = axis.bins_near(voxel.at[number + 1]);
+      int readers = 0;
+      for (int bin = bins.first; bin <= bins.last; ++bin)
+        readers += axis.weight(bin, voxel.at[number + 1]) > 0;
+      product *= readers;
+    }
+    counter.count += product;
+  }
+
   template <typename Emit>
   TS3D_HD void emit_bins(int roi, const Voxel voxel, Emit& emit) const {
     double kept[3][kKeptWeights];
-    const Readers<Axis> x(grids, roi, 0, voxel.at[1], kept[0]),
-        y(grids, roi, 1, voxel.at[2], kept[1]), z(grids, roi, 2, voxel.at[3], kept[2]);
+    const Axis* axes = axes_of<Axis>(state, roi);
+    const Readers<Axis> x(axes[0], voxel.at[1], kept[0]), y(axes[1], voxel.at[2], kept[1]),
+        z(axes[2], voxel.at[3], kept[2]);
     for (int i = x.bins.first; i <= x.bins.last; ++i) {
       const double slab = x.weight(i);
       for (int j = y.bins.first; slab > 0 && j <= y.bins.last; ++j) {
@@ -114,9 +137,10 @@ int64_t roi_pairs(const Context& context, Array coords, Array rois, int64_t samp
   const RoiScaling scaling(rois, samples, scale_0, scale_1, scale_2, scaled);
   const RoiGrids grids(scaled, settings);
   const PairSearch state(Workspace(workspace), coords.size(0), grids.count);
-  if (!targets) prepare_rois(context, state, scaling, grids);
   const auto run = [&](auto axis, auto weight) {
-    const RoiSearch<typename decltype(axis)::type> search{state, grids, voxels_of(coords)};
+    using Axis = typename decltype(axis)::type;
+    if (!targets) prepare_rois<Axis>(context, state, scaling, grids);
+    const RoiSearch<Axis> search{state, grids, voxels_of(coords)};
     return list_pairs<decltype(weight)>(context, state, search, offsets, targets, sources, weights);
   };
   if (!grids.interpolated) return run(Type<PoolAxis>{}, 0.0f);

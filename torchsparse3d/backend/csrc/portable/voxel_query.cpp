@@ -3,7 +3,8 @@
 // Hits count with z outermost and x innermost, but the index keeps z innermost. So a thread reads
 // whole columns from the index's bitmaps, marks the hits in a bitmap of its own that is in the
 // order wanted, and looks up the rows of the first k alone. A large window goes slab by slab.
-#include "common/box.h"
+#include "common/box_frames.h"
+#include "common/grid_neighbour.h"
 #include "common/latency.h"
 #include "common/roi_kernels.h"
 #include "common/voxel_index.h"
@@ -44,6 +45,12 @@ class Occupancy {
   uint64_t number_ = ~uint64_t(0), leaf_ = 0;
 };
 
+inline double real_of(int64_t bits) {
+  double value;
+  std::memcpy(&value, &bits, sizeof(value));
+  return value;
+}
+
 struct BallScan {
   static constexpr int kSlabCells = 1024;
 
@@ -51,21 +58,22 @@ struct BallScan {
   double low[3], size[3], radius;
   int window[3], k, slab[3];
 
-  // `settings` is the window, k, and the bits of seven doubles: low corner, voxel size and radius.
-  BallScan(const Array& words, int64_t permuted_rows, const Ints& settings)
-      : index(words, permuted_rows), k(int(settings[3])) {
-    TS3D_REQUIRE(settings.size == 11 && settings[3] >= 1 && settings[3] <= 1 << 16);
+  // `settings` is the window, k and the low corner. The other lists have an entry for each level:
+  // three for `sizes`. Lengths come as the bits of doubles.
+  BallScan(int level, const Arrays& indices, const Ints& permuted_rows, const Ints& sizes,
+           const Ints& radii, const Ints& settings)
+      : index(indices.at[level], permuted_rows[level]), k(int(settings[3])) {
+    TS3D_REQUIRE(settings[3] >= 1 && settings[3] <= 1 << 16);
     for (int axis = 0; axis < 3; ++axis) {
       TS3D_REQUIRE(settings[axis] >= 0 && settings[axis] <= 64);
       window[axis] = int(settings[axis]);
+      low[axis] = real_of(settings[4 + axis]), size[axis] = real_of(sizes[3 * level + axis]);
     }
     const int depth = 2 * window[1] + 1;
     slab[0] = 2 * window[0] + 1;
     slab[1] = smaller(depth, kSlabCells / slab[0]);
     slab[2] = clamped(kSlabCells / (slab[0] * depth), 1, 32);
-    std::memcpy(low, settings.values + 4, sizeof(low));
-    std::memcpy(size, settings.values + 7, sizeof(size));
-    std::memcpy(&radius, settings.values + 10, sizeof(radius));
+    radius = real_of(radii[level]);
   }
 
   // Calls `visit(slot, row, offset from the query to the voxel's centre)`, and returns how often.
@@ -138,11 +146,10 @@ struct BallScan {
 
 template <typename T>
 void query_points(const Context& context, BallScan scan, int64_t count, const T* points,
-                  const int64_t* batch, int64_t samples, int64_t* fault, int64_t* out) {
+                  const int64_t* batch, int64_t* out) {
   const auto query = TS3D_LAMBDA(int64_t i) {
     const double point[3] = {points[3 * i], points[3 * i + 1], points[3 * i + 2]};
     const int64_t sample = batch ? batch[i] : 0;
-    if (sample < 0 || sample >= samples) *fault = 1;
     int64_t* rows = out + i * scan.k;
     const int found =
         scan.run<T>(sample, point, [&](int slot, int32_t row, T, T, T) { rows[slot] = row; });
@@ -152,16 +159,21 @@ void query_points(const Context& context, BallScan scan, int64_t count, const T*
   for_each_with<72>(context, count, query, 64);
 }
 
-// Sets `fault` if a batch index is not from 0 to `samples` - 1.
-void voxel_query(const Context& context, Array points, Array batch, int64_t samples, Array index,
-                 int64_t permuted_rows, Ints settings, Array fault, Array out) {
-  const BallScan scan(index, permuted_rows, settings);
+// Returns how many batch indices are not from 0 to `samples` - 1.
+int64_t voxel_query(const Context& context, Array points, Array batch, int64_t samples,
+                    Arrays indices, Ints permuted_rows, Ints sizes, Ints radii, Ints settings,
+                    Array out) {
+  TS3D_REQUIRE(indices.size == 1);
+  const BallScan scan(0, indices, permuted_rows, sizes, radii, settings);
   const int64_t count = points.size(0);
+  const int64_t* sample_of = batch.optional<int64_t>({count});
+  HostSum strays = count_strays(context, count, sample_of, samples);
   dispatch_real(points.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
-    query_points(context, scan, count, points.as<T>({count, 3}), batch.optional<int64_t>({count}),
-                 samples, fault.as<int64_t>({1}), out.as<int64_t>({count, scan.k}));
+    query_points(context, scan, count, points.as<T>({count, 3}), sample_of,
+                 out.as<int64_t>({count, scan.k}));
   });
+  return strays.wait();
 }
 TS3D_EXPORT(voxel_query);
 
@@ -172,22 +184,36 @@ constexpr int kQueriesPerPart = 32;
 constexpr int kQueriesPerPart = 1;
 #endif
 
-template <typename T>
-void query_grids(const Context& context, BallScan scan, const Array& frames, const Array& batch,
-                 const Ints& grid, int64_t level, int32_t first_row, const Array& all_rows,
-                 const Array& all_offsets, const Array& all_moments) {
+struct Levels {
+  static constexpr int kMost = 8;  // mirrored in backend/grid_pool.py
+
+  int count;
+  union {
+    BallScan scans[kMost];
+  };
+  int32_t first_rows[kMost];
+
+  explicit Levels(int count) : count(count) { TS3D_REQUIRE(count >= 1 && count <= kMost); }
+};
+
+// All levels share one launch, so that the quick queries of one fill the gaps beside another's
+// slow.
+template <typename T, typename Real>
+void query_grids(const Context& context, Levels levels, const Array& frames,
+                 const int64_t* sample_of, const Ints& grid, const Array& lists,
+                 const Array& moments_out) {
   const int64_t count = frames.size(0) * checked_bins(grid, frames.size(0));
-  const int64_t levels = all_rows.size(0), start = level * scan.k * count;
-  TS3D_REQUIRE(level >= 0 && level < levels);
+  const int64_t parts = ceil_div(count, kQueriesPerPart), padded = parts * kQueriesPerPart;
+  const int k = levels.scans[0].k;
   const Box<T>* boxes = boxes_of<T>(frames);
-  const int64_t* sample_of = batch.optional<int64_t>({frames.size(0)});
-  int32_t* rows = all_rows.as<int32_t>({levels, scan.k, count}) + start;
-  T* offsets = all_offsets.as<T>({levels, scan.k, count, 3}) + 3 * start;
-  const int64_t parts = ceil_div(count, kQueriesPerPart);
-  T* moments =
-      all_moments ? all_moments.as<T>({levels, 4, 3, parts}) + level * 12 * parts : nullptr;
+  GridNeighbour<Real>* neighbours = GridNeighbour<Real>::all_of(lists, levels.count, k, count);
+  Real* moments = moments_out.optional<Real>({levels.count, 4, 3, parts});
   const int size_u = grid[0], size_v = grid[1], size_w = grid[2];
-  const auto query = TS3D_LAMBDA(int64_t i) {
+  const auto query = TS3D_LAMBDA(int64_t task) {
+    const int level = int(quotient(task, padded));
+    const int64_t i = task - level * padded;
+    const BallScan& scan = levels.scans[level];
+    const int32_t first_row = levels.first_rows[level];
     Digits digits{smaller(i, count - 1)};
     const T w = T(2 * digits.take(size_w) + 1 - size_w) / size_w;
     const T v = T(2 * digits.take(size_v) + 1 - size_v) / size_v;
@@ -206,16 +232,14 @@ void query_grids(const Context& context, BallScan scan, const Array& frames, con
       }
     };
     if (i < count) {
+      GridNeighbour<Real>* list = neighbours + level * k * count + i;
       const int found = scan.run<T>(sample, point, [&](int slot, int32_t row, T dx, T dy, T dz) {
         const T offset[3] = {dx, dy, dz};
-        rows[slot * count + i] = first_row + row;
-        for (int a = 0; a < 3; ++a) {
-          offsets[3 * (slot * count + i) + a] = offset[a];
-          if (slot == 0) leader[a] = offset[a];
-        }
+        list[slot * count] = {{Real(dx), Real(dy), Real(dz)}, first_row + row};
+        for (int a = 0; a < 3 && slot == 0; ++a) leader[a] = offset[a];
         add_moments(offset, 1);
       });
-      for (int slot = found; slot < scan.k; ++slot) rows[slot * count + i] = -1;
+      if (found < k) list[found * count] = {{}, -1};
       add_moments(leader, T(scan.k - found));
     }
     if (!moments) return;
@@ -225,23 +249,35 @@ void query_grids(const Context& context, BallScan scan, const Array& frames, con
 #ifdef __CUDACC__
       sum = warp_sum(sum);
 #endif
-      if (i % kQueriesPerPart == 0) moments[m * parts + i / kQueriesPerPart] = sum;
+      if (i % kQueriesPerPart == 0)
+        moments[(12 * level + m) * parts + i / kQueriesPerPart] = Real(sum);
     }
   };
-  for_each_with<72>(context, parts * kQueriesPerPart, query, 64);
+  for_each_with<72>(context, levels.count * padded, query, 64);
 }
 
-// Queries at the grid points of boxes, for one level of `rows` [levels, k, queries] and `offsets`.
-// Unused slots get a row of -1. `moments` [levels, 4, 3, parts] receives partial sums
-// of the offsets' outer products and of the offsets, as if the first hit filled the unused slots.
-void grid_query(const Context& context, Array frames, Array batch, Ints grid, Array index,
-                int64_t permuted_rows, Ints settings, int64_t level, int64_t first_row, Array rows,
-                Array offsets, Array moments) {
-  const BallScan scan(index, permuted_rows, settings);
+// Queries at the grid points of boxes, into `lists` (grid_neighbour.h). A level's rows start at its
+// entry of `first_rows`. `moments` [levels, 4, 3, parts] receives partial sums of the offsets'
+// outer products and of the offsets, as if the first hit filled the unused slots. `frames` is a
+// workspace. Returns how many boxes are at fault.
+int64_t grid_query(const Context& context, Array boxes, Array batch, int64_t samples, Ints grid,
+                   Arrays indices, Ints permuted_rows, Ints sizes, Ints radii, Ints settings,
+                   Ints first_rows, Array frames, Array lists, Array moments) {
+  Levels levels(indices.size);
+  for (int level = 0; level < levels.count; ++level) {
+    levels.scans[level] = BallScan(level, indices, permuted_rows, sizes, radii, settings);
+    levels.first_rows[level] = int32_t(first_rows[level]);
+  }
+  const int64_t* sample_of = batch.optional<int64_t>({frames.size(0)});
+  int64_t faults = 0;
   dispatch_real(frames.dtype, [&](auto type) {
-    query_grids<typename decltype(type)::type>(context, scan, frames, batch, grid, level,
-                                               int32_t(first_row), rows, offsets, moments);
+    using T = typename decltype(type)::type;
+    HostSum faulty = fill_frames<T>(context, boxes, frames, sample_of, samples);
+    const auto query = lists.dtype == DType::Float32 ? query_grids<T, float> : query_grids<T, T>;
+    query(context, levels, frames, sample_of, grid, lists, moments);
+    faults = faulty.wait();
   });
+  return faults;
 }
 TS3D_EXPORT(grid_query);
 

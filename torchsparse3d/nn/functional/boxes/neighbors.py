@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor
 
 from ...._checks import (
@@ -20,7 +21,7 @@ from ...._checks import (
 from ...._eager import never_compiled
 from ....backend import grid_pool as native
 from ....backend import widened
-from ....backend.boxes import frames_of, is_set, new_fault, raise_unless_finite
+from ....backend.boxes import raise_unless_finite
 from ....geometry import CoordinateSet
 from ....tensor import SparseTensor, voxels_of
 from .._amp import amp_function, wants_grad
@@ -52,14 +53,14 @@ def voxel_query(
     batch = as_labels("batch", batch, query.shape[0])
     check_same_device(x=x.feats, query=query, batch=batch)
     grid = Grid.checked(voxel_size, point_range)
-    ball = _ball(voxels, grid, checked_window(window), as_int("k", k, 1, 2**16), radius)
-    check_fits_in_memory("voxel_query", 8 * query.shape[0] * ball.k, x.device)
-    home = voxels.sites.coords.device
-    batch = None if batch is None else batch.to(home)
-    query, samples = widened(detached(query).to(home)), voxels.batch_size
-    rows, fault = native.voxel_query(query, batch, max(samples, 1), ball)
-    if batch is None or is_set(fault):
-        _check_samples("batch", batch, samples)
+    radius, k = as_real("radius", radius, 0, math.inf), as_int("k", k, 1, 2**16)
+    balls = _balls([voxels], grid, checked_window(window), k, [radius])
+    check_fits_in_memory("voxel_query", 8 * query.shape[0] * k, x.device)
+    home, samples = voxels.sites.coords.device, voxels.batch_size
+    batch = _batch_at("batch", batch, samples, home)
+    rows = native.voxel_query(widened(detached(query).to(home)), batch, max(samples, 1), balls)
+    if rows is None:
+        _raise_for_batch("batch", batch, samples)
     return rows.to(x.device)
 
 
@@ -68,9 +69,12 @@ def checked_window(window: Size3) -> Triple:
 
 
 class GridNeighbours(NamedTuple):
-    rows: Tensor  # int32 [levels, k, Q], into the levels laid end to end; -1 if unused
-    offsets: Tensor  # [levels, k, Q, 3]
-    moments: Tensor | None  # [levels, 4, 3]: sums of the offsets' outer products, and of them
+    lists: Tensor  # [levels, k, Q, 4]
+    moments: Tensor | None  # [levels, 4, 3, parts]: of the offsets' outer products, and of them
+
+    def slots(self) -> int:
+        """Of each level, used or not."""
+        return self.lists.shape[1] * self.lists.shape[2]
 
 
 def grid_neighbours(
@@ -83,60 +87,70 @@ def grid_neighbours(
     k: int,
     radii: Sequence[float],
     with_moments: bool,
+    dtype: torch.dtype,
 ) -> GridNeighbours:
-    """`voxel_query` at the `roi_grid_points` of float32 or float64 boxes, in every level."""
-    balls = [_ball(voxels, grid, window, k, radius) for voxels, radius in zip(levels, radii)]
+    """`voxel_query` at the `roi_grid_points` of float32 or float64 boxes, in every level.
+
+    The results have `dtype`, which is float32 or that of the boxes.
+    """
+    balls = _balls(levels, grid, window, k, radii)
     home, row_counts = levels[0].sites.coords.device, [voxels.rows for voxels in levels]
     if sum(row_counts) >= 2**31:
         raise ValueError(f"the levels have {sum(row_counts):,} voxels; the limit is 2^31 - 1")
-    boxes, batch = boxes.to(home), None if box_batch is None else box_batch.to(home)
-    fault, samples = new_fault(boxes), max(voxels.batch_size for voxels in levels)
-    frames = frames_of(boxes, batch, fault, max(samples, 1))
-    if faulty := is_set(fault):
-        raise_unless_finite("boxes", boxes)
-    if faulty or batch is None:
-        _check_samples("box_batch", batch, samples)
-    found = native.grid_query(frames, batch, grid_size, balls, row_counts, with_moments)
+    samples = max([voxels.batch_size for voxels in levels])
+    batch = _batch_at("box_batch", box_batch, samples, home)
+    found = native.grid_query(
+        boxes.to(home), batch, max(samples, 1), grid_size, balls, row_counts, with_moments, dtype
+    )
+    if found is None:
+        raise_unless_finite("boxes", boxes.to(home))
+        _raise_for_batch("box_batch", batch, samples)
+    if home == levels[0].device:
+        return GridNeighbours(*found)
     return GridNeighbours._make(None if t is None else t.to(levels[0].device) for t in found)
 
 
 def pool_neighbours(feats: Tensor, affine: Tensor, neighbours: GridNeighbours) -> Tensor:
     """`[Q, levels * C]`: the ReLU of the maximum of `feats[row] + affine @ (offset, 1)`."""
-    arguments = (feats, affine, neighbours.rows, neighbours.offsets.to(affine.dtype))
+    arguments = (feats, affine, neighbours.lists)
     return _pool(*arguments) if wants_grad(feats, affine) else native.grid_pool(*arguments)[0]
 
 
 class _RoIGridPool:
     @staticmethod
-    def forward(ctx: Any, feats: Tensor, affine: Tensor, rows: Tensor, offsets: Tensor) -> Tensor:
-        out, winners = native.grid_pool(feats, affine, rows, offsets)
-        ctx.save_for_backward(winners, rows, offsets)
+    def forward(ctx: Any, feats: Tensor, affine: Tensor, lists: Tensor) -> Tensor:
+        out, winners = native.grid_pool(feats, affine, lists)
+        ctx.save_for_backward(winners, lists)
         ctx.row_count = feats.shape[0]
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         refuse_second_derivative("RoIGridPool")
-        winners, rows, offsets = ctx.saved_tensors
-        return *native.grid_pool_backward(grad, winners, rows, offsets, ctx.row_count), None, None
+        winners, lists = ctx.saved_tensors
+        feats_grad, partial_sums = native.grid_pool_backward(grad, winners, lists, ctx.row_count)
+        return feats_grad, partial_sums.sum(0), None
 
 
 _pool = amp_function(_RoIGridPool)
 
 
-def _ball(voxels: CoordinateSet, grid: Grid, window: Triple, k: int, radius: float) -> native.Ball:
-    voxels.require_exact_rows("a voxel query")
-    size = tuple(size * float(stride) for size, stride in zip(grid.size, voxels.stride))
-    radius = as_real("radius", radius, 0, math.inf)
-    return native.Ball(voxels.sites.index(), window, k, grid.low, size, radius)
+def _balls(
+    levels: Sequence[CoordinateSet], grid: Grid, window: Triple, k: int, radii: Sequence[float]
+) -> native.Balls:
+    for voxels in levels:
+        voxels.require_exact_rows("a voxel query")
+    sizes = [size * float(step) for v in levels for size, step in zip(grid.size, v.stride)]
+    return native.Balls([v.sites.index() for v in levels], sizes, radii, window, k, grid.low)
 
 
-def _check_samples(name: str, batch: Tensor | None, samples: int) -> None:
-    if batch is None:
-        if samples > 1:
-            raise ValueError(f"the input has {samples} samples, so {name} must be given")
-        return
-    stray = (batch < 0) | (batch >= max(samples, 1))
-    if is_set(stray.any()):
-        row = int(stray.nonzero()[0])
-        raise ValueError(f"{name}[{row}] is {int(batch[row])}, outside batch size {samples}")
+def _batch_at(name: str, batch: Tensor | None, samples: int, home: torch.device) -> Tensor | None:
+    if batch is None and samples > 1:
+        raise ValueError(f"the input has {samples} samples, so {name} must be given")
+    return None if batch is None else batch.to(home)
+
+
+def _raise_for_batch(name: str, batch: Tensor | None, samples: int) -> NoReturn:
+    assert batch is not None
+    row = int(((batch < 0) | (batch >= max(samples, 1))).nonzero()[0])
+    raise ValueError(f"{name}[{row}] is {int(batch[row])}, outside batch size {samples}")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...._checks import as_real, check_choice
 from ....backend import points as backend
-from .._amp import amp_function, autocast_dtype, wants_grad
+from .._amp import amp_function, wants_grad
 from ._clouds import REDUCTIONS, Clouds, as_pair, reduced
 
 KINDS = ("l2", "l1")
@@ -62,10 +62,7 @@ def chamfer_distance(
     first, second = as_pair(x, y, x_lengths, y_lengths)
     options = (kind == "l1", reduction if first.batched else "sum")
     arguments = (first.points, second.points, first.lengths, second.lengths, *options)
-    if not wants_grad(x, y):
-        return backend.chamfer_distance(*arguments)[0]
-    # Without autocast its wrappers would do nothing, at a tenth of the whole call's time.
-    return (_Chamfer.apply if autocast_dtype(x) is None else _chamfer_with_amp)(*arguments)
+    return _chamfer(*arguments) if wants_grad(x, y) else backend.chamfer_distance(*arguments)[0]
 
 
 def density_aware_chamfer(
@@ -131,7 +128,7 @@ class _NnDistance:
         return *backend.nn_distance_backward(*arguments), None, None
 
 
-class _Chamfer(torch.autograd.Function):
+class _Chamfer:
     @staticmethod
     def forward(
         ctx: Any,
@@ -155,4 +152,4 @@ class _Chamfer(torch.autograd.Function):
 
 
 _nn_distance = amp_function(_NnDistance)
-_chamfer_with_amp = amp_function(_Chamfer)
+_chamfer = amp_function(_Chamfer)
