@@ -370,11 +370,33 @@ FUNCTIONS = [
         "wide",
     ),
     Case(
+        "decode_detections-refined",
+        lambda d: {
+            "outputs": d.normal(d.m, 8),
+            "anchors": d.boxes(),
+            "anchor_scores": d.uniform(0, 1, d.m),
+            "scale": 0.25,
+        },
+        precision="wide",
+    ),
+    Case(
+        "decode_detections-axis",
+        lambda d: {"outputs": d.normal(d.m, 11), "anchors": d.boxes()},
+        precision="wide",
+    ),
+    Case("roi_geometry", lambda d: {**d.scene(), "output_size": (2, 1, 3)}, precision="wide"),
+    Case(
         "f_score", lambda d: {**d.clouds(), "threshold": 1.0}, "", "wide", True, ts3.metrics.f_score
     ),
 ]
 METHODS = [
     sparse_case("dense", lambda x: ts3.SparseTensor.dense(x)),
+    Case(
+        "from_dense",
+        lambda d: {"volume": d.normal(min(d.n, 2), d.c, 2, 3, 4), "mask": d.rows(2, 2, 3, 4)},
+        "volume",
+        function=lambda volume, mask: ts3.SparseTensor.from_dense(volume * (mask > 0)),
+    ),
     sparse_case("unbind", lambda x: ts3.SparseTensor.unbind(x)),
     Case(
         "add", lambda d: {"a": d.voxels(), "b": d.voxels(d.m)}, "a b", function=lambda a, b: a + b

@@ -197,7 +197,9 @@ def test_a_captured_detector_equals_the_plain_one(device, training, exact_float3
             torch.testing.assert_close(*results, atol=0.02 if training else 1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("field, value", [("boxes", math.nan), ("classes", -1), ("batch", 1)])
+@pytest.mark.parametrize(
+    "field, value", [("boxes", math.nan), ("scores", -0.5), ("classes", -1), ("batch", 1)]
+)
 def test_a_bad_proposal_is_named(device, field, value):
     points, (boxes, classes, batch) = street(device)[0], objects(device)
     x, _ = F.voxelize(points[:, :3], points, 0.4, point_range=RANGE)
@@ -207,11 +209,27 @@ def test_a_bad_proposal_is_named(device, field, value):
         RefinementHead([4], 2, 0.4, RANGE, channels=2).to(device)([x], proposals)
 
 
-def test_a_sample_without_points_has_no_detections(device):
-    model, (points, _) = detector(device).eval(), street(device)
+def test_bad_levels_and_points_are_named():
+    points, (boxes, classes, batch) = street("cpu")[0][:, :3], objects("cpu")
+    x, _ = F.voxelize(points, points, 0.4, batch_size=2, point_range=RANGE)
+    head = RefinementHead([3, 3], 2, 0.4, RANGE, channels=2)
+    proposals, stray = Detections(boxes, torch.ones(4), classes, batch), torch.tensor([0, 2])
+    for levels, surface, error, message in [
+        (x, {}, TypeError, "levels must be a list"),
+        ([x, x.unbind()[0]], {}, ValueError, r"one batch size, got \[2, 1\]"),
+        ([x, x], {"points": points}, ValueError, "need point_batch"),
+        ([x, x], {"point_batch": stray}, ValueError, "point_batch needs points"),
+        ([x, x], {"points": points[:2], "point_batch": stray}, ValueError, r"point_batch\[1\]"),
+    ]:
+        with pytest.raises(error, match=message):
+            head(levels, proposals, **surface)
+
+
+def test_a_sample_without_points_has_no_detections(any_device):
+    model, (points, _) = detector(any_device).eval(), street(any_device)
     assert model(points[:0]).boxes.shape == (0, 7)
-    batch = torch.ones(len(points), dtype=torch.int64, device=device)
-    assert model(points, batch, 3).batch.unique().tolist() == [1]
+    batch = torch.ones(len(points), dtype=torch.int64, device=any_device)
+    assert model(points, batch, 3).batch.cpu().unique().tolist() == [1]
 
 
 @pytest.mark.parametrize(
@@ -239,6 +257,8 @@ def test_a_bad_target_is_named(device, field, value):
     [
         {"pooling": "max"},
         {"anchors": [(1, 2, 3)]},
+        {"anchors": [(math.nan, 1, 2, 3)]},
+        {"anchors": [(1, 2, 0, 3)]},
         {"point_range": (0, 0, 0, 9, 9, 1)},
         {"point_range": (0, 9)},
         {"nms_threshold": 2},
@@ -263,10 +283,13 @@ def test_the_example_learns_and_detects_in_a_file(tmp_path, capsys, device):
     )
     scene, sensor = streets[0], torch.tensor([6e5, 4e6, 300, 0]).double()  # in a map's frame
     scan = tmp_path / "own.csv"
-    np.savetxt(scan, scene.points + sensor, "%.3f", ",", header="x,y,z,intensity", comments="")
+    np.savetxt(scan, (scene.points + sensor).roll(1, 1), "%.3f", ",")
     options += ["--checkpoint", tmp_path / "checkpoint.pt", "--scan", scan]
+    options += ["--columns", "intensity,x,y,z"]
     with pytest.raises(SystemExit, match=r"from the sensor.*--sensor X Y Z"):
         call_main("detect", *options)
+    with pytest.raises(SystemExit, match="no point in the detector's range"):
+        call_main("detect", *options, "--sensor", *sensor[:2].tolist(), 350)
     call_main("detect", *options, "--sensor", *sensor[:3].tolist())
     best = np.loadtxt(tmp_path / "own-boxes.csv", delimiter=",", skiprows=1, usecols=range(2, 9))
     best = torch.from_numpy(best[:1])
@@ -289,5 +312,8 @@ def test_the_example_runs_on_kitti(tmp_path, capsys, monkeypatch, real_data):
     assert "AP (R40)" in capsys.readouterr().out
     weights = ["--checkpoint", tmp_path / "checkpoint.pt"]
     call_main("detect", *weights, "--val-split", "test", "--out", tmp_path)
-    assert "AP (R40)" not in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "AP (R40)" not in printed and "written and not scored" in printed
+    with pytest.raises(SystemExit, match="--val-scenes is for simulated streets"):
+        call_main("detect", "--data", root, "--val-scenes", 5, "--out", tmp_path)
     assert sorted(path.stem for path in (tmp_path / "refined").iterdir()) == ["000008", "000009"]

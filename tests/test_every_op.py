@@ -142,6 +142,27 @@ def test_results_own_their_memory(case, device):
     assert_agree(run(case, arguments), expected, 1e-6)
 
 
+@each(DIFFERENTIABLE)
+@pytest.mark.no_sanitizer
+def test_an_edit_before_backward_is_harmless_or_refused(case, device):
+    """As when a loader refills its buffers, or a result is clamped in place."""
+    drawn = case.draw(Sizes())
+    arguments = case.prepared(drawn, device, torch.float32)
+    outputs = case(arguments)
+    expected = backward(case, arguments, outputs)
+    for position in range(len(tensors_in(arguments)) + len(outputs)):
+        arguments = case.prepared(drawn, device, torch.float32)
+        outputs = case(arguments)
+        edited = (tensors_in(arguments) + outputs)[position]
+        edited.detach().copy_(edited.detach().flatten().roll(1).view(edited.shape))
+        try:
+            gradients = backward(case, arguments, outputs)
+        except RuntimeError as error:
+            assert "inplace" in str(error).replace("in-place", "inplace")
+        else:
+            assert_agree(gradients, expected, case.error * TOLERANCE[torch.float32])
+
+
 def as_function(case, arguments):
     """The op as a function of its differentiable tensors."""
 
@@ -303,10 +324,7 @@ def test_opcheck(device):
     calls = operator_calls(device)
     registered = {name for name in torch._C._dispatch_get_all_op_names() if "torchsparse3d" in name}
     only_in_a_trace = {"torchsparse3d::traced_conv_table"}
-    in_the_detector = {
-        f"torchsparse3d::{n}" for n in ("proposal_boxes", "describe_rois", "refined_boxes")
-    }
-    assert {operator.name() for operator in calls} == registered - only_in_a_trace - in_the_detector
+    assert {operator.name() for operator in calls} == registered - only_in_a_trace
     for operator, (first, *others) in calls.items():
         torch.library.opcheck(operator, map_tensors(torch.Tensor.detach, first))
         for arguments in others:

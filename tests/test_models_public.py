@@ -12,13 +12,7 @@ ROOT = Path(ts3.__file__).parents[1]
 PUBLIC = [ts3, ts3.nn, ts3.nn.functional, ts3.data, ts3.metrics]
 EXPORTS = [getattr(module, name) for module in PUBLIC for name in module.__all__]
 ARGUMENT_CHECKS = ("torchsparse3d._checks", "torchsparse3d.nn.functional.points._clouds")
-
-
-OWN_KERNELS = pytest.mark.xfail(strict=True, reason="the detector's heads call private kernels")
-FILES = [
-    pytest.param(path, marks=[OWN_KERNELS] * (path.name in ("proposals.py", "refinement.py")))
-    for path in sorted(ROOT.glob("torchsparse3d/models/**/*.py"))
-]
+FILES = sorted(ROOT.glob("torchsparse3d/models/**/*.py"))
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)

@@ -44,6 +44,11 @@ def check_tensor(
         raise TypeError(f"{name} must have {wanted}, got {value.dtype}")
 
 
+def require_all(name: str, values: Tensor, good: Tensor, rule: str) -> None:
+    for row in (~good).nonzero()[:1, 0].tolist():
+        raise ValueError(f"{name}[{row}] must be {rule}, got {values[row].tolist()}")
+
+
 def check_same_device(**tensors: Tensor | None) -> None:
     given = [(name, tensor.device) for name, tensor in tensors.items() if tensor is not None]
     for name, device in given[1:]:

@@ -1,12 +1,12 @@
 """The boxes that the detector's parts pass to each other."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._checks import INTEGERS, check_same_device, check_tensor
+from ..._checks import INTEGERS, check_same_device, check_tensor, require_all
 
 
 class Detections(NamedTuple):
@@ -46,7 +46,6 @@ def check_proposals(proposals: Detections, classes: int, samples: int, feats: Te
         raise TypeError(f"proposals must be Detections, got {type(proposals).__name__}")
     if not isinstance(proposals, CheckedProposals):
         _check_rows("proposals", proposals, range(classes), samples, feats)
-        check_tensor("proposals.scores", proposals.scores, (len(proposals.boxes),))
 
 
 def checked_targets(targets: BoxTargets, classes: int, samples: int, feats: Tensor) -> BoxTargets:
@@ -73,26 +72,29 @@ def _check_rows(
         "classes": ((kinds >= first) & (kinds <= last), f"from {first} to {last}"),
         "batch": ((batch >= 0) & (batch < samples), f"from 0 to {samples - 1}"),
     }
+    if isinstance(rows, Detections):
+        check_tensor(f"{name}.scores", rows.scores, (len(boxes),))
+        rules["scores"] = ((rows.scores >= 0) & (rows.scores <= 1), "from 0 to 1")
     if not torch.cat([good for good, _ in rules.values()]).all():
         for field, (good, rule) in rules.items():
-            for row in (~good).nonzero()[:1, 0].tolist():
-                value = getattr(rows, field)[row].tolist()
-                raise ValueError(f"{name}.{field}[{row}] must be {rule}, got {value}")
+            require_all(f"{name}.{field}", getattr(rows, field), good, rule)
+
+
+def finite_numbers(name: str, value: Any, shape: Sequence[int], meaning: str) -> Tensor:
+    """float64, on the CPU. A size of -1 in `shape` is any but 0."""
+    try:
+        numbers = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
+    except (TypeError, ValueError):
+        numbers = torch.empty(0)
+    sizes = zip(shape, numbers.shape)
+    fits = numbers.dim() == len(shape) and all(wanted in (-1, size) for wanted, size in sizes)
+    if not (fits and numbers.numel() and numbers.isfinite().all()):
+        raise ValueError(f"{name} must be {meaning}, got {value!r}")
+    return numbers
 
 
 def checked_range(point_range: Sequence[float]) -> tuple[float, ...]:
-    bounds = torch.as_tensor(point_range, dtype=torch.float64)
-    if bounds.shape != (6,) or not (bounds.isfinite().all() and (bounds[:3] < bounds[3:]).all()):
-        raise ValueError(f"point_range must be (x0, y0, z0, x1, y1, z1), got {point_range!r}")
+    bounds = finite_numbers("point_range", point_range, (6,), "(x0, y0, z0, x1, y1, z1)")
+    if not (bounds[:3] < bounds[3:]).all():
+        raise ValueError(f"point_range must have its low corner first, got {point_range!r}")
     return tuple(bounds.tolist())
-
-
-def axes_of(heading: Tensor) -> Tensor:
-    """`[R, 3, 3]`, whose rows point along, across and up each box."""
-    cos, sin, zero = heading.cos(), heading.sin(), torch.zeros_like(heading)
-    return torch.stack([cos, sin, zero, -sin, cos, zero, zero, zero, zero + 1], 1).view(-1, 3, 3)
-
-
-def along(axes: Tensor, vectors: Tensor) -> Tensor:
-    """The components of `vectors` `[..., 3]`. Autocast and TF32 would round a matrix product."""
-    return (axes * vectors.unsqueeze(-2)).sum(-1)

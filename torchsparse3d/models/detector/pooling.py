@@ -1,18 +1,41 @@
-"""Ways to give each RoI a small grid of features, `[R, *shape, out_channels]`."""
+"""Ways to give each RoI a small grid of features, `[R, C, *shape]`, in parts to join along C."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ... import nn as spnn
-from ..._checks import Triple
 from ...nn import functional as F
 from ...tensor import SparseTensor
+from .constant import kept
 
 
 def samples_of(x: SparseTensor) -> Tensor | None:
     return x.coords[:, 0] if x.batch_size > 1 else None
+
+
+def centres_of(
+    x: SparseTensor, voxel_size: tuple[float, ...], point_range: tuple[float, ...]
+) -> Tensor:
+    """`F.voxel_centers` in float32, which is enough near a sensor and takes two launches."""
+    first, step = _first_centre_and_step(x.stride, voxel_size, point_range, x.device)
+    return first.addcmul(x.coords[:, 1:], step)
+
+
+@kept
+def _first_centre_and_step(
+    stride: tuple[Any, ...],
+    voxel_size: tuple[float, ...],
+    point_range: tuple[float, ...],
+    device: torch.device,
+) -> tuple[Tensor, Tensor]:
+    step = [float(count) * size for count, size in zip(stride, voxel_size)]
+    first = [low + size / 2 for low, size in zip(point_range, step)]
+    on_device = functools.partial(torch.tensor, dtype=torch.float32, device=device)
+    return on_device(first), on_device(step)
 
 
 class AwarePooling(nn.Module):
@@ -28,13 +51,13 @@ class AwarePooling(nn.Module):
         point_range: Sequence[float],
     ) -> None:
         super().__init__()
-        self.voxel_size, self.point_range = voxel_size, point_range
+        self.voxel_size, self.point_range = tuple(voxel_size), tuple(point_range)
         self.out_channels = sum(in_channels)
 
-    def forward(self, levels: Sequence[SparseTensor], boxes: Tensor, batch: Tensor) -> Tensor:
-        grids = [
+    def forward(self, levels: Sequence[SparseTensor], boxes: Tensor, batch: Tensor) -> list[Tensor]:
+        return [
             F.roiaware_pool3d(
-                F.voxel_centers(level, self.voxel_size, point_range=self.point_range),
+                centres_of(level, self.voxel_size, self.point_range),
                 level.feats,
                 boxes,
                 self.shape,
@@ -43,7 +66,6 @@ class AwarePooling(nn.Module):
             )
             for level in levels
         ]
-        return torch.cat(grids, 1).movedim(1, -1)
 
 
 class GridPooling(nn.Module):
@@ -70,19 +92,5 @@ class GridPooling(nn.Module):
         )
         self.out_channels = self.pool.out_channels
 
-    def forward(self, levels: Sequence[SparseTensor], boxes: Tensor, batch: Tensor) -> Tensor:
-        return self.pool(levels, boxes, batch).movedim(1, -1)
-
-
-def mean_points(
-    points: Tensor, point_batch: Tensor | None, boxes: Tensor, batch: Tensor, shape: Triple
-) -> Tensor:
-    """`[R, *shape, 4]`: the mean (x, y, z, 1) of each bin's points, or zeros.
-
-    This shows a face to the centimetre, which bins and coarse voxels cannot.
-    """
-    counted = nn.functional.pad(points.detach().float(), (0, 1), value=1)
-    box_batch = None if point_batch is None else batch
-    return F.roiaware_pool3d(
-        points, counted, boxes, shape, mode="mean", point_batch=point_batch, box_batch=box_batch
-    ).movedim(1, -1)
+    def forward(self, levels: Sequence[SparseTensor], boxes: Tensor, batch: Tensor) -> list[Tensor]:
+        return [self.pool(levels, boxes, batch)]

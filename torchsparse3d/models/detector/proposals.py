@@ -1,16 +1,19 @@
 """The first stage: boxes from a bird's-eye feature map."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..._checks import as_int, check_tensor
-from ...backend.detector import proposal_boxes
+from ... import nn as spnn
+from ..._checks import as_int, check_tensor, require_all
 from ...nn import functional as F
-from .constant import Constant
-from .detections import BoxTargets, Detections, checked_targets
+from .bev_network import BevNetwork
+from .constant import Constant, kept
+from .detections import BoxTargets, Detections, checked_targets, finite_numbers
 
 # A box is six residuals, then (cos, sin) of twice the heading and of the heading. The first pair
 # fixes the box's axis even where front and back look alike; the second only chooses the front.
@@ -18,38 +21,37 @@ _CODE_WEIGHTS = (4, 4, 2, 2, 2, 2, 1, 1, 0.2, 0.2)
 _PRIOR_SCORE = 0.01
 
 
-def _layer(conv: nn.Conv2d | nn.ConvTranspose2d) -> list[nn.Module]:
-    return [conv, nn.BatchNorm2d(conv.out_channels, eps=1e-3), nn.ReLU(inplace=True)]
+class Predictions(NamedTuple):
+    """A slot is one class at one cell of one sample; its number indexes these, flattened."""
+
+    logits: Tensor  # [B, X, Y, classes]
+    codes: Tensor  # [slots, 10]
 
 
-def _layers(in_channels: int, channels: int, stride: int, count: int) -> list[nn.Module]:
-    layers = _layer(nn.Conv2d(in_channels, channels, 3, stride, 1, bias=False))
-    for _ in range(count - 1):
-        layers += _layer(nn.Conv2d(channels, channels, 3, 1, 1, bias=False))
-    return layers
+class _Layout(NamedTuple):
+    anchors: tuple[tuple[float, ...], ...]
+    origin: tuple[float, ...]
+    cell_size: tuple[float, ...]
 
 
-class _BevNetwork(nn.Module):
-    """`[B, C, X, Y]` to `[B, X, Y, channels]`, through two levels."""
-
-    def __init__(self, in_channels: int, channels: int) -> None:
-        super().__init__()
-        self.fine = nn.Sequential(*_layers(in_channels, channels, 1, 2))
-        up = nn.ConvTranspose2d(channels, channels, 2, 2, bias=False)
-        self.coarse = nn.Sequential(*_layers(channels, channels, 2, 4), *_layer(up))
-        self.merge = nn.Sequential(*_layers(channels, channels, 1, 1))
-
-    def forward(self, bev: Tensor) -> Tensor:
-        fine = self.fine(bev)
-        coarse = self.coarse(fine)[:, :, : bev.shape[2], : bev.shape[3]]
-        return self.merge(fine + coarse).permute(0, 2, 3, 1).contiguous()
+@kept
+def _anchor_of_each_slot(layout: _Layout, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """`[X * Y * classes, 7]`, for one sample."""
+    boxes = torch.zeros(*shape, 7, dtype=torch.float32)
+    x, y = (
+        low + size * (torch.arange(cells, dtype=torch.float64) + 0.5)
+        for low, size, cells in zip(layout.origin, layout.cell_size, shape)
+    )
+    boxes[..., 0], boxes[..., 1] = x[:, None, None], y[:, None]
+    boxes[..., 2:6] = torch.tensor(layout.anchors)
+    return boxes.flatten(0, 2).to(device)
 
 
 class BevProposalHead(nn.Module):
     """A two-level 2D network that scores each cell and class, and fits a box at the best.
 
     The nine cells around an object's centre learn its box, and a score that falls with their
-    distance from it. Boxes are computed only at the cells that need one.
+    distance from it.
 
     Args:
         in_channels: of the map `[B, C, X, Y]`, as `F.to_bev` gives it.
@@ -67,70 +69,74 @@ class BevProposalHead(nn.Module):
         channels: int = 128,
     ) -> None:
         super().__init__()
-        typical = torch.as_tensor(anchors, dtype=torch.float32)
-        if typical.dim() != 2 or typical.shape[1] != 4 or not (typical[:, 1:] > 0).all():
-            raise ValueError(f"anchors must be a (z, dx, dy, dz) for each class, got {anchors!r}")
-        if len(origin) != 2 or len(cell_size) != 2 or not min(cell_size) > 0:
-            raise ValueError(f"origin and cell_size must be (x, y), got {origin!r}, {cell_size!r}")
+        typical = finite_numbers("anchors", anchors, (-1, 4), "a (z, dx, dy, dz) for each class")
+        low = finite_numbers("origin", origin, (2,), "(x, y)")
+        cell = finite_numbers("cell_size", cell_size, (2,), "(x, y)")
+        require_all("anchors", typical, (typical[:, 1:] > 0).all(1), "of positive size")
+        require_all("cell_size", cell, cell > 0, "positive")
         self.in_channels, self.num_classes = as_int("in_channels", in_channels), len(typical)
-        self.anchors, self.grid = Constant(typical), Constant([origin, cell_size])
+        rows = tuple(map(tuple, typical.tolist()))
+        self._layout = _Layout(rows, tuple(low.tolist()), tuple(cell.tolist()))
+        self.origin, self.cell_size = Constant(low), Constant(cell)
         self.code_weights = Constant(_CODE_WEIGHTS)
-        self.network = _BevNetwork(in_channels, as_int("channels", channels))
-        self.score = nn.Linear(channels, self.num_classes)
-        last = nn.Linear(2 * channels, self.num_classes * len(_CODE_WEIGHTS))
-        self.box = nn.Sequential(nn.Linear(channels, 2 * channels), nn.ReLU(), last)
-        nn.init.constant_(self.score.bias, math.log(_PRIOR_SCORE))
+        self.network = BevNetwork(in_channels, as_int("channels", channels))
+        pointwise = functools.partial(spnn.Conv3d, kernel_size=1, bias=True)
+        self.score = pointwise(channels, self.num_classes)
+        last = pointwise(2 * channels, self.num_classes * len(_CODE_WEIGHTS))
+        self.box = spnn.Sequential(pointwise(channels, 2 * channels), spnn.ReLU(), last)
+        nn.init.constant_(cast(Tensor, self.score.bias), math.log(_PRIOR_SCORE))
         nn.init.normal_(last.weight, std=1e-3)
-        nn.init.zeros_(last.bias)
+        nn.init.zeros_(cast(Tensor, last.bias))
 
     def forward(
         self, bev: Tensor, targets: BoxTargets | None = None, *, candidates: int = 1024
     ) -> tuple[Detections, dict[str, Tensor]]:
         """Each sample's best `candidates` boxes, before NMS, and the losses on any targets."""
         check_tensor("bev", bev, ("B", self.in_channels, "X", "Y"))
-        return self._propose(self.network(bev), targets, candidates)
+        return self._propose(self._predict(bev), targets, candidates)
+
+    def _predict(self, bev: Tensor) -> Predictions:
+        cells = self.network(bev)
+        logits = self.score(cells).feats.view(bev.shape[0], *bev.shape[2:], self.num_classes)
+        return Predictions(logits, self.box(cells).feats.view(-1, len(_CODE_WEIGHTS)))
 
     def _propose(
-        self, feats: Tensor, targets: BoxTargets | None, candidates: int
+        self, predicted: Predictions, targets: BoxTargets | None, candidates: int
     ) -> tuple[Detections, dict[str, Tensor]]:
-        samples, width, depth, _ = feats.shape
-        logits, losses = self.score(feats).float(), {}
+        logits, codes = predicted
+        samples, size = logits.shape[0], math.prod(logits.shape[1:])
+        count = min(as_int("candidates", candidates), size)
+        anchors, losses = _anchor_of_each_slot(self._layout, logits.shape[1:], logits.device), {}
         if targets is not None:
-            targets = checked_targets(targets, self.num_classes, samples, feats)
-            losses = self._losses(feats, logits, targets)
-        with torch.no_grad():
-            size = width * depth * self.num_classes
-            count = min(as_int("candidates", candidates), size)
-            best, slots = logits.flatten(1).topk(count, sorted=False)
-            if samples > 1:
-                slots += torch.arange(0, samples * size, size, device=feats.device)[:, None]
-            slots = slots.flatten()
-            codes = self._codes(feats, slots // self.num_classes)
-        layout = (self.anchors.value, self.grid.value, (width, depth))
-        return Detections(*proposal_boxes(codes, best.flatten(), slots, *layout)), losses
+            targets = checked_targets(targets, self.num_classes, samples, logits)
+            losses = self._losses(predicted, anchors, targets)
+        best, slots = logits.flatten(1).topk(count, sorted=False)
+        chosen = anchors.index_select(0, slots.flatten())
+        if samples > 1:
+            slots = slots + torch.arange(0, samples * size, size, device=slots.device)[:, None]
+        slots = slots.flatten()
+        outputs = torch.cat([codes.index_select(0, slots), best.view(-1, 1)], 1).float()
+        boxes, scores = F.decode_detections(outputs, chosen)
+        return Detections(boxes, scores, slots % self.num_classes, slots // size), losses
 
-    def _codes(self, feats: Tensor, rows: Tensor) -> Tensor:
-        return self.box(feats.flatten(0, 2).index_select(0, rows)).float()
-
-    def _losses(self, feats: Tensor, logits: Tensor, targets: BoxTargets) -> dict[str, Tensor]:
+    def _losses(
+        self, predicted: Predictions, anchors: Tensor, targets: BoxTargets
+    ) -> dict[str, Tensor]:
         """Shapes depend on the number of targets alone, so nothing is read back."""
+        logits, codes = predicted
         _, width, depth, _ = logits.shape
-        steps = torch.arange(-1, 2, device=feats.device)
+        steps = torch.arange(-1, 2, device=logits.device)
         around = torch.cartesian_prod(steps, steps).repeat(len(targets.boxes), 1)
         boxes, classes, batch = (field.repeat_interleave(9, 0) for field in targets)
-        origin, cell_size = self.grid.value
-        position = (boxes[:, :2] - origin) / cell_size
+        position = (boxes[:, :2] - self.origin.value) / self.cell_size.value
         cells = position.floor().long() + around
         usable = (
             (classes >= 0) & (cells >= 0).all(1) & (cells[:, 0] < width) & (cells[:, 1] < depth)
         )
         nearness = (-(cells + 0.5 - position).square().sum(1) / 2).exp() * usable
-        rows, classes = (
-            ((batch * width + cells[:, 0]) * depth + cells[:, 1]) * usable,
-            classes * usable,
-        )
-        slots = rows * self.num_classes + classes
-        logits = logits.flatten()
+        rows = (batch * width + cells[:, 0]) * depth + cells[:, 1]
+        slots = (rows * self.num_classes + classes) * usable
+        logits = logits.flatten().float()
         wanted = torch.zeros_like(logits).scatter_reduce_(0, slots, nearness, "amax")
         weights = nearness * (nearness == wanted[slots])  # a shared cell serves the nearer object
         total = weights.sum().clamp(min=1)
@@ -140,10 +146,7 @@ class BevProposalHead(nn.Module):
         score_loss = (entropy * (logits.sigmoid() - wanted).square()).sum() / total
         heading = boxes[:, 6:]
         angles = [(2 * heading).cos(), (2 * heading).sin(), heading.cos(), heading.sin()]
-        anchors = torch.cat([origin + (cells + 0.5) * cell_size, self.anchors.value[classes]], 1)
-        residuals = F.encode_boxes(boxes, nn.functional.pad(anchors, (0, 1)))[:, :6]
-        codes = self._codes(feats, rows).unflatten(1, (self.num_classes, len(_CODE_WEIGHTS)))
-        codes = codes.take_along_dim(classes[:, None, None], 1)[:, 0]
-        errors = (codes - torch.cat([residuals, *angles], 1)).abs()
+        residuals = F.encode_boxes(boxes, anchors[slots % len(anchors)])[:, :6]
+        errors = (codes.index_select(0, slots).float() - torch.cat([residuals, *angles], 1)).abs()
         box_loss = (errors * self.code_weights.value * weights[:, None]).sum() / total
         return {"proposal_score": 2 * score_loss, "proposal_box": box_loss}

@@ -9,23 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from ..._capture import capture
-from ..._checks import Length3, as_int, as_lengths, check_tensor
+from ..._checks import Length3, as_int, as_lengths, as_real, check_tensor
 from ...nn import functional as F
 from ...tensor import SparseTensor
 from ..minkunet import scaled
 from ..second import SecondBackbone
+from .axes import along, axes_of
 from .constant import Constant
-from .detections import (
-    BoxTargets,
-    CheckedProposals,
-    Detections,
-    along,
-    axes_of,
-    checked_range,
-    checked_targets,
-)
-from .pooling import samples_of
-from .proposals import BevProposalHead
+from .detections import BoxTargets, CheckedProposals, Detections, checked_range, checked_targets
+from .pooling import centres_of, samples_of
+from .proposals import BevProposalHead, Predictions
 from .refinement import RefinementHead
 
 KITTI_RANGE = (0, -40, -3, 70.4, 40, 1)
@@ -72,10 +65,8 @@ class TwoStageDetector(nn.Module):
             checked_range(point_range),
         )
         self.proposals = as_int("proposals", proposals)
-        for name, value in (("score_threshold", score_threshold), ("nms_threshold", nms_threshold)):
-            if not 0 <= value <= 1:
-                raise ValueError(f"{name} must be from 0 to 1, got {value}")
-        self.score_threshold, self.nms_threshold = score_threshold, nms_threshold
+        self.score_threshold = as_real("score_threshold", score_threshold, 0, 1)
+        self.nms_threshold = as_real("nms_threshold", nms_threshold, 0, 1)
         layers = math.ceil((self.point_range[5] - self.point_range[2]) / self.voxel_size[2] - 1e-4)
         if layers < _FEWEST_LAYERS:
             raise ValueError(
@@ -105,6 +96,10 @@ class TwoStageDetector(nn.Module):
         )
         spread = [0.06, 0.08, 0.05, 0.06, 0.05, 0.05, 0.08]  # shares of the size, and radians
         self.jitter = Constant(spread)
+        self.scales = Constant(
+            [*[1 / self.voxel_size[0]] * 3, 1 / 40, 1 / 40, *[1] * (in_channels - 1)]
+        )
+        self.one = Constant(1)
         self._replay: Any = None
 
     def forward(
@@ -125,8 +120,8 @@ class TwoStageDetector(nn.Module):
         if targets is not None:
             classes = self.proposal_head.num_classes
             targets = checked_targets(targets, classes, means.batch_size, means.feats)
-        levels, bev = self._maps(means) if self._replay is None else self._replay(means)
-        found, losses = self.proposal_head._propose(bev, targets, 8 * self.proposals)
+        levels, predicted = self._maps(means) if self._replay is None else self._replay(means)
+        found, losses = self.proposal_head._propose(predicted, targets, 8 * self.proposals)
         if refine:
             found = found.select(self._survivors(found, 0.7 if targets is None else 0.8))
             if targets is not None and len(targets.boxes):
@@ -137,13 +132,14 @@ class TwoStageDetector(nn.Module):
             losses |= more
         if targets is not None:
             return losses
-        wanted = found.scores > self.score_threshold
         if means.batch_size > 1 or len(means.feats) == 0:
             # In a sample with no points the head sees only its own biases.
-            scanned = wanted.new_zeros(means.batch_size)
-            wanted &= scanned.index_fill_(0, means.coords[:, 0].long(), True)[found.batch]
-        rows = self._survivors(found, self.nms_threshold)
-        return found.select(rows[wanted[rows]])
+            scanned = found.scores.new_zeros(means.batch_size)
+            scanned.index_fill_(0, means.coords[:, 0].long(), 1)
+            found = found._replace(scores=found.scores * scanned[found.batch])
+        found = found.select(self._survivors(found, self.nms_threshold))
+        count = sum(score > self.score_threshold for score in found.scores.tolist())
+        return Detections(*(field[:count] for field in found))
 
     def capture(
         self, examples: Iterable[Tensor | tuple[Any, ...]], *, headroom: float = 1.25
@@ -160,9 +156,9 @@ class TwoStageDetector(nn.Module):
         vars(twin)["_replay"] = capture(_Maps(self), voxels, headroom=headroom)
         return twin
 
-    def _maps(self, means: SparseTensor) -> tuple[Sequence[SparseTensor], Tensor]:
+    def _maps(self, means: SparseTensor) -> tuple[Sequence[SparseTensor], Predictions]:
         levels = self.backbone(self._features(means))
-        return levels[_POOLED], self.proposal_head.network(F.to_bev(levels[-1]))
+        return levels[_POOLED], self.proposal_head._predict(F.to_bev(levels[-1]))
 
     def _survivors(self, found: Detections, overlap: float) -> Tensor:
         boxes, scores, _, batch = found
@@ -173,7 +169,7 @@ class TwoStageDetector(nn.Module):
     ) -> SparseTensor:
         check_tensor("points", points, ("P", self.in_channels), (torch.float32, torch.float64))
         return F.voxelize(
-            points[:, :3] + 0 * points.sum(1, keepdim=True),  # a NaN intensity drops its point too
+            points[:, :3] + 0 * points.sum(1, keepdim=True),  # NaN, if any column is
             points.float(),
             self.voxel_size,
             batch=batch,
@@ -183,10 +179,10 @@ class TwoStageDetector(nn.Module):
 
     def _features(self, x: SparseTensor) -> SparseTensor:
         """Offsets and small numbers, because bfloat16 rounds 60 m by up to 12 cm."""
-        centres = F.voxel_centers(x, self.voxel_size, point_range=self._grid_range)
-        offsets = (x.feats[:, :3] - centres) / self.voxel_size[0]
-        columns = [offsets, x.feats[:, :2] / 40, x.feats[:, 2:], torch.ones_like(offsets[:, :1])]
-        return x.replace_feats(torch.cat(columns, 1).to(self.proposal_head.score.weight.dtype))
+        offsets = x.feats[:, :3] - centres_of(x, self.voxel_size, self._grid_range)
+        columns = torch.cat([offsets, x.feats, self.one.value.expand(len(offsets), 1)], 1)
+        dtype = self.proposal_head.score.weight.dtype
+        return x.replace_feats((columns * self.scales.value).to(dtype))
 
     def _jittered(self, targets: BoxTargets, count: int) -> Detections:
         """Disturbed true boxes, so that the second stage learns before the first can propose."""
@@ -205,9 +201,10 @@ class _Maps(nn.Module):
 
     def __init__(self, detector: TwoStageDetector) -> None:
         super().__init__()
-        self.backbone, self.network = detector.backbone, detector.proposal_head.network
+        self.backbone, self.proposal_head = detector.backbone, detector.proposal_head
+        self.scales, self.one = detector.scales, detector.one
         self.function = detector._maps
         self.training = False  # only its layers have modes
 
-    def forward(self, means: SparseTensor) -> tuple[Sequence[SparseTensor], Tensor]:
+    def forward(self, means: SparseTensor) -> tuple[Sequence[SparseTensor], Predictions]:
         return self.function(means)

@@ -5,6 +5,7 @@ from . import points as _points
 from . import transport as _transport
 from .boxes import *
 from .conv import conv3d
+from .detection import decode_detections, roi_geometry
 from .devoxelize import devoxelize, lookup, voxel_centers
 from .norm import group_norm
 from .point_voxel import calc_ti_weights, spcount, spdevoxelize, sphash, sphashquery, spvoxelize
@@ -18,6 +19,7 @@ __all__ = [
     "avg_pool3d",
     "calc_ti_weights",
     "conv3d",
+    "decode_detections",
     "devoxelize",
     "global_avg_pool",
     "global_max_pool",
@@ -25,6 +27,7 @@ __all__ = [
     "lookup",
     "max_pool3d",
     "prune",
+    "roi_geometry",
     "spcount",
     "spdevoxelize",
     "sphash",
