@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..geometry import Sites
 from ..geometry.budget import Budget
-from ..tensor import on_voxels
+from ..tensor import SparseTensor, on_voxels
 from .outputs import Outputs, flatten, tensors_of
 from .padded import PaddedInput, gradients, measure
 from .state import ModuleState, copy_all
@@ -36,10 +36,8 @@ def check_against_eager(
     example = example.replace_feats(
         example.feats.detach().requires_grad_(padded.leaf.requires_grad)
     )
-    generator = torch.cuda.default_generators[example.device.index]
-    start, offset = [buffer.clone() for buffer in state.buffers()], generator.get_offset()
-    eager, counts = measure(module, example)
-    is_random = generator.get_offset() != offset
+    start = [buffer.clone() for buffer in state.buffers()]
+    eager, counts, is_random = _run_plainly(module, example)
     expected = tensors_of(eager)
     _require_known_leaves(expected, [example.feats, *state.parameters()])
     seeds = [torch.randn_like(t) * _SEED_SCALE if t.requires_grad else None for t in expected]
@@ -76,15 +74,19 @@ def check_against_eager(
     return [tensor.detach() for tensor in expected], has_effects or state.is_training()
 
 
+def _run_plainly(module: nn.Module, x: SparseTensor) -> tuple[Any, list[int], bool]:
+    """What `measure` gives, and whether the module drew random numbers."""
+    generator = torch.cuda.default_generators[x.device.index]
+    offset = generator.get_offset()
+    return *measure(module, x), generator.get_offset() != offset
+
+
 def _check_mostly_padding(module: nn.Module, padded: PaddedInput, capacities: list[int]) -> None:
     """On a quarter of the example, even an op that only counts the rows gives another result."""
     voxels, feats = padded.example._voxels, padded.example.feats
     first = min(voxels.rows * 3 // 4, max(voxels.rows - _FEWEST_ROWS, 0))
     part = on_voxels(feats[first:], voxels.with_sites(Sites(voxels.sites.coords[first:])))
-    generator = torch.cuda.default_generators[feats.device.index]
-    offset = generator.get_offset()
-    eager, counts = measure(module, part)
-    is_random = generator.get_offset() != offset
+    eager, counts, is_random = _run_plainly(module, part)
     padded.feats.fill_(math.nan)
     padded.load(part)
     with _uninitialised_memory_is_nan():

@@ -52,7 +52,7 @@ class Graphs:
             )
         # New leaves, because those of the check are tied to its stream.
         with _capture_modes(), state.borrowed() as leaves:
-            self._input.leaf = self._input.feats.detach().requires_grad_(input_grad)
+            self._input.renew_leaf()
             self._budget = Budget(self.capacities[1:])
             self._budget.streams = [torch.cuda.Stream(priority=p) for p in (-2, -1, -1)]
             self._capture_stream = torch.cuda.Stream()
@@ -181,9 +181,10 @@ class Graphs:
                 "activations for a second one are gone"
             )
         self._awaiting_backward = None
+        used = self.outputs.trimmed(self._seeds, counts)
         for position, (seed, grad) in enumerate(zip(self._seeds, grads)):
             if seed is not None and grad is not None:
-                (seed if self.outputs.levels[position] is None else seed[: len(grad)]).copy_(grad)
+                used[position].copy_(grad)
             elif seed is not None and not self._seed_is_zero[position]:
                 seed.zero_()
             self._seed_is_zero[position] = grad is None

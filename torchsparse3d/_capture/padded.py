@@ -51,6 +51,9 @@ class PaddedInput:
         self.words = self.coords.new_zeros(2)  # the row count, and the number of the call
         self.leaf = self.feats.detach().requires_grad_(requires_grad)
 
+    def renew_leaf(self) -> None:
+        self.leaf = self.leaf.detach().requires_grad_(self.leaf.requires_grad)
+
     def load(self, x: SparseTensor, call: int = 0) -> None:
         kernels(self.feats).stage_rows(
             x._feats.contiguous(), x._voxels.sites.coords, call, self.feats, self.coords, self.words

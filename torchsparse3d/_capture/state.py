@@ -23,7 +23,8 @@ class ModuleState:
         attributes = [vars(layer) for layer in self._layers]
         self._tables = attributes + [own[name] for own in attributes for name in _TABLES]
         self._children = [(m._modules, dict(m._modules)) for m in self._layers if m._modules]
-        self._tensor_slots = _slots(
+        # With those that hold None, since filling or emptying one changes what the module does.
+        self._named_slots = _slots(
             [own[name] for own in attributes for name in _TABLES[:2]], object
         )
         self._parameter_slots = _slots([layer._parameters for layer in self._layers], Tensor)
@@ -33,7 +34,7 @@ class ModuleState:
         self._outline = self._current_outline()
 
     def _current_outline(self) -> tuple[list[int], list[bool]]:
-        absent = [holder.get(name) is None for holder, name in self._tensor_slots]
+        absent = [holder.get(name) is None for holder, name in self._named_slots]
         return list(map(len, self._tables)), absent
 
     def is_current(self) -> bool:
