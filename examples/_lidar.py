@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
+from _files import add_file_options, file_options
 from torch import Tensor
 
 import torchsparse3d as ts3
@@ -22,6 +23,7 @@ def add_scan_options(parser: argparse.ArgumentParser, purpose: str) -> None:
         metavar=("X", "Y", "Z"),
         help="its place in --scan; default: 0 0 0",
     )
+    add_file_options(parser)
 
 
 def check_scan_options(args: argparse.Namespace) -> None:
@@ -33,9 +35,10 @@ def check_scan_options(args: argparse.Namespace) -> None:
         raise ValueError(f"--sensor must be finite, got {args.sensor}")
 
 
-def read_lidar(path: Path, sensor: list[float] | None) -> Tensor:
-    """float32 `[P, 4]`: x, y and z from the sensor, and an intensity from 0 to 1."""
-    cloud = ts3.data.read_points(path)
+def read_lidar(args: argparse.Namespace) -> Tensor:
+    """`--scan` as float32 `[P, 4]`: x, y and z from the sensor, and an intensity from 0 to 1."""
+    path, sensor = args.scan, args.sensor
+    cloud = ts3.data.read_points(path, **file_options(args))
     xyz = cloud.xyz.double()  # map coordinates have half-metre steps in float32
     usable = xyz[xyz.isfinite().all(1)]
     if len(usable) == 0:

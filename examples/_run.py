@@ -17,7 +17,7 @@ AMP_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "off": None}
 # These describe one call or one machine, so a checkpoint does not hold them.
 NOT_STORED = {
     *("device", "amp", "workers", "out", "resume", "checkpoint"),
-    *("save_every", "eval_every", "scan", "sensor"),
+    *("save_every", "eval_every", "scan", "sensor", "columns", "decimal"),
 }
 
 
@@ -36,11 +36,18 @@ def positive(text: str) -> float:
     return float(text)
 
 
+def plain_parser(description: str | None) -> argparse.ArgumentParser:
+    # An abbreviation in a user's script would break when a later option shares its start.
+    return argparse.ArgumentParser(
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+
+
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
     """The shared options. Leave the default of any that you add as None, and see `start`."""
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = plain_parser(description)
     add = parser.add_argument_group("training").add_argument
     add("--preset", choices=("full", "small"), help="small takes two minutes on two CPU cores")
     add("--steps", type=at_least(1), help="optimiser steps")
@@ -162,6 +169,9 @@ def _choose_device(name: str | None) -> torch.device:
     except RuntimeError:
         raise ValueError(f"--device must be like cpu, cuda or cuda:1, got {name!r}") from None
     if device.type != "cuda":
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if device.type not in ("cpu", accelerator and accelerator.type):
+            raise ValueError(f"--device is {name}, but torch sees no such device")
         return device
     count = torch.cuda.device_count()
     if (device.index or 0) >= count:

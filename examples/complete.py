@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from _files import add_file_options, file_options
 from _training import (
     Run,
     argument_parser,
@@ -56,6 +57,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--emd-points", type=at_least(1), help="the EMD loss and score use so many of them")
     add("--scan", type=Path, help="complete this one point file, with --checkpoint")
     add("--up", choices=("x", "y", "z"), help="the axis that points up in --scan; default: y")
+    add_file_options(parser)
     return parser
 
 
@@ -156,7 +158,7 @@ def draw(run: Run, rows: dict[str, Tensor], names: Any, path: Path, up: str = "y
 
 def complete_file(run: Run, model: nn.Module) -> None:
     path = run.args.scan
-    points = ts3.data.read_points(path).xyz
+    points = ts3.data.read_points(path, **file_options(run.args)).xyz
     points = points[points.isfinite().all(1)]
     if not len(points):
         raise ValueError(f"{path} holds no finite point")

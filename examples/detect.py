@@ -63,6 +63,8 @@ def defaults(args: argparse.Namespace) -> dict[str, Any]:
     check_scan_options(args)
     if (args.train_split or args.val_split) and not args.data:
         raise ValueError("--train-split and --val-split need --data")
+    if args.val_scenes and args.data and not args.checkpoint:
+        raise ValueError("--val-scenes is for simulated streets; with --data, use --val-split")
     source: dict[str, Any]
     if args.data:
         source = {"train_split": "train", "val_split": "val"}
@@ -81,6 +83,8 @@ def load_data(run: Run) -> tuple[Any, Any]:
         scored = LabelledSimulation(held_out, args.out / "labels")
         return Augmented(training, None) if args.augment else training, scored
     val = ts3.data.Kitti(args.data, args.val_split)
+    if not val.label_dir.is_dir():
+        run.print(f"There is no {val.label_dir}, so results are written and not scored")
     if args.checkpoint:
         return [], val
     frames = ts3.data.Kitti(args.data, args.train_split)
@@ -162,8 +166,14 @@ def draw(model: Any, points: Tensor, found: Detections, truth: Tensor | None, pa
     print(f"Wrote {path}")
 
 
-def detect_in_file(run: Run, model: nn.Module) -> None:
-    points = read_lidar(run.args.scan, run.args.sensor)
+def detect_in_file(run: Run, model: Any) -> None:
+    points = read_lidar(run.args)
+    low, high = points.new_tensor(model.point_range).view(2, 3)
+    if not ((points[:, :3] >= low) & (points[:, :3] < high)).all(1).any():
+        raise ValueError(
+            f"{run.args.scan} has no point in the detector's range, {model.point_range} from the "
+            "sensor. x must be forward, z up, and --sensor X Y Z about 1.7 m above the road"
+        )
     found = detect(run, model, points)
     lines = ["class,score,x,y,z,dx,dy,dz,heading"]
     boxes = found.boxes.double()

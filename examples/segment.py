@@ -192,7 +192,7 @@ def draw(run: Run, points: Tensor, names: tuple[str, ...], path: Path, **labels:
 
 
 def label_file(run: Run, model: nn.Module, names: tuple[str, ...]) -> None:
-    points = read_lidar(run.args.scan, run.args.sensor).to(run.device)
+    points = read_lidar(run.args).to(run.device)
     usable = points.isfinite().all(1)
     labels = torch.full_like(usable, -1, dtype=torch.int64)
     scan = torch.zeros_like(labels)[usable]

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from _run import positive
+from _files import add_file_options, file_options
+from _run import plain_parser, positive
 from torch import Tensor
 
 import torchsparse3d as ts3
@@ -19,23 +20,16 @@ MOST_CLASSES = 40
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = plain_parser(__doc__)
     add = parser.add_argument
     add("file", type=Path)
     add("--color", type=str.lower, metavar="FIELD", help="a field, or rgb; default: the height")
     add("--view", choices=("top", "3d"), default="top")
     add("--up", choices=("x", "y", "z"), default="z")
     add("--voxel-size", type=positive, help="also draw the voxels of this size")
-    add("--columns", type=count_or_names, help="as 6 or id,x,y,z, if the file does not say")
-    add("--decimal", choices=(".", ","), metavar="MARK", help="for text that can be read both ways")
     add("--out", type=Path, help="default: runs/show/<name>.png")
+    add_file_options(parser)
     return parser
-
-
-def count_or_names(text: str) -> int | list[str]:
-    return int(text) if text.isdecimal() else text.split(",")
 
 
 def describe(cloud: ts3.data.PointCloud, finite: Tensor) -> None:
@@ -65,12 +59,12 @@ def voxel_panel(finite: Tensor, size: float) -> ts3.pictures.Panel:
     low, high = finite.double().aminmax(dim=0)
     point_range = torch.cat([(low / size).floor() * size - size, high + size]).tolist()
     x, _ = F.voxelize(finite, finite, size, point_range=point_range)
-    title = f"{len(x.feats):,} voxels"
+    title = f"{len(x.feats):,} voxels, by height"
     return ts3.pictures.Panel(x, voxel_size=size, point_range=point_range, title=title)
 
 
 def show(args: argparse.Namespace) -> None:
-    cloud = ts3.data.read_points(args.file, columns=args.columns, decimal=args.decimal)
+    cloud = ts3.data.read_points(args.file, **file_options(args))
     finite = cloud.xyz[cloud.xyz.isfinite().all(1)]
     describe(cloud, finite)
     content, names = colouring(cloud, args.color)

@@ -89,6 +89,33 @@ def test_a_billion_claimed_points_are_refused(tmp_path, suffix, encoding):
         read_points(path)
 
 
+HEADERS_THAT_SAY_TOO_LITTLE = {
+    "count": lambda data: data.replace(b" 777\n", b" 700\n"),
+    "type": lambda data: data.replace(b"double", b"float").replace(b"SIZE 8 8 8", b"SIZE 4 4 4"),
+    "text mode": lambda data: data.replace(b"\n", b"\r\n"),
+}
+
+
+@pytest.mark.parametrize("suffix", [".ply", ".pcd"])
+@pytest.mark.parametrize("fault", HEADERS_THAT_SAY_TOO_LITTLE)
+def test_bytes_that_the_header_does_not_describe_are_refused(tmp_path, suffix, fault):
+    xyz = torch.randn(777, 3, dtype=torch.float64)
+    path = written(tmp_path, suffix, "binary", xyz)
+    data = path.read_bytes()
+    path.write_bytes(data + bytes(100) + b"\n")  # padding, as PCL leaves it
+    assert read_points(path).xyz.equal(xyz)
+    path.write_bytes(HEADERS_THAT_SAY_TOO_LITTLE[fault](data))
+    with pytest.raises(ValueError, match="more than its header describes"):
+        read_points(path)
+
+
+def test_rows_that_a_ply_header_does_not_count_are_refused(tmp_path):
+    path = written(tmp_path, ".ply", "ascii", torch.ones(777, 3))
+    path.write_bytes(HEADERS_THAT_SAY_TOO_LITTLE["count"](path.read_bytes()))
+    with pytest.raises(ValueError, match="line 708 is a row more"):
+        read_points(path)
+
+
 @pytest.mark.parametrize("suffix", [".las", ".laz"])
 @pytest.mark.parametrize("position", [100, 247])  # the counts of records and of points
 def test_false_las_counts_are_refused(tmp_path, suffix, position):
@@ -193,6 +220,7 @@ def test_trimesh_reads_our_ply(tmp_path, encoding):
     ("name", "xyz", "fields", "message"),
     [
         ("a.bin", ORIGIN[None] + 0.123, {}, "float32"),
+        ("a.bin", torch.ones(1, 3), {"id": [2**25 + 1]}, "would change id by up to 1"),
         ("a.obj", torch.ones(1, 3), {"label": [1]}, "would lose the fields label"),
         ("a.pts", torch.ones(1, 3), {"label": [1]}, "PTS holds only"),
         ("a.las", torch.ones(1, 3), {"intensity": [0.5]}, "integers from 0 to 65535"),

@@ -26,7 +26,13 @@ SAME = {
     "title": "Site survey 2024,,\n\n" + CLEAN,
     "title alone": "Scan of the hall\n" + BARE,
     "title with a date": "Survey, 10, 2024\n" + CLEAN,
+    "title with a time": "2024-05-01 12:30\n" + BARE,
+    "rule under the header": "x y z\n--- --- ---\n" + BARE.replace(",", " "),
     "title of three words": "Point cloud export\n" + BARE.replace(",", " "),
+    "labelled header": "# Columns: x, y, z\n" + BARE,
+    "comment about the axes": "# Points in x y z format\n" + BARE.replace(",", " "),
+    "title about the axes": "Points as X Y Z\n" + BARE,
+    "dates": "x;y;z;day\n289814,15;-0,5;1,25;05.01.2024\n3;4320978,61;-170;06.01.2024\n",
     "single quotes": "'x','y','z'\n" + BARE,
     "comments": "# 1,2,3\n" + BARE + "% end\n",
     "mark": "\ufeff" + BARE,
@@ -66,6 +72,16 @@ def test_fields_may_hold_words_and_gaps(tmp_path):
     assert math.isnan(cloud.scan_time[0]) and cloud.scan_time[1] == 7
 
 
+@pytest.mark.parametrize("codes", [["TREE", "101", "WALL"], ["", "", "TREE"], ["car", "none", ""]])
+def test_a_column_of_codes_may_hold_numbers_and_gaps(tmp_path, codes):
+    cloud = read(tmp_path, "x,y,z,code\n" + "".join(f"1,2,3,{code}\n" for code in codes))
+    assert cloud.code.tolist() == codes
+
+
+def test_a_grid_of_whole_numbers_is_not_taken_for_ids(tmp_path):
+    assert read(tmp_path, "1 0 0.5 0.25\n2 0 1.5 0.75\n").xyz.tolist() == [[1, 0, 0.5], [2, 0, 1.5]]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -83,10 +99,24 @@ def test_fields_may_hold_words_and_gaps(tmp_path):
         ("1 ab cd\n4 5 6\n", "line 1"),
         ("x,y,z\n1,ab,\n4,5,6\n", "line 2"),
         ("x,y,z\n1,,3\n", "line 2: '' is not a number"),
+        ("x;y;z\n2.898.141.53;4.320.978.61;1.707.6\n", "line 2"),
+        ("x;y;z\n01.05.2024;02.05.2024;03.05.2024\n1;2;3\n", "line 2"),
+        ("x,y,z\n1.5m,2.5m,3.5m\n", "line 2: '1.5m' is not a number"),
+        ("x,y,z\n1.5\n1,2,3\n", "line 2"),
+        ("1.52.5 3.5\n1 2 3\n", "no xyz|line 1"),
+        ("-1.5-2.5 3.5\n1 2 3\n", "no xyz|line 1"),
+        ("id,x,y,z,intensity\n1,2.5,3.5\n2,4.5,5.5\n", "line 2"),
         ("lat,lon,alt\n1,2,3\n", "no xyz.*lat,lon,alt.*columns="),
         ("1 2\n3 4\n", "no xyz"),
         ("Dear reader\n", "no xyz"),
         ("0,1,2\n" + "1.5,2.5,3.5\n" * 4, "line 1 may be a point or column numbers"),
+        ("0\t1\t2\n1.5\t2.5\t3.5\n", "line 1 may be a point or column numbers"),
+        ("0;1;2\n1,5;2,5;3,5\n", "line 1 may be a point or column numbers"),
+        ("100,1.5,2.5,3.5,TREE\n7,4.5,5.5,6.5,WALL\n", "first column counts the rows"),
+        ("1;1,5;2,5;3,5\n2;4,5;5,5;6,5\n", "first column counts the rows"),
+        ("x;y;z;day\n1,234;5,678;9;05.01.2024\n", "line 2.*'1,234'.*decimal="),
+        ('"x" "y" "z"\n"1" 1.5 2.5 3.5\n', "header on line 1 names 3 columns.*columns="),
+        ("x,y,z,w\n1,2,3,4\n1,2,3,about 5\n1,2,3,6\n", "line 3: 'about 5' is not a number"),
         ("".join(f"{k * k} 1.5 2.5 3.5\n" for k in range(9)), "first column counts the rows"),
     ],
 )

@@ -145,6 +145,12 @@ def test_unknown_alpha_has_no_orientation_score(tmp_path):
     assert ap["2d"]["easy"] == 100 and math.isnan(ap["aos"]["easy"])
 
 
+def test_files_without_image_boxes_score_nothing_and_say_why(tmp_path):
+    with pytest.warns(UserWarning, match="no (label|result) in .* has an image box") as caught:
+        ap = kitti_ap(*written(tmp_path, [cars(41, image=(0, 0, 0, 0))]))
+    assert ap["Car"]["3d"]["easy"] == 0 and len(caught) == 2
+
+
 def test_errors_say_where(tmp_path):
     labels, results, ids = written(tmp_path, [cars(3), cars(3)])
     for bad, error, message in [

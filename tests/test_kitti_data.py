@@ -207,3 +207,47 @@ def test_an_empty_bank_changes_nothing():
 def test_a_calibration_checks_its_matrices():
     with pytest.raises(ValueError, match=r"projection must have shape \[3, 4\]"):
         KittiCalibration(np.eye(3), np.eye(3, 4))
+
+
+@pytest.mark.parametrize(
+    "rotation",
+    [
+        [[1, 0, 0], [0, 0, -1], [0, 1, 0]],
+        [[0.17, -0.985, 0], [0, 0, -1], [0.985, 0.17, 0]],
+        [[0, -1, 0], [-0.17, 0, -0.985], [0.985, 0, -0.17]],
+        [[0, -1, 0], [0, 0, 1], [1, 0, 0]],
+    ],
+    ids=["sideways", "ten degrees off", "looking down", "mirrored"],
+)
+def test_a_camera_that_would_give_wrong_headings_is_refused(rotation):
+    with pytest.raises(ValueError, match="must have KITTI's axes"):
+        KittiCalibration(np.eye(3, 4), np.pad(rotation, ((0, 0), (0, 1))))
+
+
+def test_a_split_is_a_name_or_ids(root):
+    assert Kitti(root, torch.tensor([7])).frame_ids == ["000007"]
+    with pytest.raises(TypeError, match="split must be a name"):
+        Kitti(root, root / "ImageSets/train.txt")
+
+
+def test_close_float64_scores_stay_apart(root):
+    frame, scores = Kitti(root)[0], torch.tensor([1 - 1e-12, 1 - 2e-12], dtype=torch.float64)
+    write_kitti_results(root / "a.txt", frame.boxes, scores, 0 * frame.classes, frame.calibration)
+    assert read_kitti_labels(root / "a.txt").scores.tolist() == scores.tolist()
+
+
+@pytest.mark.parametrize(
+    "change, error",
+    [
+        ({"class_names": "Car"}, TypeError),
+        ({"calibration": "calib/000007.txt"}, TypeError),
+        ({"occlusion": torch.tensor([0, 4])}, ValueError),
+        ({"boxes": -torch.ones(2, 7)}, ValueError),
+    ],
+)
+def test_the_writer_names_a_bad_argument_and_writes_nothing(root, change, error):
+    frame = Kitti(root)[0]
+    given = {"boxes": frame.boxes, "classes": 0 * frame.classes, "calibration": frame.calibration}
+    with pytest.raises(error, match=f"^{next(iter(change))}"):
+        write_kitti_labels(root / "a.txt", **given | change)
+    assert not (root / "a.txt").exists()

@@ -45,6 +45,8 @@ def test_no_objects(tmp_path, text):
         (f"Car\n{CAR}", "line 1: expected 15 fields"),
         (f"{CAR}\n{CAR} 0.9", "line 2: expected 15 fields as above, got 16"),
         (CAR.replace("1.7", "nan"), "line 1: expected a finite number, got 'nan'"),
+        (f"{CAR.replace('Car', 'Bus;')}\n{CAR}", "line 1: expected 15 fields"),
+        (CAR.replace(" 30 ", " 1,030 "), "line 1: '1,030' and '0.1' disagree on the decimal mark"),
         (CAR.replace("Car", "0"), "line 1: expected a class name"),
     ],
 )

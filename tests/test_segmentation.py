@@ -110,7 +110,8 @@ def test_the_example_learns_and_labels_a_file(tmp_path, capsys, monkeypatch, dev
 
     points = SimulatedStreets(1, columns=64)[0].points.numpy()
     points[7] = np.nan
-    points.tofile(tmp_path / "own.bin")
+    np.column_stack([np.float32(range(len(points))), points]).tofile(tmp_path / "own.bin")
+    options += ["--columns", "id,x,y,z,intensity"]
     call_main(
         "segment",
         *options,

@@ -95,10 +95,12 @@ def test_two_ranks_split_the_data_and_agree(tmp_path, device):
         ["toy_example", *shared, "--out", tmp_path, "--steps", 7, "--eval-every", 3],
         ["segment", *tiny, "--out", tmp_path / "segment", "--val-scans", 1, "--voxel-size", 0.5],
         ["detect", *tiny, "--out", tmp_path / "detect", "--val-scenes", 3],
+        ["complete", *tiny, "--out", tmp_path / "complete", "--val-shapes", 3, "--points", 256],
     ]
     result = run_script("tests/examples_in_turn.py", json.dumps(commands, default=str), ranks=2)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Held-out scans: accuracy") == result.stdout.count("AP (R40)") == 1
+    assert result.stdout.count("Held-out shapes, 3 scans") == 1
     assert len(list((tmp_path / "detect" / "refined").iterdir())) == 3
     first, second = torch.load(tmp_path / "ranks.pt")
     assert_same_weights(first, second)
@@ -175,7 +177,9 @@ def test_unusable_checkpoints_are_named(tmp_path):
             toy(tmp_path, "--resume")
 
 
-@pytest.mark.parametrize("device, message", [("gpu", "like cpu"), ("cuda:99", "CUDA devices")])
+@pytest.mark.parametrize(
+    "device, message", [("gpu", "like cpu"), ("cuda:99", "CUDA devices"), ("xla", "no such device")]
+)
 def test_a_bad_device_is_named(tmp_path, device, message):
     with pytest.raises(SystemExit, match=message):
         toy(tmp_path, device=device)

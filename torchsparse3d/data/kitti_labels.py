@@ -44,7 +44,7 @@ def read_kitti_labels(path: str | os.PathLike[str]) -> KittiLabels:
             raise ValueError(f"{path}, line {number}: {error}") from None
         # Text with no table after it is not a title: it would read as a frame without objects.
         could_head_a_table = number < lines[-1][0] or len(fields) >= _LABEL_FIELDS
-        if not rows and could_head_a_table and _is_header(fields):
+        if not rows and could_head_a_table and _is_header(text, fields):
             continue
         allowed = (len(rows[0]) + 1,) if rows else (_LABEL_FIELDS, _LABEL_FIELDS + 1)
         if len(fields) not in allowed:
@@ -99,6 +99,13 @@ def split_fields(text: str) -> list[str]:
         fields.pop()
     if "" in fields:
         raise ValueError(f"field {fields.index('') + 1} is empty")
+    with_comma = next(filter(_DECIMAL_COMMA.fullmatch, fields), None)
+    with_point = next((f for f in fields if "." in f and _is_number(f)), None)
+    if with_comma and with_point:
+        raise ValueError(
+            f"{with_comma!r} and {with_point!r} disagree on the decimal mark; write numbers "
+            "without thousands separators"
+        )
     return [f.replace(",", ".") if _DECIMAL_COMMA.fullmatch(f) else f for f in fields]
 
 
@@ -120,6 +127,9 @@ def _is_number(field: str) -> bool:
     return True
 
 
-def _is_header(fields: list[str]) -> bool:
+def _is_header(text: str, fields: list[str]) -> bool:
     """A title or a row of column names, as opposed to a label that is cut short or damaged."""
+    # A stray separator can leave all of a label's numbers in one field.
+    if 2 * sum(map(_is_number, _PUNCTUATION.sub(" ", text).split())) >= _LABEL_FIELDS:
+        return False
     return fields[0].lower() not in _SPELLINGS and 2 * sum(map(_is_number, fields)) < len(fields)

@@ -6,6 +6,7 @@ detection that overlap are kept.
 
 import math
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -131,7 +132,14 @@ def _read(folder: str | os.PathLike[str], ids: list[str], kind: str) -> _Objects
         files.append(file)
     columns = [np.concatenate(column) for column in zip(*files)]
     frames = np.repeat(np.arange(len(ids)), [len(file.names) for file in files])
-    return _Objects(KittiLabels(*columns), columns[-1], frames)
+    fields = KittiLabels(*columns)
+    if len(frames) and (fields.image_boxes[:, 1] == fields.image_boxes[:, 3]).all():
+        warnings.warn(
+            f"no {kind} in {folder} has an image box. KITTI ignores objects under 25 pixels high, "
+            f"in BEV and 3D too, so every AP is 0. write_kitti_{kind}s projects the boxes",
+            stacklevel=3,
+        )
+    return _Objects(fields, columns[-1], frames)
 
 
 class _Pairs(NamedTuple):

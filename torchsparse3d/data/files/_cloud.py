@@ -10,11 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._stored import stored_in
+
 Columns = dict[str, np.ndarray]
 XYZ = ("x", "y", "z")
 RGB = ("red", "green", "blue")
 
 
+@stored_in("torchsparse3d.data")
 @dataclasses.dataclass(eq=False, repr=False)
 class PointCloud:
     """Points and their fields. `cloud["name"]` and `cloud.name` are `cloud.fields["name"]`.
@@ -102,6 +105,15 @@ def check_count(claimed: int, held: int, what: str = "points") -> None:
         raise ValueError(
             f"its header claims {claimed:,} {what}, but it holds {max(held, 0):,}: "
             "the file is truncated or damaged"
+        )
+
+
+def check_nothing_follows(rest: bytes) -> None:
+    """Wrong types or counts in a header would otherwise give garbage or lose points."""
+    if rest.strip(b"\0\x1a \t\r\n"):
+        raise ValueError(
+            f"it holds {len(rest):,} bytes more than its header describes: the header's counts or "
+            "types are wrong, or the file was written or copied in text mode"
         )
 
 

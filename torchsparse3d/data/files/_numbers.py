@@ -50,7 +50,9 @@ def cells_of(text: str, delimiter: str | None) -> list[str]:
 
 
 def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(_plain(cell)))
+    """With either decimal mark; a date such as 05.01.2024 is none."""
+    spelled_as_one = bool(_NUMBER.fullmatch(_plain(cell)))
+    return spelled_as_one and any(_value(cell, decimal) is not None for decimal in ".,")
 
 
 def parse_columns(
@@ -139,8 +141,10 @@ def _column(
     lines: Sequence[Line], cells: Sequence[str], decimal: str, required: bool
 ) -> np.ndarray:
     values = [_value(cell, decimal) for cell in cells]
-    if not required and 2 * values.count(None) > len(values) and not any(map(is_number, cells)):
-        return np.array(cells)
+    if not required and None in values:
+        filled = [cell for cell in cells if cell.lower() not in _MISSING]
+        if 2 * sum(map(is_number, filled)) <= len(filled):  # codes such as TREE may sit beside 101
+            return np.array(cells)
     for (number, _), cell, value in zip(lines, cells, values):
         if value is None or (required and not cell):
             hint = f" with the decimal mark {decimal!r}" if is_number(cell) else ""

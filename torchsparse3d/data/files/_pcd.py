@@ -9,7 +9,15 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from ..._optional import require
-from ._cloud import RGB, Columns, as_records, check_count, check_has_xyz, named
+from ._cloud import (
+    RGB,
+    Columns,
+    as_records,
+    check_count,
+    check_has_xyz,
+    check_nothing_follows,
+    named,
+)
 from ._numbers import as_declared, lines_of, parse_columns, write_rows
 
 _DATA_LINE = re.compile(rb"(?<=[\r\n])[ \t]*DATA[ \t]+(\w+)[ \t]*(\r?\n|\r|\Z)")
@@ -35,6 +43,7 @@ def read_pcd(path: Path) -> Columns:
         arrays = _ascii(body, len(data[: end.end()].splitlines()) + 1, fields, points)
     elif encoding == "binary":
         check_count(points, len(body) // _row_bytes(fields))
+        check_nothing_follows(body[points * _row_bytes(fields) :])
         rows = np.frombuffer(body, [("", f.dtype, (f.width,)) for f in fields], points)
         arrays = [rows[f"f{position}"] for position in range(len(fields))]
     elif encoding == "binary_compressed":

@@ -1,4 +1,4 @@
-"""PLY. Read here because mesh libraries round text to float32 and refuse mixed binary polygons."""
+"""PLY. Read here because trimesh rounds text to float32 and refuses mixed binary polygons."""
 
 import re
 import struct
@@ -8,8 +8,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from ._cloud import Columns, as_records, check_count, flattened, named
-from ._numbers import Line, as_declared, lines_of, parse_columns, write_rows
+from ._cloud import Columns, as_records, check_count, check_nothing_follows, flattened, named
+from ._numbers import Line, as_declared, is_number, lines_of, parse_columns, write_rows
 
 _NAMES = {"i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort"}
 _NAMES |= {"i4": "int", "u4": "uint", "f4": "float", "f8": "double"}
@@ -91,6 +91,11 @@ def _elements(data: bytes, with_faces: bool) -> Iterator[tuple[str, dict[str, Li
         if element.name == "vertex" or (with_faces and element.name == "face"):
             yield element.name, _ascii(lines[position : position + element.rows], element)
         position += element.rows
+    if encoding != "ascii":
+        check_nothing_follows(data[position:])
+    for number, text in lines[position:]:
+        if all(map(is_number, text.split())):
+            raise ValueError(f"line {number} is a row more than its header counts: {text[:60]!r}")
 
 
 def _parse_header(lines: Sequence[Line]) -> tuple[str, list[_Element]]:

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ._cloud import Columns, column_names, flattened, named, xyz_of
+from ._cloud import Columns, column_names, flattened, named
 
 _FIELDS = {4: ("intensity",), 5: ("intensity", "ring")}
 _WIDTHS = range(3, 17)
@@ -31,16 +31,17 @@ def read_raw(path: Path, columns: int | Sequence[str] | None) -> Columns:
 
 
 def write_raw(file: BinaryIO, columns: Columns, path: Path) -> None:
-    xyz = xyz_of(columns)
-    finite = xyz[np.isfinite(xyz)]
-    error = np.abs(finite.astype(np.float32) - finite).max(initial=0)
-    if error > 5e-4:
-        raise ValueError(
-            f".bin holds float32, which would move points by up to {error:.3g}: "
-            "subtract an origin first, or use .ply, .las or .npz"
-        )
-    arrays = list(flattened(columns).values())
-    arrays += [np.zeros(len(xyz))] * (_usual_width(path) - len(arrays))
+    columns = flattened(columns)
+    for name, array in columns.items():
+        finite = array[np.isfinite(array)].astype(np.float64)
+        error = np.abs(finite.astype(np.float32) - finite).max(initial=0)
+        if error > 5e-4:
+            raise ValueError(
+                f".bin holds float32, which would change {name} by up to {error:.3g}: "
+                "subtract an origin first, or use .ply, .las or .npz"
+            )
+    arrays = list(columns.values())
+    arrays += [np.zeros(len(columns["x"]))] * (_usual_width(path) - len(arrays))
     file.write(np.stack(arrays, 1).astype("<f4").tobytes())
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,9 +10,14 @@ from ._numbers import Line, cells_of, delimiter_of, is_number, lines_of, parse_c
 
 _COMMENT_MARKS = ("#", "//", "%")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])([\s,;|\"]|$)")  # as #VALUE! or #DIV/0!
+_STARTS_AS_NUMBER = re.compile(r"[-+]?[.,]?\d")  # as 1.5m
+_ONLY_NUMERALS = re.compile(r"[-+.,\d]+")  # as 1.5-2.5, which has lost a separator
+_PROSE = {"are", "as", "at", "format", "in", "is", "of", "the", "with"}
 _LONGEST_TITLE = 50
+_ADVICE = 'name the columns in a header, or pass them, as in columns=["id", "x", "y", "z"]'
 _PTS_FIELDS = {4: ("intensity",), 6: RGB, 7: ("intensity", *RGB)}
 _PHRASE = re.compile(r"[A-Z][a-z]+ [a-z]{2,} \S+")  # a title as wide as an xyz table
+_LABEL = re.compile(r"^[a-z ]+:\s")  # as in "Columns: x y z"
 _UNIT = re.compile(r"\s*(\([^)]*\)|\[[^]]*\])")
 _AXIS = re.compile(r"(?:(?:pos|position|point|coord)[_.]?)?([xyz])(?:_(?:m|coord|coordinate))?")
 _OTHER_NAMES = {
@@ -40,6 +44,8 @@ def read_text(path: Path, given: Sequence[str] | None, decimal: str | None) -> C
         check_count(sum(map(int, counts)), len(rows))
     if header:
         rows = [line for line in rows if line[1] != header[1]]  # files joined end to end
+        if _is_sentence(header[1], rows):
+            above, header = [], None
     if not rows and not (header or counts):
         raise ValueError(f"it has no xyz: no line holds three numbers: {lines[-1][1][:60]!r}")
 
@@ -50,6 +56,11 @@ def read_text(path: Path, given: Sequence[str] | None, decimal: str | None) -> C
         names = column_names(given, max(len(cells), len(given)))
     elif header:
         names = _names(header[1])
+        if len(cells) > len(names) and delimiter_of(rows[0][1]) != ",":
+            raise ValueError(
+                f"the header on line {header[0]} names {len(names)} columns, but line "
+                f"{rows[0][0]} holds {len(cells)} values; {_ADVICE}"
+            )
     else:
         _check_needs_no_names(above, rows)
         usual = _PTS_FIELDS.get(len(cells), ()) if path.suffix.lower() == ".pts" else ()
@@ -102,6 +113,14 @@ def _is_header(text: str) -> bool:
     return {*XYZ} <= {*names} and not any(map(is_number, names))
 
 
+def _is_sentence(header: str, rows: Sequence[Line]) -> bool:
+    """Whether it only mentions the axes, as "Points in x y z format" above three columns."""
+    names = _names(header)
+    in_order = [name for name in names if name in XYZ] == list(XYZ)
+    widths = [len(_cells(text)) for _, text in rows[:2]]
+    return bool(_PROSE & {*names}) and len(names) > 4 and in_order and widths == [3, 3]
+
+
 def _title_lines(lines: Sequence[Line]) -> int:
     """How many lines precede the header, if there is one. They may hold numbers, such as a date."""
     for position, (_, text) in enumerate(lines[:_LONGEST_TITLE]):
@@ -113,22 +132,28 @@ def _title_lines(lines: Sequence[Line]) -> int:
 
 
 def _first_row(lines: Sequence[Line]) -> int:
-    """The first line that is mostly numbers; under a header, the first with any."""
     under_header = False
     title = _title_lines(lines)
     for position, (_, text) in enumerate(lines[title:], title):
-        if not _is_comment(text):
-            cells = list(filter(None, _cells(text)))
-            numbers = sum(map(is_number, cells))
-            if (under_header and numbers and len(cells) > 1) or 2 * numbers > len(cells) > 1:
-                return position
+        if not _is_comment(text) and _is_meant_as_row(text, under_header):
+            return position
         under_header = under_header or _is_header(text)
     return len(lines)
 
 
+def _is_meant_as_row(text: str, under_header: bool) -> bool:
+    """A damaged row counts: it must raise, and not be passed over as a title."""
+    cells = list(filter(None, _cells(text)))
+    numbers, begun = sum(map(is_number, cells)), any(map(_STARTS_AS_NUMBER.match, cells))
+    if under_header:
+        return (begun or numbers > 0) and not _is_count(text)
+    only_numerals = begun and all(map(_ONLY_NUMERALS.fullmatch, cells))
+    return len(cells) > 1 and (only_numerals or 2 * numbers > len(cells))
+
+
 def _names(header: str) -> list[str]:
     """Lower-case names without units, with the usual spellings of xyz and colours unified."""
-    cells = _cells(_UNIT.sub("", header).lstrip("#/% ").lower())
+    cells = _cells(_LABEL.sub("", _UNIT.sub("", header).lstrip("#/% ").lower()))
     names = [re.sub(r"\s+", "_", cell.strip("'")) for cell in _without_trailing_gaps(cells)]
     for position, name in enumerate(names):
         axis = _AXIS.fullmatch(name)
@@ -146,32 +171,43 @@ def _check_needs_no_names(above: Sequence[Line], rows: Sequence[Line]) -> None:
     """Refuses a table whose first three columns may well not be x, y and z."""
     if not rows:
         return
-    advice = 'name the columns in a header, or pass them, as in columns=["id", "x", "y", "z"]'
     sample = [_without_trailing_gaps(_cells(text)) for _, text in rows[:50]]
     delimiter = delimiter_of(rows[0][1])
     for number, text in above[-1:]:
         cells = _without_trailing_gaps(cells_of(text, delimiter))
         if len(cells) == len(sample[0]) and not (_is_comment(text) or _PHRASE.fullmatch(text)):
             raise ValueError(
-                f"it has no xyz columns in the header on line {number}, {text[:60]!r}; {advice}. "
+                f"it has no xyz columns in the header on line {number}, {text[:60]!r}; {_ADVICE}. "
                 "If that line is a title, start it with #"
             )
     if delimiter == "," and _may_be_split_decimals(sample):
-        raise ValueError(f"commas may mark both decimals and columns; {advice}")
+        raise ValueError(f"commas may mark both decimals and columns; {_ADVICE}")
     if all(len(row) > 3 and not is_number(row[0]) for row in sample):
-        raise ValueError(f"its first column holds words, so it is not x; {advice}")
-    if len(sample) < 4 or not all(row and "." in "".join(row) for row in sample[1:]):
+        raise ValueError(f"its first column holds words, so it is not x; {_ADVICE}")
+    if len(sample) < 2 or not all(any(map(_has_fraction, row)) for row in sample[1:]):
         return
-    if delimiter == "," and sample[0] == [str(k) for k in range(len(sample[0]))]:
-        raise ValueError(f"line {rows[0][0]} may be a point or column numbers; {advice}")
-    firsts = [row[0] for row in sample if len(row) > 3 and row[0].isdecimal()]
-    if len(firsts) == len(sample) and all(int(a) < int(b) for a, b in pairwise(firsts)):
-        raise ValueError(f"its first column counts the rows, so it may not be x; {advice}")
+    if sample[0] == [str(k) for k in range(len(sample[0]))]:
+        raise ValueError(f"line {rows[0][0]} may be a point or column numbers; {_ADVICE}")
+    if _starts_with_ids(sample):
+        raise ValueError(f"its first column counts the rows, so it may not be x; {_ADVICE}")
+
+
+def _has_fraction(cell: str) -> bool:
+    return "." in cell or "," in cell
+
+
+def _starts_with_ids(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether distinct whole numbers come first, and either rise or precede three fractions."""
+    ids = [int(row[0]) for row in rows if len(row) > 3 and row[0].isdecimal()]
+    if len({*ids}) < len(rows):
+        return False
+    rising = len(ids) > 3 and ids == sorted(ids)
+    return rising or all(any(_has_fraction(row[k]) for row in rows) for k in (1, 2, 3))
 
 
 def _may_be_split_decimals(rows: Sequence[Sequence[str]]) -> bool:
     """Whether 1,5,2,25,3,05 could be the point (1.5, 2.25, 3.05)."""
-    if any("." in cell or "," in cell for row in rows for cell in row):
+    if any(_has_fraction(cell) for row in rows for cell in row):
         return False
     leading_zero = any(re.fullmatch(r"0\d+", cell) for row in rows for cell in row[1:6])
     return leading_zero or all(len(row) >= 6 and "".join(row[1:6:2]).isdecimal() for row in rows)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._checks import check_same_device, check_tensor
+from ..._checks import as_real, check_same_device, check_tensor
 
 
 class AugmentedScan(NamedTuple):
@@ -44,8 +44,7 @@ def augment_scan(
     if boxes is None:
         boxes = points.new_zeros(0, 7) if isinstance(points, Tensor) else torch.zeros(0, 7)
     check_scan(points, boxes)
-    if not 0 <= rotation < math.inf:
-        raise ValueError(f"rotation must be an angle of 0 or more, got {rotation}")
+    rotation = as_real("rotation", rotation, 0)
     if (
         not isinstance(scale, Sequence)
         or len(scale) != 2

@@ -15,6 +15,7 @@ from ..kitti_labels import KittiLabels, parse_number, split_fields, text_lines
 from .augment import check_points
 
 USUAL_IMAGE_SIZE = (1242, 375)
+_LARGEST_TURN = math.radians(5)  # KITTI's own is under one degree
 _SHAPES = {"P2": (3, 4), "R0_rect": (3, 3), "Tr_velo_to_cam": (3, 4)}
 # The tracking benchmark has other names for the same matrices.
 _KEYS = {key.lower(): key for key in _SHAPES} | {
@@ -29,7 +30,8 @@ class KittiCalibration:
 
     Args:
         projection: `[3, 4]`, from the rectified camera frame to pixels (P2).
-        lidar_to_camera: `[3, 4]`, from the LiDAR frame to the rectified camera frame.
+        lidar_to_camera: `[3, 4]`, from the LiDAR frame to the rectified camera frame. Headings
+            are converted by KITTI's rule, so the camera must look along the LiDAR's x axis.
         image_size: (width, height).
     """
 
@@ -41,6 +43,12 @@ class KittiCalibration:
         rotation = self.lidar_to_camera[:, :3]
         if np.abs(rotation @ rotation.T - np.eye(3)).max() > 0.05:
             raise ValueError(f"lidar_to_camera must start with a rotation, got {rotation.tolist()}")
+        right, down, forward = -rotation[0, 1], -rotation[1, 2], rotation[2, 0]
+        if min(right, down, forward) < math.cos(_LARGEST_TURN):
+            raise ValueError(
+                "lidar_to_camera must have KITTI's axes, with the camera's x, y and z near the "
+                f"LiDAR's -y, -z and x, or headings would be wrong; got {rotation.tolist()}"
+            )
         if len(image_size) != 2:
             raise ValueError(f"image_size must be (width, height), got {image_size!r}")
         self.image_size = tuple(as_int("image_size", size) for size in image_size)

@@ -1,5 +1,6 @@
 """The KITTI object detection data set (Geiger, Lenz and Urtasun, 2012)."""
 
+import operator
 import os
 import re
 import struct
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from ..._checks import as_int
 from ..kitti_labels import read_kitti_labels, text_lines
 from ._scan import read_scan
 from .calibration import USUAL_IMAGE_SIZE, KittiCalibration, lidar_boxes
@@ -49,9 +51,9 @@ class Kitti(Dataset[KittiFrame]):
         class_names: Sequence[str] = CLASS_NAMES,
         camera_view: bool = True,
     ) -> None:
-        if isinstance(class_names, str):
-            raise TypeError(f"class_names must be a sequence of names, got {class_names!r}")
-        self.class_names, self.camera_view = tuple(class_names), camera_view
+        if not isinstance(split, Iterable | None):
+            raise TypeError(f"split must be a name like 'val', or frame ids, got {split!r}")
+        self.class_names, self.camera_view = checked_names(class_names), camera_view
         self._folder = Path(root) / (
             "testing" if isinstance(split, str) and split == "test" else "training"
         )
@@ -62,7 +64,7 @@ class Kitti(Dataset[KittiFrame]):
         if isinstance(split, str):
             self.frame_ids = read_split(Path(root) / "ImageSets" / f"{split}.txt")
         else:
-            self.frame_ids = sorted(scans) if split is None else [str(i).zfill(6) for i in split]
+            self.frame_ids = sorted(scans) if split is None else list(map(_frame_id, split))
         if missing := [name for name in self.frame_ids if name not in scans]:
             raise FileNotFoundError(
                 f"{self._folder / 'velodyne'} lacks {len(missing)} of the split's scans, "
@@ -73,7 +75,7 @@ class Kitti(Dataset[KittiFrame]):
         return len(self.frame_ids)
 
     def __getitem__(self, index: int) -> KittiFrame:
-        name = self.frame_ids[index]
+        name = self.frame_ids[operator.index(index)]
         size = _image_size(self._folder / "image_2" / f"{name}.png")
         calibration = KittiCalibration.read(self._folder / "calib" / f"{name}.txt", size)
         points = read_scan(self._folder / "velodyne" / f"{name}.bin")
@@ -94,6 +96,16 @@ class Kitti(Dataset[KittiFrame]):
         numbers = {name.lower(): number for number, name in enumerate(self.class_names)}
         classes = [numbers.get(name.lower(), -1) for name in labels.names[real]]
         return lidar_boxes(labels, calibration)[real], torch.tensor(classes, dtype=torch.int64)
+
+
+def checked_names(class_names: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(class_names, str):
+        raise TypeError(f"class_names must be a sequence of names, got {class_names!r}")
+    return tuple(class_names)
+
+
+def _frame_id(given: str | int) -> str:
+    return (given if isinstance(given, str) else str(as_int("split", given, 0))).zfill(6)
 
 
 def read_split(path: Path) -> list[str]:

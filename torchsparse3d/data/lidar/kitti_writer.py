@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._checks import INTEGERS, check_tensor
+from ..._checks import INTEGERS, check_tensor, require_all
 from ...nn import functional as F
 from .calibration import KittiCalibration, as_array, transformed, wrapped
-from .kitti import CLASS_NAMES
+from .kitti import CLASS_NAMES, checked_names
 
 _NEAREST_DEPTH = 0.05  # a corner behind the camera is moved here, or it would project mirrored
 
@@ -33,10 +33,11 @@ def write_kitti_results(
     """
     names, fields, _ = _camera_fields(boxes, classes, calibration, class_names)
     check_tensor("scores", scores, (len(names),))
-    _check_finite("scores", as_array(scores)[:, None])
+    _check_finite("scores", scores[:, None])
     # Rounding would make ties of close scores, and ties change AP.
-    rows = zip(names, fields, scores.float().tolist())
-    _write(path, [f"{name} -1 -1 {text} {score:.9g}" for name, text, score in rows])
+    digits = 17 if scores.dtype == torch.float64 else 9
+    rows = zip(names, fields, scores.tolist())
+    _write(path, [f"{name} -1 -1 {text} {score:.{digits}g}" for name, text, score in rows])
 
 
 def write_kitti_labels(
@@ -56,6 +57,7 @@ def write_kitti_labels(
     names, fields, truncation = _camera_fields(boxes, classes, calibration, class_names)
     occlusion = torch.zeros_like(classes) if occlusion is None else occlusion
     check_tensor("occlusion", occlusion, (len(names),), INTEGERS)
+    _check_range("occlusion", occlusion, 3)
     rows = zip(names, truncation, occlusion.tolist(), fields)
     _write(path, [f"{name} {cut:.2f} {hidden} {text}" for name, cut, hidden, text in rows])
 
@@ -66,15 +68,16 @@ def _camera_fields(
     """Each box's class name, its fields from alpha to rotation_y, and its truncation."""
     check_tensor("boxes", boxes, ("R", 7))
     check_tensor("classes", classes, (len(boxes),), INTEGERS)
-    for row, number in enumerate(classes.tolist()):
-        if not 0 <= number < len(class_names):
-            raise ValueError(
-                f"classes[{row}] must be from 0 to {len(class_names) - 1}, got {number}"
-            )
+    if not isinstance(calibration, KittiCalibration):
+        raise TypeError(f"calibration must be a KittiCalibration, got {type(calibration).__name__}")
+    class_names = checked_names(class_names)
+    _check_range("classes", classes, len(class_names) - 1)
     if any(len(name.split()) != 1 for name in class_names):
         raise ValueError(f"class_names must be single words, got {class_names!r}")
+    _check_finite("boxes", boxes)
     values = as_array(boxes)
-    _check_finite("boxes", values)
+    for row in np.flatnonzero((values[:, 3:6] < 0).any(1))[:1]:
+        raise ValueError(f"boxes[{row}] must have no negative size, got {values[row].tolist()}")
     x, y, z, length, width, height, heading = values.T
     bottom = transformed(calibration.lidar_to_camera, np.column_stack([x, y, z - height / 2]))
     rotation = wrapped(-heading - math.pi / 2)
@@ -101,9 +104,14 @@ def _camera_fields(
     )
 
 
-def _check_finite(name: str, rows: np.ndarray) -> None:
-    for row in np.flatnonzero(~np.isfinite(rows).all(1))[:1]:
-        raise ValueError(f"{name}[{row}] must be finite, got {rows[row].tolist()}")
+def _check_range(name: str, numbers: Tensor, highest: int) -> None:
+    numbers = numbers.cpu().long()
+    require_all(name, numbers, (numbers >= 0) & (numbers <= highest), f"from 0 to {highest}")
+
+
+def _check_finite(name: str, rows: Tensor) -> None:
+    rows = rows.cpu()
+    require_all(name, rows, rows.isfinite().all(1), "finite")
 
 
 def _write(path: str | os.PathLike[str], lines: list[str]) -> None:

@@ -63,6 +63,8 @@ class ObjectBank:
         bottom. The scan's points inside it are removed.
         """
         _check_frame(points, boxes, classes)
+        if not isinstance(quotas, Iterable):
+            raise TypeError(f"quotas must be a count for each class, got {quotas!r}")
         if len(self) and points.shape[1] != self._points.shape[1]:
             raise ValueError(
                 f"points must have {self._points.shape[1]} columns, got {points.shape[1]}"
