@@ -77,3 +77,16 @@ def test_collate_fn_walks_containers():
     assert batch["reversed"].tolist() == [[2, 1, 0]] * 2
     assert [names.tolist() for names in batch["classes"]] == [["Car"], ["Car", "Car"]]
     assert (batch["name"], batch["nothing"]) == (["scan1", "scan2"], [None, None])
+
+
+@pytest.mark.parametrize("second", [["Tram"], ["Tram", "Truck"]], ids=["unequal", "equal"])
+def test_a_list_of_objects_stays_with_its_sample(second):
+    samples = [{"names": ["Car", "Van"]}, {"names": second}]
+    assert ts3.sparse_collate_fn(samples)["names"] == [["Car", "Van"], second]
+
+
+def test_lists_of_fields_and_of_views_are_batched():
+    samples = [[{"views": [on_x_axis([n]), on_x_axis([-n])]}, n] for n in (1, 2)]
+    inputs, labels = ts3.sparse_collate_fn(samples)
+    assert [view.coords[:, 1].tolist() for view in inputs["views"]] == [[1, 2], [-1, -2]]
+    assert labels.tolist() == [1, 2]

@@ -1,5 +1,7 @@
 """Each bad input to convolution raises an error that names it, and leaves the device usable."""
 
+import warnings
+
 import pytest
 import torch
 from helpers import by_x, on_x_axis
@@ -118,3 +120,17 @@ def test_a_bad_layer_is_refused_when_made():
     ]:
         with pytest.raises(ValueError, match=message):
             spnn.Conv3d(**{"in_channels": 4, "out_channels": 4, **options})
+
+
+def test_a_target_from_another_level_warns(device):
+    x = ts3.SparseTensor(torch.ones(2, 1), torch.tensor([[0, 0, 0, 0], [0, 5, 0, 0]])).to(device)
+    middle = F.max_pool3d(x, 2)
+    coarse = F.max_pool3d(middle, 2)
+    with pytest.warns(UserWarning, match=r"to \(2, 2, 2\), but target has stride \(1, 1, 1\)"):
+        F.upsample(coarse, 2, target=x)
+    with pytest.warns(UserWarning, match=r"but target has stride \(4, 4, 4\)"):
+        F.conv3d(x, torch.ones(1, 1, 2, 2, 2, device=device), stride=2, target=coarse)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        F.upsample(coarse, 2, target=middle)
+        F.upsample(coarse, 2, target=ts3.SparseTensor(middle.feats, middle.coords))

@@ -130,3 +130,8 @@ def test_missing_matplotlib_gives_the_command():
     code += "import torchsparse3d as ts3; ts3.pictures.draw()"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install 'matplotlib'" in result.stderr
+
+
+def test_a_path_without_a_suffix_gets_a_png(tmp_path):
+    draw(torch.rand(5, 3), tmp_path / "scan")
+    assert (tmp_path / "scan").read_bytes().startswith(b"\x89PNG")

@@ -223,6 +223,17 @@ def test_values_sit_at_the_voxel_centers(any_device):
         F.voxel_centers(x, 1, dtype=torch.int32)
 
 
+@pytest.mark.parametrize("point_range", [None, (0, -4_321_000, 0, 10, -4_320_000, 10)])
+def test_survey_centers_are_not_rounded_in_silence(any_device, point_range):
+    point = torch.tensor([[1.025, -4_320_978.625, 2.075]], dtype=torch.float64).to(any_device)
+    grid = {"voxel_size": 0.05, "point_range": point_range}
+    x, _ = F.voxelize(point, point.float(), **grid)
+    with pytest.raises(ValueError, match=r"4,32.*dtype=torch\.float64"):
+        F.voxel_centers(x, **grid)
+    assert_near(F.voxel_centers(x, **grid, dtype=torch.float64), point, 1e-14)
+    assert F.voxel_centers(x, **grid, dtype=torch.float32).dtype == torch.float32
+
+
 def test_a_voxel_of_weight_zero_is_not_read(device):
     x = on_x_axis([0, 1], [3, math.nan], device)
     assert F.devoxelize(x, torch.full((1, 3), 0.5, device=device), 1).item() == 3

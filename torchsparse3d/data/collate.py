@@ -42,22 +42,25 @@ def sparse_collate_fn(samples: Sequence[Any]) -> Any:
     """A DataLoader's `collate_fn`, for samples with SparseTensors in their dicts and tuples.
 
     SparseTensors go through `sparse_collate`. Tensors and arrays are stacked if their shapes are
-    equal, and otherwise come as a list of tensors: per-point labels differ in length.
+    equal, and otherwise come as a list of tensors: per-point labels differ in length. A list inside
+    a sample, such as its objects' names, stays whole unless it holds a SparseTensor.
     """
     if len(samples) == 0:
         raise ValueError("samples must not be empty")
+    return _collate_fields(samples) if isinstance(samples[0], list) else _collate(samples)
+
+
+def _collate(samples: Sequence[Any]) -> Any:
     first = samples[0]
     if isinstance(first, SparseTensor):
         return sparse_collate(samples)
     if isinstance(first, Mapping):
         if any(sample.keys() != first.keys() for sample in samples):
             raise ValueError(f"every sample must have the keys {list(first)}")
-        return {key: sparse_collate_fn([sample[key] for sample in samples]) for key in first}
-    if isinstance(first, tuple | list):
-        if any(len(sample) != len(first) for sample in samples):
-            return list(samples)
-        fields = [sparse_collate_fn(column) for column in zip(*samples)]
-        return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
+        return {key: _collate([sample[key] for sample in samples]) for key in first}
+    # Lists vary in length, and must not change their layout in a batch where they happen not to.
+    if isinstance(first, tuple) or (isinstance(first, list) and _holds_voxels(first)):
+        return _collate_fields(samples)
     if isinstance(first, torch.Tensor) or _is_numeric_array(first):
         # Arrays are copied, because a tensor cannot share a flipped or read-only one.
         tensors = [torch.as_tensor(s.copy() if isinstance(s, np.ndarray) else s) for s in samples]
@@ -65,6 +68,22 @@ def sparse_collate_fn(samples: Sequence[Any]) -> Any:
     if isinstance(first, int | float | np.number):
         return default_collate(list(samples))
     return list(samples)
+
+
+def _collate_fields(samples: Sequence[Any]) -> Any:
+    first = samples[0]
+    if any(len(sample) != len(first) for sample in samples):
+        return list(samples)
+    fields = [_collate(column) for column in zip(*samples)]
+    return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
+
+
+def _holds_voxels(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, tuple | list):
+        return any(map(_holds_voxels, value))
+    return isinstance(value, SparseTensor)
 
 
 def _is_numeric_array(value: Any) -> bool:

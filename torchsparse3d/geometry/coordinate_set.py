@@ -1,5 +1,6 @@
 """The voxels of a tensor: sites, their level, and the link to the finer set that they came from."""
 
+import warnings
 import weakref
 from collections.abc import Sequence
 from fractions import Fraction
@@ -176,11 +177,23 @@ class CoordinateSet:
         return None if transposed else self
 
     def _adopt(self, target: "CoordinateSet", window: Window, transposed: bool) -> "CoordinateSet":
+        expected = self._scaled_stride(window, transposed)
+        if target.stride != expected and (target.stride != UNIT or self._comes_from(target)):
+            warnings.warn(
+                f"this layer leads from stride {self.stride} to {expected}, but target has stride "
+                f"{target.stride}, so its voxels get the values of other places",
+                stacklevel=2,
+            )
         link = self._link_after(window, transposed)
         if target.parent is not None or link is None:
             return target
         level = (target.stride, target.spatial_shape, target.known_batch_size)
         return CoordinateSet(target.sites, target.device, *level, link)
+
+    def _comes_from(self, other: "CoordinateSet") -> bool:
+        """Only then is a stride of 1 known to be meant: it is also the constructor's default."""
+        parent = self.parent
+        return parent is not None and (parent.sites is other.sites or parent._comes_from(other))
 
     def _finer(self, window: Window) -> "CoordinateSet":
         stride = self._scaled_stride(window, True)

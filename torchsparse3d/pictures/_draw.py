@@ -28,8 +28,10 @@ class Picture:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the format that the suffix names (PNG, JPEG, SVG, PDF), making the folder."""
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        self.figure.savefig(path, dpi=_DPI)
+        path = Path(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Without a format, matplotlib would add a suffix and write another file than the one named.
+        self.figure.savefig(path, dpi=_DPI, format=path.suffix[1:] or "png")
 
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()

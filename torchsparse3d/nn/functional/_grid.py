@@ -75,9 +75,14 @@ def check_points(points: Tensor, batch: Tensor | None) -> None:
         check_same_device(points=points, batch=batch)
 
 
+def is_captured(tensor: Tensor) -> bool:
+    """Whether work on it is being recorded in a CUDA graph."""
+    return tensor.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
 def constant(values: Sequence[float], like: Tensor) -> Tensor:
     """`like.new_tensor(values)`, which would wait for the GPU and could not be captured."""
-    if like.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing():
+    if is_captured(like):
         return torch.stack([like.new_full((), value) for value in values])
     on_host = torch.tensor(values, dtype=like.dtype, device="cpu")
     return on_host.to(like.device, non_blocking=like.is_cuda)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..._checks import FLOATS, INTEGERS, Length3, check_choice, check_same_device, check_tensor
-from ..._eager import never_compiled
+from ..._eager import is_compiling, never_compiled
 from ...geometry import POINTWISE, CoordinateSet
 from ...tensor import SparseTensor, voxels_of
-from ._grid import Grid, check_points, constant, corner_weights, int32_queries
+from ._grid import Grid, check_points, constant, corner_weights, int32_queries, is_captured
 from ._links import Links
 
 _CORNERS = POINTWISE._replace(kernel=(2, 2, 2))
@@ -54,16 +54,35 @@ def voxel_centers(
 ) -> Tensor:
     """`[N, 3]`: `low corner + (coords + 0.5) * stride * voxel_size`, computed in float64.
 
-    The result is float32 unless the features are float64 or `dtype` says otherwise.
+    The result is float32 unless the features are float64 or `dtype` says otherwise. Where float32
+    would move centres by a hundredth of a voxel, as in survey coordinates, `dtype` is required.
     """
     voxels = voxels_of(x)
     grid = Grid.checked(voxel_size, point_range)
     cells = voxels.sites.coords[:, 1:].double()
     size, low = constant(_level_size(grid, voxels) + grid.low, cells).view(2, 3)
+    centers = (cells + 0.5) * size + low
+    if dtype is None and x.dtype != torch.float64:
+        _check_float32_resolves(centers, grid, voxels)
     dtype = dtype or (x.dtype if x.dtype == torch.float64 else torch.float32)
     if dtype not in FLOATS:
         raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")
-    return ((cells + 0.5) * size + low).to(dtype).to(x.device)
+    return centers.to(dtype).to(x.device)
+
+
+def _check_float32_resolves(centers: Tensor, grid: Grid, voxels: CoordinateSet) -> None:
+    if grid.shape is not None:
+        reach = [max(-low, high) for low, high in zip(grid.low, grid.high)]
+    elif is_compiling() or voxels.sites.count is not None or is_captured(centers):
+        return  # the host cannot read them
+    else:
+        reach = centers.abs().amax(0).tolist() if voxels.rows else []
+    for far, size in zip(reach, _level_size(grid, voxels)):
+        if far * 2.0**-24 > size / 100:
+            raise ValueError(
+                f"float32 cannot place voxels of size {size:g} at {far:,.0f} from the origin: pass "
+                "dtype=torch.float64, or subtract an origin from the points"
+            )
 
 
 def lookup(x: SparseTensor, coords: Tensor) -> Tensor:

@@ -168,6 +168,7 @@ class InstanceNorm(GroupNorm):
         self,
         num_features: int,
         eps: float = 1e-5,
+        *,  # torch's third argument is the momentum
         affine: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
