@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import torchsparse3d as ts3
+from torchsparse3d._stored import SOURCE_MODULES
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 INTRODUCTION = """\
@@ -15,8 +16,9 @@ INTRODUCTION = """\
 
 # API reference
 
-These names are the public interface. Each links to its source, where the docstring, which `help()`
-shows too, describes the arguments. [Conventions](tensors.md#conventions) hold for all of them.
+These names, as they are spelled here, are the [public interface](stability.md). Each links to its
+source, where the docstring, which `help()` shows too, describes the arguments.
+[Conventions](tensors.md#conventions) hold for all of them.
 
 ```python
 import torchsparse3d as ts3
@@ -53,7 +55,7 @@ def _entries(prefix: str, namespace: ModuleType) -> list[str]:
     entries = []
     for name in sorted(names, key=str.lower):
         value = public[name]
-        source = f"../{value.__module__.replace('.', '/')}.py"
+        source = f"../{SOURCE_MODULES.get(value, value.__module__).replace('.', '/')}.py"
         lines = [f"**[{prefix}.{name}]({source})**{_call(value)}<br>", _summary(value)]
         members = _members(value) if inspect.isclass(value) else []
         entries.append("\n".join([*lines, *([""] if members else []), *members, ""]))

@@ -24,6 +24,7 @@ from ._checks import (
     per_axis,
 )
 from ._eager import is_compiling
+from ._stored import stored_in
 from .geometry import CoordinateSet, Stride
 from .geometry.combine import check_same_level, matching_rows, union
 from .geometry.coordinate_set import UNIT, simplified
@@ -45,6 +46,7 @@ class _Fields:
     batch_size: Any
 
 
+@stored_in("torchsparse3d")
 class SparseTensor(_Fields):
     """Features on a set of voxels.
 

@@ -42,6 +42,7 @@ jobs:
   installed:
     # The same wheel under the oldest and the newest Python and torch, with no checkout.
     needs: wheel
+    if: ${{ !cancelled() }} # one platform's failed build must not hide the others' results
     strategy:
       fail-fast: false
       matrix:

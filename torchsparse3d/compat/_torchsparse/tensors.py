@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
+from ..._stored import stored_in
 from .._coordinates import Coordinates, check_rows
 from .._rows import Frame, Rows
 from .taps import make_ntuple
@@ -89,6 +90,14 @@ class TensorBase(_Movable):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={list(self.feats.shape)}, stride={self._stride})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = {k: v for k, v in vars(self).items() if k not in ("_coordinates", "_stride")}
+        return {**state, "coords": self.coords, "stride": self._stride}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
+
     def _with(self: AnyTensor, feats: Any) -> AnyTensor:
         """Other features, with the same coordinates and caches."""
         out = object.__new__(type(self))
@@ -109,6 +118,7 @@ class TensorBase(_Movable):
         return rows
 
 
+@stored_in("torchsparse3d.compat.torchsparse")
 class PointTensor(_Movable):
     """Features `F` at real positions `C`, with the dicts in which model code caches its queries."""
 

@@ -175,6 +175,14 @@ class SparseConvTensor:
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = {k: v for k, v in vars(self).items() if k not in ("_coordinates", "_features")}
+        return {**state, "features": self._features, "indices": self.indices}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, "_features" if name == "features" else name, value)
+
     def _with(self, features: Tensor) -> "SparseConvTensor":
         out = object.__new__(SparseConvTensor)
         out.__dict__.update(self.__dict__)
