@@ -21,7 +21,7 @@ from torchsparse3d.data.lidar.kitti import KittiFrame
 
 from . import roi_plain as plain
 from .scans import SECOND_RANGE, SECOND_SHAPE
-from .timing import Step, gpu_ms, require_agreement, wall_ms
+from .timing import Step, gpu_ms, require_agreement, wall_ms, wall_ms_in_turn
 
 SAMPLES, POINTS, ROIS = 4, 16384, 128
 VOXEL = (0.05, 0.05, 0.1)
@@ -188,17 +188,17 @@ def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
             require_agreement(name, share_that_differs(case.ours(), case.plain()), 1e-3)
             steps[-1].append(training_step(case.plain, case.leaves))
 
-    def measure(kind: str, timer: Callable[[Step], float]) -> None:
-        for row, (ours, *theirs) in zip(rows, steps):
-            row[f"{kind} ms"] = ms = timer(ours)
-            for step in theirs:
-                row[f"plain {kind} ms"] = plain_ms = timer(step)
-                row[f"{kind} speed-up"] = plain_ms / ms
+    def measure(kind: str, timer: Callable[[list[Step]], list[float]]) -> None:
+        for row, both in zip(rows, steps):
+            ms, *theirs = timer(both)
+            row[f"{kind} ms"] = ms
+            for plain_ms in theirs:
+                row[f"plain {kind} ms"], row[f"{kind} speed-up"] = plain_ms, plain_ms / ms
 
     for kind, threads in (("wall", True), ("one-thread", False)):
         with torch.autograd.set_multithreading_enabled(threads):
-            measure(kind, lambda step: wall_ms(step, "cuda", iterations))
-    measure("GPU", lambda step: gpu_ms(step, 2))
+            measure(kind, lambda both: wall_ms_in_turn(both, iterations))
+    measure("GPU", lambda both: [gpu_ms(step, 2) for step in both])
     return rows
 
 

@@ -14,7 +14,7 @@ from torchsparse3d.compat import spconv as stand_in
 from . import spconv_peer
 from .networks import Engine, inference_step, make_network, training_step
 from .scans import Voxels, kitti_batches
-from .timing import Step, relative_error, require_agreement, wall_ms
+from .timing import Step, relative_error, require_agreement, wall_turns
 
 _INPUTS = 3  # that a step rotates through
 
@@ -113,16 +113,11 @@ def _row(
     row: dict[str, Any] = {"batch": size, "mode": "training" if training else "inference"}
     row["error"] = max(relative_error(out, outputs[0]) for out in outputs)
     require_agreement(f"SECOND {row['mode']}", row["error"], 0.05 if device == "cuda" else 1e-3)
-    for step in steps.values():
-        wall_ms(step, device, _INPUTS)
-    # In short turns, so that a host whose speed drifts meets every engine alike.
-    turns = [
-        {name: wall_ms(step, device, _INPUTS, warmup=0) for name, step in steps.items()}
-        for _ in range(-(-iterations // _INPUTS))
-    ]
-    row |= {f"{name} ms": statistics.median(turn[name] for turn in turns) for name in steps}
+    turns = wall_turns(list(steps.values()), device, -(-iterations // _INPUTS), _INPUTS)
+    times = {name: list(map(statistics.median, own)) for name, own in zip(steps, turns)}
+    row |= {f"{name} ms": statistics.median(own) for name, own in times.items()}
     for slow, fast in [("compat", "native"), *[("spconv", "compat")] * peer]:
-        row[f"{slow} / {fast}"] = statistics.median(turn[slow] / turn[fast] for turn in turns)
+        row[f"{slow} / {fast}"] = statistics.median(a / b for a, b in zip(times[slow], times[fast]))
     return row
 
 

@@ -21,7 +21,6 @@ from .timing import (
     peak_mib,
     relative_error,
     require_agreement,
-    wall_ms,
     wall_ms_in_turn,
 )
 
@@ -185,18 +184,26 @@ def _cpu_row(data: Path, name: str, peer: bool, iterations: int) -> dict[str, An
     batches = kitti_batches(data, name, 1, "cpu")[:1]
     ours = Engine(make_network(name, batches[0]).eval(), Voxels.ours)
     row: dict[str, Any] = {"network": name, "threads": torch.get_num_threads()}
-    row["forward ms"] = wall_ms(inference_step(ours, batches), "cpu", iterations, warmup=1)
+    learner, loss_for = (
+        Engine(copy.deepcopy(ours.model).train(), Voxels.ours),
+        loss_of(name, batches),
+    )
+    outputs: list[torch.Tensor] = []
+    steps: dict[str, Step] = {
+        "training forward": lambda _: outputs.append(learner(batches[0])),
+        "backward": lambda _: loss_for(outputs.pop(), 0).backward(),
+        "forward": inference_step(ours, batches),
+    }
     if peer:
         theirs = Engine(spconv_peer.network(ours.model).eval(), spconv_peer.tensor)
-        row["spconv ms"] = wall_ms(inference_step(theirs, batches), "cpu", iterations, warmup=1)
+        steps["spconv"] = inference_step(theirs, batches)
+    times = wall_ms_in_turn(list(steps.values()), iterations, "cpu")
+    row |= {f"{key} ms": time for key, time in zip(steps, times)}
+    if peer:
         row["speed-up"] = row["spconv ms"] / row["forward ms"]
         torch.set_num_threads(1)  # with more, spconv's CPU kernels race
         with torch.no_grad():
             row["error"] = relative_error(*(e.comparable(batches[0]) for e in (theirs, ours)))
         torch.set_num_threads(row["threads"])
         require_agreement(name, row["error"], 1e-3)
-    ours.model.train()
-    loss_for = loss_of(name, batches)
-    forward = wall_ms(lambda _: ours(batches[0]), "cpu", iterations, warmup=1)
-    both = wall_ms(lambda _: loss_for(ours(batches[0]), 0).backward(), "cpu", iterations, warmup=1)
-    return row | {"training forward ms": forward, "backward ms": both - forward}
+    return row

@@ -34,13 +34,21 @@ def wall_ms(step: Step, device: str, iterations: int, warmup: int = 3) -> float:
     return statistics.median(_wall_times(step, device, iterations, warmup))
 
 
-def wall_ms_in_turn(steps: Sequence[Step], iterations: int) -> list[float]:
-    """The same for GPU steps that take turns, so that a slow spell of the host hits them all."""
-    times: list[list[float]] = [[] for _ in steps]
-    while len(times[0]) < iterations:
-        for own, step in zip(times, steps):
-            own += _wall_times(step, "cuda", 6, warmup=3 if own else 6)
-    return list(map(statistics.median, times))
+def wall_turns(
+    steps: Sequence[Step], device: str, turns: int, length: int, warmup: int = 0
+) -> list[list[list[float]]]:
+    """Each step's times in each of its turns. A slow spell of the host then hits all alike."""
+    for step in steps:
+        _wall_times(step, device, 0, length)
+    rounds = [[_wall_times(step, device, length, warmup) for step in steps] for _ in range(turns)]
+    return [list(own) for own in zip(*rounds)]
+
+
+def wall_ms_in_turn(steps: Sequence[Step], iterations: int, device: str = "cuda") -> list[float]:
+    """The median wall time of each step, when they take turns."""
+    length, warmup = (6, 3) if device == "cuda" else (1, 0)
+    turns = wall_turns(steps, device, -(-iterations // length), length, warmup)
+    return [statistics.median(time for turn in own for time in turn) for own in turns]
 
 
 def _gpu_events(step: Step, iterations: int) -> list[Any]:
@@ -74,7 +82,7 @@ def gpu_ms(step: Step, iterations: int = 6) -> float:
 def peak_mib(step: Step, resident: Sequence[torch.Tensor] = ()) -> float:
     """The most memory that three steps allocate, plus that of the `resident` tensors."""
     torch.cuda.synchronize()
-    _workspace._kept = _workspace._Kept()  # so that the kept workspaces count too
+    _workspace._kept.clear()  # so that the kept workspaces count too
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     for iteration in range(3):
