@@ -134,3 +134,11 @@ def test_a_target_from_another_level_warns(device):
         warnings.simplefilter("error")
         F.upsample(coarse, 2, target=middle)
         F.upsample(coarse, 2, target=ts3.SparseTensor(middle.feats, middle.coords))
+
+
+def test_a_warning_names_the_callers_file(device):
+    x = ts3.SparseTensor(torch.ones(1, 1), torch.tensor([[0, 5, 0, 0]])).to(device)
+    coarse = F.max_pool3d(F.max_pool3d(x, 2), 2)
+    with pytest.warns(UserWarning, match="but target has stride") as caught:
+        spnn.Upsample(2)(coarse, target=x)
+    assert [warning.filename for warning in caught] == [__file__]

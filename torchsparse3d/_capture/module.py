@@ -2,7 +2,6 @@
 
 import math
 import threading
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._eager import never_compiled
+from .._warn import warn
 from ..tensor import SparseTensor, on_voxels, voxels_of
 from .graphs import Graphs
 from .state import ModuleState
@@ -121,7 +121,7 @@ class Captured(nn.Module):
 
     def _eagerly(self, x: SparseTensor, reason: str) -> Any:
         out = self._module(x)  # first, because invalid coordinates should raise and not warn
-        warnings.warn(f"a call of a captured module ran eagerly: {reason}", stacklevel=2)
+        warn(f"a call of a captured module ran eagerly: {reason}")
         return out
 
     def _samples(self, x: SparseTensor) -> int:
@@ -144,10 +144,9 @@ class Captured(nn.Module):
         self._modes.insert(0, (self._signature(x, self._state.parameters()), graphs))
         self._recordings += 1
         if self._recordings == _MANY_RECORDINGS:
-            warnings.warn(
+            warn(
                 "a captured module keeps being recorded again, which is slow: one of its "
                 "attributes keeps changing. Hold that value in a buffer, and change it in place",
-                stacklevel=2,
             )
         return graphs
 

@@ -4,11 +4,10 @@ Clouds are float32 or float64 `[B, N, D]` and `[B, M, D]`, and lengths are int64
 operator returns the pairs' distances with their gradients, for the plan held fixed.
 """
 
-import warnings
-
 import torch
 from torch import Tensor
 
+from .._warn import warn
 from ._native import kernels
 from ._registry import operator
 
@@ -94,10 +93,9 @@ def certified_transport(
     # A graph that is being captured cannot read anything back.
     if not (x.is_cuda and torch.cuda.is_current_stream_capturing()) and any(unproved.tolist()):
         excess = float((distance / lower_bound)[unproved].max()) - 1
-        warnings.warn(
+        warn(
             f"earth_mover_distance could not prove tol={tol:g} for {int(unproved.sum())} of "
             f"{len(unproved)} pairs; their plans cost at most {excess:.2%} more than the optimum",
             RuntimeWarning,
-            stacklevel=2,
         )
     return results

@@ -1,12 +1,12 @@
 """A peer's coordinates, checked and translated into a native coordinate set."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._checks import INTEGERS, Triple, check_tensor
+from .._warn import warn
 from ..geometry import CoordinateSet
 from ..geometry.coordinate_set import UNIT
 from ..geometry.sites import distinct_sites
@@ -149,9 +149,8 @@ def _report_duplicates(rows: Rows, given: Tensor) -> None:
     )
     if Duplicates.strict:
         raise ValueError(f"{found}. Merge them, or leave out install(strict=True)")
-    warnings.warn(
+    warn(
         f"{found}. Every row is kept, and a voxel's neighbours read its lowest row. This is said "
         "once; torchsparse3d.compat.install(strict=True) makes it an error",
-        stacklevel=2,
     )
     Duplicates.warned = True

@@ -1,6 +1,5 @@
 """The voxels of a tensor: sites, their level, and the link to the finer set that they came from."""
 
-import warnings
 import weakref
 from collections.abc import Sequence
 from fractions import Fraction
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from .._checks import Triple
 from .._eager import never_compiled
+from .._warn import warn
 from .kernel_map import KernelMap
 from .sites import Sites
 from .window import Window
@@ -179,10 +179,9 @@ class CoordinateSet:
     def _adopt(self, target: "CoordinateSet", window: Window, transposed: bool) -> "CoordinateSet":
         expected = self._scaled_stride(window, transposed)
         if target.stride != expected and (target.stride != UNIT or self._comes_from(target)):
-            warnings.warn(
+            warn(
                 f"this layer leads from stride {self.stride} to {expected}, but target has stride "
                 f"{target.stride}, so its voxels get the values of other places",
-                stacklevel=2,
             )
         link = self._link_after(window, transposed)
         if target.parent is not None or link is None:
