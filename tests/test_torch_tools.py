@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from helpers import SmallUNet, assert_all_near, assert_near, output_and_gradients, random_tensor
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -151,6 +151,25 @@ def test_a_parametrised_weight(device):
     layer = parametrizations.weight_norm(model.down[1].body[0])
     assert_near(output_and_gradients(model, x)[0], expected, 2e-3)
     assert all(parameter.grad.any() for parameter in layer.parameters())
+
+
+def test_a_functional_call_uses_the_given_parameters_and_buffers(device):
+    model, other, x = SmallUNet().to(device), SmallUNet().to(device), random_tensor(200, 2, device)
+    other(x)  # so that its running statistics differ too
+    named = (dict(other.named_parameters()), dict(other.named_buffers()))
+    before = model.eval()(x).feats
+    assert_near(torch.func.functional_call(model, named, x).feats, other.eval()(x).feats, 2e-3)
+    assert torch.equal(model(x).feats, before)
+
+
+def test_pruned_weights_act_as_zeros(device):
+    model = spnn.Sequential(spnn.Conv3d(2, 8), spnn.BatchNorm(8), spnn.ReLU()).to(device)
+    zeroed, x = copy.deepcopy(model), random_tensor(200, 2, device)
+    for layer, twin in [(model[0], zeroed[0]), (model[1].norm, zeroed[1])]:
+        prune.random_unstructured(layer, "weight", 0.5)
+        twin.weight.detach().mul_(layer.weight_mask)
+    assert_near(output_and_gradients(model, x)[0], zeroed(x).feats, 2e-3)
+    assert not model[0].weight_orig.grad[model[0].weight_mask == 0].any()
 
 
 def test_weight_averaging_finds_the_batch_norms(device):
