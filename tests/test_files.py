@@ -127,6 +127,23 @@ def test_false_las_counts_are_refused(tmp_path, suffix, position):
         read_points(path)
 
 
+@pytest.mark.parametrize("suffix", [".las", ".laz", ".pcd"])
+def test_a_count_left_at_zero_is_refused(tmp_path, suffix):
+    encoding = "binary_compressed" if suffix == ".pcd" else None
+    path = written(tmp_path, suffix, encoding, torch.randn(777, 3))
+    data = bytearray(path.read_bytes().replace(b" 777\n", b" 0\n"))
+    if suffix != ".pcd":
+        struct.pack_into("<Q", data, 247, 0)
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match=r"counts no points|more than its header describes"):
+        read_points(path)
+
+
+def test_a_count_of_columns_keeps_an_array_s_names(tmp_path):
+    np.save(tmp_path / "a.npy", np.array([(7, 1, 2, 3)], [(name, "f4") for name in "ixyz"]))
+    assert read_points(tmp_path / "a.npy", columns=4).xyz.tolist() == [[1, 2, 3]]
+
+
 def test_false_numpy_shapes_are_refused(tmp_path):
     with open(tmp_path / "a.npy", "wb") as file:
         header = {"descr": "<f8", "fortran_order": False, "shape": (10**10, 3)}

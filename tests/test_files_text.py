@@ -32,6 +32,12 @@ SAME = {
     "labelled header": "# Columns: x, y, z\n" + BARE,
     "comment about the axes": "# Points in x y z format\n" + BARE.replace(",", " "),
     "title about the axes": "Points as X Y Z\n" + BARE,
+    "title of a date and a time": "2024-05-01,10.30\n" + BARE,
+    "sentence as wide as the table": "# Points in x y z format\n" + BARE.replace("\n", ",7,8,9\n"),
+    "sentence wider than the table": "# x y z in metres\n" + BARE.replace("\n", ",7\n"),
+    "word before the axes": "Exported X Y Z\n" + BARE,
+    "columns of words": BARE.replace("\n", ",oak,tree,north\n"),
+    "words in the first row": "289814.15 -0.5 1.25 oak tree n\n3 4320978.61 -170 elm tree 2\n",
     "dates": "x;y;z;day\n289814,15;-0,5;1,25;05.01.2024\n3;4320978,61;-170;06.01.2024\n",
     "single quotes": "'x','y','z'\n" + BARE,
     "comments": "# 1,2,3\n" + BARE + "% end\n",
@@ -117,6 +123,14 @@ def test_a_grid_of_whole_numbers_is_not_taken_for_ids(tmp_path):
         ("x;y;z;day\n1,234;5,678;9;05.01.2024\n", "line 2.*'1,234'.*decimal="),
         ('"x" "y" "z"\n"1" 1.5 2.5 3.5\n', "header on line 1 names 3 columns.*columns="),
         ("x,y,z,w\n1,2,3,4\n1,2,3,about 5\n1,2,3,6\n", "line 3: 'about 5' is not a number"),
+        ("Exported X Y Z\n1.5 2.5 3.5 7\n", "line 1.*may be a title or a header.*columns="),
+        ("# FIELDS x y z\n1.5 2.5 3.5 7\n", "line 1.*may be a title or a header.*columns="),
+        ("1 1.5 2.5 3.5\n2 4 5 6\n3 4.5 5.5 6.5\n", "first column counts the rows"),
+        ("1 1.5 2.5 3.5\n2 nan nan nan\n3 4.5 5.5 6.5\n", "first column counts the rows"),
+        ("1 1.5 2.5 3.5\n1 2.5 1.5 0.5\n3 4.5 5.5 6.5\n", "first column counts the rows"),
+        ("x;y;z;time\n1,234;2,345;3,456;12.30\n", "line 2.*'1,234'.*decimal="),
+        ("x;y;z;time\n1.234;2.345;3.456;12,30\n", r"line 2.*'1\.234'.*decimal="),
+        ("x,y,z,w\n1,2,3,4\n1,2,3,#DIV/0!\n", "line 3: '#DIV/0!' is not a number"),
         ("".join(f"{k * k} 1.5 2.5 3.5\n" for k in range(9)), "first column counts the rows"),
     ],
 )
@@ -131,6 +145,17 @@ def test_options_settle_doubt(tmp_path):
     assert read(tmp_path, "1,5,2,255,0,0", columns=6).xyz.tolist() == [[1, 5, 2]]
     cloud = read(tmp_path, "lat,lon,alt\n1,2,3\n", columns=["y", "x", "z"])
     assert cloud.xyz.tolist() == [[2, 1, 3]]
+
+
+def test_a_field_may_have_another_decimal_mark(tmp_path):
+    cloud = read(tmp_path, "x;y;z;time\n1,234;2,345;3,456;12.30\n", decimal=",")
+    assert cloud.xyz.tolist() == [[1.234, 2.345, 3.456]] and cloud.time.tolist() == [12.3]
+
+
+def test_a_count_of_columns_keeps_the_header(tmp_path):
+    assert read(tmp_path, "id,x,y,z\n7,1,2,3\n", columns=4).xyz.tolist() == [[1, 2, 3]]
+    with pytest.raises(ValueError, match=r"columns= gives 5.*names 4"):
+        read(tmp_path, "id,x,y,z\n7,1,2,3\n", columns=5)
 
 
 @pytest.mark.parametrize("suffix", [".ply", ".pcd", ".obj", ".off", ".pts"])

@@ -90,6 +90,17 @@ def column_names(given: Sequence[str] | None, width: int, usual: Sequence[str] =
     return list(given)
 
 
+def chosen_names(
+    given: int | Sequence[str] | None, own: Sequence[str] | None = None
+) -> Sequence[str] | None:
+    """What `columns=` asks for. A mere count keeps the file's `own` names."""
+    if not isinstance(given, int):
+        return given
+    if own is not None and len(own) != given:
+        raise ValueError(f"columns= gives {given} columns, but its header names {len(own)}")
+    return own or column_names(None, given)
+
+
 def check_has_xyz(names: Iterable[str]) -> None:
     names = list(names)
     missing = [axis for axis in XYZ if axis not in names]

@@ -29,9 +29,14 @@ def read_las(path: Path) -> Columns:
     try:
         with laspy.open(path, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False) as reader:
             header = reader.header
+            held = min(size, header.start_of_first_evlr or size) - points_start
             if not compressed:
-                end = min(size, header.start_of_first_evlr or size)
-                check_count(header.point_count, (end - points_start) // header.point_format.size)
+                check_count(header.point_count, held // header.point_format.size)
+            if not header.point_count and held >= header.point_format.size:
+                raise ValueError(
+                    f"its header counts no points, but {held:,} bytes follow it: "
+                    "the writer may not have finished"
+                )
             parts = list(reader.chunk_iterator(_CHUNK))
     except (laspy.LaspyException, RuntimeError, struct.error) as error:
         raise ValueError(

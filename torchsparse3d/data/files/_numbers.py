@@ -4,7 +4,7 @@ import contextlib
 import csv
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import BinaryIO
 
 import numpy as np
@@ -13,10 +13,12 @@ from ._cloud import Columns, flattened
 
 Line = tuple[int, str]  # its number in the file, and its text
 
+SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])([\s,;|\"]|$)")  # as #VALUE! or #DIV/0!
 _BLANK = ' \t,;|"\x1a\xa0'
 _MISSING = {"", "na", "n/a", "#n/a", "null", "none", "-", "-nan(ind)", "1.#qnan", "-1.#ind"}
 _NUMBER = re.compile(r"[-+]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
+_OTHER_MARK = {".": ",", ",": "."}
 _GROUP_GAP = re.compile(r"(?<=\d)[ '\xa0\u202f\u2019](?=\d{3}(?!\d))")
 
 
@@ -73,9 +75,10 @@ def parse_columns(
             if table.shape[1] == width:
                 return list(table.T)
     rows = [_row(line, delimiter, width) for line in lines]
-    decimal = decimal or _decimal_mark(lines, rows)
+    required = range(width) if required is None else required
+    decimal = decimal or _decimal_mark(lines, rows, required)
     return [
-        _column(lines, cells, decimal, required is None or position in required)
+        _column(lines, cells, decimal, position in required)
         for position, cells in enumerate(zip(*rows))
     ]
 
@@ -117,24 +120,42 @@ def _row(line: Line, delimiter: str | None, width: int) -> list[str]:
     return cells[:width]
 
 
-def _decimal_mark(lines: Sequence[Line], rows: Sequence[Sequence[str]]) -> str:
-    """Decided by the first number that can be read only one way."""
-    doubt = None
+def _decimal_mark(
+    lines: Sequence[Line], rows: Sequence[Sequence[str]], required: Sequence[int]
+) -> str:
+    """Decided by the first number that can be read only one way.
+
+    Another column, such as a time of 12.30, cannot make thousands of a required one's 1,234.
+    """
+    doubts: dict[str, tuple[int, str]] = {}
+    decimal = _first_plain_mark(lines, ([row[k] for k in required] for row in rows), doubts)
+    if decimal:
+        return decimal
+    in_required = dict(doubts)
+    decimal = _first_plain_mark(lines, rows, doubts)
+    doubt = in_required.get(_OTHER_MARK[decimal]) if decimal else doubts.get(",")
+    if doubt:
+        raise ValueError(
+            f"line {doubt[0]}: the mark in {doubt[1]!r} may set off decimals or thousands; "
+            'pass decimal="," or decimal="."'
+        )
+    return decimal or "."
+
+
+def _first_plain_mark(
+    lines: Sequence[Line], rows: Iterable[Sequence[str]], doubts: dict[str, tuple[int, str]]
+) -> str | None:
+    """Notes in `doubts`, for each mark, the first line and number that leave it open."""
     for (number, _), row in zip(lines, rows):
         for cell in map(_plain, filter(is_number, row)):
             marks = [mark for mark in cell if mark in ".,"]
             if len(set(marks)) == 2 or (marks and not _GROUPED[marks[0]].fullmatch(cell)):
                 return marks[-1]
             if len(marks) > 1:
-                return "." if marks[0] == "," else ","
-            if marks == [","]:
-                doubt = doubt or (number, cell)
-    if doubt:
-        raise ValueError(
-            f"line {doubt[0]}: the comma in {doubt[1]!r} may mark decimals or thousands; "
-            'pass decimal="," or decimal="."'
-        )
-    return "."
+                return _OTHER_MARK[marks[0]]
+            if marks:
+                doubts.setdefault(marks[0], (number, cell))
+    return None
 
 
 def _column(
@@ -142,7 +163,9 @@ def _column(
 ) -> np.ndarray:
     values = [_value(cell, decimal) for cell in cells]
     if not required and None in values:
-        filled = [cell for cell in cells if cell.lower() not in _MISSING]
+        if None not in (others := [_value(cell, _OTHER_MARK[decimal]) for cell in cells]):
+            return np.array(others)
+        filled = [c for c in cells if c.lower() not in _MISSING and not SPREADSHEET_ERROR.match(c)]
         if 2 * sum(map(is_number, filled)) <= len(filled):  # codes such as TREE may sit beside 101
             return np.array(cells)
     for (number, _), cell, value in zip(lines, cells, values):
@@ -155,7 +178,7 @@ def _column(
 def _value(cell: str, decimal: str) -> float | None:
     if cell.lower() in _MISSING:
         return np.nan
-    group = "," if decimal == "." else "."
+    group = _OTHER_MARK[decimal]
     whole, mark, fraction = _plain(cell).partition(decimal)
     if _GROUPED[group].fullmatch(whole):
         whole = whole.replace(group, "")

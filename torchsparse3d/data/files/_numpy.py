@@ -11,12 +11,12 @@ from typing import IO, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from ._cloud import XYZ, Columns, check_count, column_names, flattened, named, xyz_of
+from ._cloud import XYZ, Columns, check_count, chosen_names, column_names, flattened, named, xyz_of
 
 _POINT_KEYS = ("xyz", "points", "point_cloud", "pos", "positions", "coord", "coords", "vertices")
 
 
-def read_npy(path: Path, given: Sequence[str] | None) -> Columns:
+def read_npy(path: Path, given: int | Sequence[str] | None) -> Columns:
     with path.open("rb") as file:
         array = _read_array(file, path.stat().st_size)
     if array is None:
@@ -24,7 +24,7 @@ def read_npy(path: Path, given: Sequence[str] | None) -> Columns:
     return _columns(array, given)
 
 
-def read_npz(path: Path, given: Sequence[str] | None) -> Columns:
+def read_npz(path: Path, given: int | Sequence[str] | None) -> Columns:
     found = {}
     try:
         with zipfile.ZipFile(path) as archive:
@@ -81,14 +81,15 @@ def _read_array(file: IO[bytes], size: int) -> np.ndarray | None:
     return npy.read_array(file, allow_pickle=False)
 
 
-def _columns(array: np.ndarray, given: Sequence[str] | None) -> Columns:
+def _columns(array: np.ndarray, given: int | Sequence[str] | None) -> Columns:
     if array.dtype.names:
         names = array.dtype.names
-        return named(column_names(given or names, len(names)), (array.ravel()[n] for n in names))
+        given = chosen_names(given, names) or names
+        return named(column_names(given, len(names)), (array.ravel()[n] for n in names))
     if array.ndim == 3 and len(array) == 1:
         array = array[0]
     if array.ndim != 2:
         raise ValueError(f"it has no xyz: expected shape [P, 3 or more], got {list(array.shape)}")
     if given is None and 3 <= len(array) <= 9 and array.shape[1] > 32:
         raise ValueError(f"its shape {list(array.shape)} has the points in columns: transpose it")
-    return named(column_names(given, array.shape[1]), array.T)
+    return named(column_names(chosen_names(given), array.shape[1]), array.T)

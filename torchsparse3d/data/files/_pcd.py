@@ -134,6 +134,8 @@ def _compressed(body: bytes, fields: list[_Field], points: int) -> list[np.ndarr
             plain = b""
         if len(plain or b"") != size:
             raise ValueError("its compressed data is damaged")
+    else:
+        check_nothing_follows(body)
     arrays, start = [], 0
     for field in fields:
         array = np.frombuffer(plain, field.dtype, points * field.width, start)

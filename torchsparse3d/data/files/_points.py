@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..._checks import as_int, check_choice
-from ._cloud import XYZ, Columns, PointCloud, cloud_of, column_names, named, naming
+from ._cloud import XYZ, Columns, PointCloud, cloud_of, named, naming
 from ._las import read_las, write_las
 from ._mesh import POLYGON_READERS
 from ._numpy import read_npy, read_npz, write_npy, write_npz
@@ -111,10 +111,9 @@ def _read(path: Path, columns: int | Sequence[str] | None, decimal: str | None) 
         return read_pcd(path)
     if suffix in (".las", ".laz"):
         return read_las(path)
-    names = column_names(None, columns) if isinstance(columns, int) else columns
     if suffix in _TEXT:
-        return read_text(path, names, decimal)
-    return read_npy(path, names) if suffix == ".npy" else read_npz(path, names)
+        return read_text(path, columns, decimal)
+    return read_npy(path, columns) if suffix == ".npy" else read_npz(path, columns)
 
 
 def _write(file: BinaryIO, path: Path, columns: Columns, encoding: str) -> None:

@@ -5,14 +5,37 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from ._cloud import RGB, XYZ, Columns, check_count, check_has_xyz, column_names, flattened, named
-from ._numbers import Line, cells_of, delimiter_of, is_number, lines_of, parse_columns, write_rows
+from ._cloud import (
+    RGB,
+    XYZ,
+    Columns,
+    check_count,
+    check_has_xyz,
+    chosen_names,
+    column_names,
+    flattened,
+    named,
+)
+from ._numbers import (
+    SPREADSHEET_ERROR,
+    Line,
+    cells_of,
+    delimiter_of,
+    is_number,
+    lines_of,
+    parse_columns,
+    write_rows,
+)
 
 _COMMENT_MARKS = ("#", "//", "%")
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])([\s,;|\"]|$)")  # as #VALUE! or #DIV/0!
 _STARTS_AS_NUMBER = re.compile(r"[-+]?[.,]?\d")  # as 1.5m
 _ONLY_NUMERALS = re.compile(r"[-+.,\d]+")  # as 1.5-2.5, which has lost a separator
-_PROSE = {"are", "as", "at", "format", "in", "is", "of", "the", "with"}
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_PROSE = {
+    *("are", "as", "at", "in", "is", "of", "the", "with"),
+    *("cloud", "columns", "coordinates", "data", "export", "exported", "fields", "format"),
+    *("header", "points", "positions", "vertices"),
+}
 _LONGEST_TITLE = 50
 _ADVICE = 'name the columns in a header, or pass them, as in columns=["id", "x", "y", "z"]'
 _PTS_FIELDS = {4: ("intensity",), 6: RGB, 7: ("intensity", *RGB)}
@@ -30,7 +53,7 @@ _OTHER_NAMES = {
 }
 
 
-def read_text(path: Path, given: Sequence[str] | None, decimal: str | None) -> Columns:
+def read_text(path: Path, given: int | Sequence[str] | None, decimal: str | None) -> Columns:
     lines = lines_of(path.read_bytes())
     if not lines:
         raise ValueError("it is empty")
@@ -44,7 +67,7 @@ def read_text(path: Path, given: Sequence[str] | None, decimal: str | None) -> C
         check_count(sum(map(int, counts)), len(rows))
     if header:
         rows = [line for line in rows if line[1] != header[1]]  # files joined end to end
-        if _is_sentence(header[1], rows):
+        if not isinstance(given, Sequence) and _is_sentence(header, rows):
             above, header = [], None
     if not rows and not (header or counts):
         raise ValueError(f"it has no xyz: no line holds three numbers: {lines[-1][1][:60]!r}")
@@ -52,6 +75,7 @@ def read_text(path: Path, given: Sequence[str] | None, decimal: str | None) -> C
     cells = _without_trailing_gaps(_cells(rows[0][1])) if rows else list(XYZ)
     if rows and "\t\t" in rows[0][1]:  # aligned with tabs
         cells = list(filter(None, cells))
+    given = chosen_names(given, _names(header[1]) if header else None)
     if given is not None:
         names = column_names(given, max(len(cells), len(given)))
     elif header:
@@ -101,7 +125,7 @@ def _without_trailing_gaps(cells: list[str]) -> list[str]:
 
 def _is_comment(text: str) -> bool:
     text = text.lstrip(' \t"')
-    return text.startswith(_COMMENT_MARKS) and not _SPREADSHEET_ERROR.match(text)
+    return text.startswith(_COMMENT_MARKS) and not SPREADSHEET_ERROR.match(text)
 
 
 def _is_count(text: str) -> bool:
@@ -113,12 +137,23 @@ def _is_header(text: str) -> bool:
     return {*XYZ} <= {*names} and not any(map(is_number, names))
 
 
-def _is_sentence(header: str, rows: Sequence[Line]) -> bool:
-    """Whether it only mentions the axes, as "Points in x y z format" above three columns."""
-    names = _names(header)
-    in_order = [name for name in names if name in XYZ] == list(XYZ)
-    widths = [len(_cells(text)) for _, text in rows[:2]]
-    return bool(_PROSE & {*names}) and len(names) > 4 and in_order and widths == [3, 3]
+def _is_sentence(header: Line, rows: Sequence[Line]) -> bool:
+    """Whether it only mentions the axes, as "Points in x y z format" does. Doubt raises."""
+    number, text = header
+    names, widths = _names(text), {len(_cells(row)) for _, row in rows[:2]}
+    if not rows or delimiter_of(text) is not None or not _PROSE & {*names}:
+        return False
+    before = names[: min(map(names.index, XYZ))]
+    if [name for name in names if name in XYZ] == list(XYZ):
+        if widths == {3} and (len(rows) > 1 or {*before} <= _PROSE):
+            return True
+        if tuple(names[:3]) == XYZ:
+            return widths != {len(names)}
+        if len(before) > 1 and {*before} <= _PROSE:
+            return True
+    if _PROSE & {*before}:
+        raise ValueError(f"line {number}, {text[:60]!r}, may be a title or a header; {_ADVICE}")
+    return False
 
 
 def _title_lines(lines: Sequence[Line]) -> int:
@@ -135,19 +170,22 @@ def _first_row(lines: Sequence[Line]) -> int:
     under_header = False
     title = _title_lines(lines)
     for position, (_, text) in enumerate(lines[title:], title):
-        if not _is_comment(text) and _is_meant_as_row(text, under_header):
+        following = lines[min(position + 1, len(lines) - 1)][1]
+        if not _is_comment(text) and _is_meant_as_row(text, following, under_header):
             return position
         under_header = under_header or _is_header(text)
     return len(lines)
 
 
-def _is_meant_as_row(text: str, under_header: bool) -> bool:
+def _is_meant_as_row(text: str, following: str, under_header: bool) -> bool:
     """A damaged row counts: it must raise, and not be passed over as a title."""
     cells = list(filter(None, _cells(text)))
     numbers, begun = sum(map(is_number, cells)), any(map(_STARTS_AS_NUMBER.match, cells))
     if under_header:
         return (begun or numbers > 0) and not _is_count(text)
-    only_numerals = begun and all(map(_ONLY_NUMERALS.fullmatch, cells))
+    if numbers >= 3 and len(_cells(text)) == len(_cells(following)):  # beside columns of words
+        return True
+    only_numerals = begun and all(map(_ONLY_NUMERALS.fullmatch, cells)) and not _DATE.match(text)
     return len(cells) > 1 and (only_numerals or 2 * numbers > len(cells))
 
 
@@ -184,7 +222,7 @@ def _check_needs_no_names(above: Sequence[Line], rows: Sequence[Line]) -> None:
         raise ValueError(f"commas may mark both decimals and columns; {_ADVICE}")
     if all(len(row) > 3 and not is_number(row[0]) for row in sample):
         raise ValueError(f"its first column holds words, so it is not x; {_ADVICE}")
-    if len(sample) < 2 or not all(any(map(_has_fraction, row)) for row in sample[1:]):
+    if not any(_has_fraction(cell) for row in sample[1:] for cell in row):
         return
     if sample[0] == [str(k) for k in range(len(sample[0]))]:
         raise ValueError(f"line {rows[0][0]} may be a point or column numbers; {_ADVICE}")
@@ -197,9 +235,12 @@ def _has_fraction(cell: str) -> bool:
 
 
 def _starts_with_ids(rows: Sequence[Sequence[str]]) -> bool:
-    """Whether distinct whole numbers come first, and either rise or precede three fractions."""
-    ids = [int(row[0]) for row in rows if len(row) > 3 and row[0].isdecimal()]
-    if len({*ids}) < len(rows):
+    """Whether whole numbers, few repeated, come first, and rise or precede three fractions."""
+    rows = [row for row in rows if len(row) > 3]
+    if len(rows) < 2 or any(_has_fraction(row[0]) for row in rows):
+        return False
+    ids = [int(row[0]) for row in rows if row[0].isdecimal()]
+    if 3 * len({*ids}) < 2 * len(rows):
         return False
     rising = len(ids) > 3 and ids == sorted(ids)
     return rising or all(any(_has_fraction(row[k]) for row in rows) for k in (1, 2, 3))
