@@ -96,6 +96,18 @@ def test_a_broken_file_is_named_with_its_line(root, name, old, new, message):
         Kitti(root)[0]
 
 
+def test_a_stray_space_is_not_taken_for_a_score(root):
+    path, car = root / "training/label_2/000007.txt", LABELS.splitlines()[0]
+    path.write_text(f"{car} 0.9")
+    assert Kitti(root)[0].classes.tolist() == [0]
+    path.write_text(car.replace("1.6", "1 .6"))
+    message = r"000007\.txt, label 1: expected 15 fields"
+    with pytest.raises(ValueError, match=message):
+        Kitti(root)[0]
+    with pytest.raises(ValueError, match=message):
+        ts3.metrics.kitti_ap(path.parent, path.parent, ["000007"])
+
+
 def test_missing_splits_and_scans_are_named(root):
     with pytest.raises(FileNotFoundError, match="that folder has: train"):
         Kitti(root, "val")

@@ -43,6 +43,7 @@ def test_no_objects(tmp_path, text):
     [
         ("<html>\nNot found", "line 2: expected 15 fields"),
         (f"Car\n{CAR}", "line 1: expected 15 fields"),
+        (f"Ca\n{CAR}", "line 1: expected 15 fields"),
         (f"{CAR}\n{CAR} 0.9", "line 2: expected 15 fields as above, got 16"),
         (CAR.replace("1.7", "nan"), "line 1: expected a finite number, got 'nan'"),
         (f"{CAR.replace('Car', 'Bus;')}\n{CAR}", "line 1: expected 15 fields"),

@@ -68,6 +68,19 @@ def read_kitti_labels(path: str | os.PathLike[str]) -> KittiLabels:
     )
 
 
+def read_true_labels(path: str | os.PathLike[str]) -> KittiLabels:
+    """A sixteenth field must look like a score, because a stray space also makes one."""
+    labels = read_kitti_labels(path)
+    if labels.scores is not None:
+        turned = (np.abs(labels.rotation_y) > math.tau) & (labels.names != "DontCare")
+        for row in np.flatnonzero(turned | (labels.scores < 0) | (labels.scores > 1))[:1]:
+            raise ValueError(
+                f"{path}, label {row + 1}: expected 15 fields, got 16 that do not end in a "
+                "rotation and a score from 0 to 1"
+            )
+    return labels
+
+
 def text_lines(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
     """The numbered lines of a file, without those that are empty or a comment."""
     content = Path(path).read_bytes()
@@ -132,4 +145,7 @@ def _is_header(text: str, fields: list[str]) -> bool:
     # A stray separator can leave all of a label's numbers in one field.
     if 2 * sum(map(_is_number, _PUNCTUATION.sub(" ", text).split())) >= _LABEL_FIELDS:
         return False
-    return fields[0].lower() not in _SPELLINGS and 2 * sum(map(_is_number, fields)) < len(fields)
+    first = fields[0].lower()
+    cut_short = len(fields) == 1 and any(name.startswith(first) for name in _SPELLINGS)
+    is_class = cut_short or first in _SPELLINGS
+    return not is_class and 2 * sum(map(_is_number, fields)) < len(fields)

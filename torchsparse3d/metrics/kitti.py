@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..data.kitti_labels import KittiLabels, read_kitti_labels
+from ..data.kitti_labels import KittiLabels, read_kitti_labels, read_true_labels
 from ..nn import functional as F
 
 __all__ = ["kitti_ap"]
@@ -120,7 +120,7 @@ def _read(folder: str | os.PathLike[str], ids: list[str], kind: str) -> _Objects
     for frame_id in ids:
         path = Path(folder) / f"{frame_id}.txt"
         try:
-            file = read_kitti_labels(path)
+            file = read_kitti_labels(path) if kind == "result" else read_true_labels(path)
         except FileNotFoundError:
             raise FileNotFoundError(
                 f"frame {frame_id!r} has no {kind} file {path} (an empty file means no objects)"

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..._checks import as_int
-from ..kitti_labels import read_kitti_labels, text_lines
+from ..kitti_labels import read_true_labels, text_lines
 from ._scan import read_scan
 from .calibration import USUAL_IMAGE_SIZE, KittiCalibration, lidar_boxes
 
@@ -87,7 +87,7 @@ class Kitti(Dataset[KittiFrame]):
         if not self.label_dir.is_dir():
             return torch.zeros(0, 7), torch.zeros(0, dtype=torch.int64)
         path = self.label_dir / f"{name}.txt"
-        labels = read_kitti_labels(path)
+        labels = read_true_labels(path)
         real = labels.names != "DontCare"
         for row in np.flatnonzero(real & (labels.sizes <= 0).any(1))[:1]:
             raise ValueError(
