@@ -90,3 +90,14 @@ def test_lists_of_fields_and_of_views_are_batched():
     inputs, labels = ts3.sparse_collate_fn(samples)
     assert [view.coords[:, 1].tolist() for view in inputs["views"]] == [[1, 2], [-1, -2]]
     assert labels.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("values", [[(1,), (1, 2)], [[], [on_x_axis([1])]]], ids=["tuple", "views"])
+def test_fields_of_unequal_length_are_refused(values):
+    with pytest.raises(ValueError, match="one length in every sample"):
+        ts3.sparse_collate_fn([{"value": value} for value in values])
+
+
+@pytest.mark.parametrize("values", [[None, 3], [3, None]])
+def test_a_missing_value_gives_a_list_wherever_it_is(values):
+    assert ts3.sparse_collate_fn([{"label": value} for value in values]) == {"label": values}

@@ -43,7 +43,8 @@ def sparse_collate_fn(samples: Sequence[Any]) -> Any:
 
     SparseTensors go through `sparse_collate`. Tensors and arrays are stacked if their shapes are
     equal, and otherwise come as a list of tensors: per-point labels differ in length. A list inside
-    a sample, such as its objects' names, stays whole unless it holds a SparseTensor.
+    a sample, such as its objects' names, stays whole unless it holds a SparseTensor; then, like a
+    tuple, it must have one length. Any other value that is None in a sample comes as a list.
     """
     if len(samples) == 0:
         raise ValueError("samples must not be empty")
@@ -52,14 +53,16 @@ def sparse_collate_fn(samples: Sequence[Any]) -> Any:
 
 def _collate(samples: Sequence[Any]) -> Any:
     first = samples[0]
-    if isinstance(first, SparseTensor):
+    if any(isinstance(sample, SparseTensor) for sample in samples):
         return sparse_collate(samples)
+    if any(sample is None for sample in samples):
+        return list(samples)
     if isinstance(first, Mapping):
         if any(sample.keys() != first.keys() for sample in samples):
             raise ValueError(f"every sample must have the keys {list(first)}")
         return {key: _collate([sample[key] for sample in samples]) for key in first}
     # Lists vary in length, and must not change their layout in a batch where they happen not to.
-    if isinstance(first, tuple) or (isinstance(first, list) and _holds_voxels(first)):
+    if isinstance(first, tuple) or (isinstance(first, list) and any(map(_holds_voxels, samples))):
         return _collate_fields(samples)
     if isinstance(first, torch.Tensor) or _is_numeric_array(first):
         # Arrays are copied, because a tensor cannot share a flipped or read-only one.
@@ -72,8 +75,11 @@ def _collate(samples: Sequence[Any]) -> Any:
 
 def _collate_fields(samples: Sequence[Any]) -> Any:
     first = samples[0]
-    if any(len(sample) != len(first) for sample in samples):
-        return list(samples)
+    if len(lengths := {len(sample) for sample in samples}) > 1:
+        raise ValueError(
+            f"a {type(first).__name__} of fields must have one length in every sample, got "
+            f"{sorted(lengths)}; only a list without SparseTensors may vary"
+        )
     fields = [_collate(column) for column in zip(*samples)]
     return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
 
