@@ -317,3 +317,51 @@ def test_the_example_runs_on_kitti(tmp_path, capsys, monkeypatch, real_data):
     with pytest.raises(SystemExit, match="--val-scenes is for simulated streets"):
         call_main("detect", "--data", root, "--val-scenes", 5, "--out", tmp_path)
     assert sorted(path.stem for path in (tmp_path / "refined").iterdir()) == ["000008", "000009"]
+
+
+@pytest.mark.parametrize("overflow", [math.nan, math.inf])
+def test_overflowed_cells_do_not_crowd_out_the_others(device, overflow):
+    head = BevProposalHead(4, [(-1, 4, 1.6, 1.5)], (0, -6), (0.8, 1.0), 16).to(device).eval()
+    bev, logits = torch.randn(1, 4, 9, 8, device=device), []
+
+    def spoil(layer, inputs, out):
+        logits.append(out.feats[30:, 0].clone())
+        out.feats[:30] = overflow
+
+    head.score.register_forward_hook(spoil)
+    with torch.no_grad():
+        scores = head(bev, candidates=10)[0].scores
+    torch.testing.assert_close(scores.sort(descending=True)[0], logits[0].topk(10)[0].sigmoid())
+
+
+def test_a_range_in_map_coordinates_is_refused():
+    bounds = (6e5, 4e6, -3, 6e5 + 16, 4e6 + 16, 1)
+    for make in (
+        lambda: TwoStageDetector(point_range=bounds),
+        lambda: RefinementHead([4], 1, 0.4, bounds),
+        lambda: BevProposalHead(4, [(-1, 4, 1.6, 1.5)], bounds[:2], (0.4, 0.4)),
+    ):
+        with pytest.raises(ValueError, match="float32 boxes are too coarse"):
+            make()
+
+
+@poolings
+def test_a_detector_built_on_the_meta_device_takes_weights(device, pooling):
+    model, (points, _) = detector(device, pooling=pooling).eval(), street(device)
+    with torch.device("meta"):
+        twin = detector("meta", pooling=pooling)
+    twin.to_empty(device=device).eval().load_state_dict(model.state_dict())
+    with torch.no_grad():
+        torch.testing.assert_close(twin(points), model(points))
+
+
+@poolings
+def test_it_trains_when_the_default_dtype_is_float64(device, pooling):
+    points, targets = street(device)
+    torch.set_default_dtype(torch.float64)
+    try:
+        model = detector(device, pooling=pooling)
+        sum(model(points, targets=targets).values()).backward()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())

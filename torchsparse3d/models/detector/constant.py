@@ -19,10 +19,12 @@ class Constant(nn.Module):
 
     def __init__(self, value: Any) -> None:
         super().__init__()
-        self.value = torch.as_tensor(value, dtype=torch.float32).contiguous()
+        self._on_host = torch.as_tensor(value, dtype=torch.float32, device="cpu").contiguous()
+        self.value = self._on_host.to(torch.empty(0).device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Constant":
-        self.value = self.value.to(fn(self.value).device)
+        source = self._on_host if self.value.is_meta else self.value  # as after `to_empty`
+        self.value = source.to(fn(self.value).device)
         return self
 
 

@@ -93,8 +93,18 @@ def finite_numbers(name: str, value: Any, shape: Sequence[int], meaning: str) ->
     return numbers
 
 
-def checked_range(point_range: Sequence[float]) -> tuple[float, ...]:
+def checked_range(point_range: Sequence[float], voxel_size: Sequence[float]) -> tuple[float, ...]:
     bounds = finite_numbers("point_range", point_range, (6,), "(x0, y0, z0, x1, y1, z1)")
     if not (bounds[:3] < bounds[3:]).all():
         raise ValueError(f"point_range must have its low corner first, got {point_range!r}")
+    check_near_origin("point_range", bounds.tolist(), voxel_size)
     return tuple(bounds.tolist())
+
+
+def check_near_origin(name: str, places: Sequence[float], sizes: Sequence[float]) -> None:
+    """The detector's boxes are float32, which must resolve a hundredth of a cell."""
+    if (far := max(map(abs, places))) * 2.0**-24 > min(sizes) / 100:
+        raise ValueError(
+            f"{name} reaches {far:,.0f} from the origin, where float32 boxes are too coarse: "
+            "subtract the sensor's position from the points"
+        )

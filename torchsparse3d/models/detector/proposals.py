@@ -13,7 +13,7 @@ from ..._checks import as_int, check_tensor, require_all
 from ...nn import functional as F
 from .bev_network import BevNetwork
 from .constant import Constant, kept
-from .detections import BoxTargets, Detections, checked_targets, finite_numbers
+from .detections import BoxTargets, Detections, check_near_origin, checked_targets, finite_numbers
 
 # A box is six residuals, then (cos, sin) of twice the heading and of the heading. The first pair
 # fixes the box's axis even where front and back look alike; the second only chooses the front.
@@ -74,6 +74,7 @@ class BevProposalHead(nn.Module):
         cell = finite_numbers("cell_size", cell_size, (2,), "(x, y)")
         require_all("anchors", typical, (typical[:, 1:] > 0).all(1), "of positive size")
         require_all("cell_size", cell, cell > 0, "positive")
+        check_near_origin("origin", low.tolist(), cell.tolist())
         self.in_channels, self.num_classes = as_int("in_channels", in_channels), len(typical)
         rows = tuple(map(tuple, typical.tolist()))
         self._layout = _Layout(rows, tuple(low.tolist()), tuple(cell.tolist()))
@@ -110,7 +111,9 @@ class BevProposalHead(nn.Module):
         if targets is not None:
             targets = checked_targets(targets, self.num_classes, samples, logits)
             losses = self._losses(predicted, anchors, targets)
-        best, slots = logits.flatten(1).topk(count, sorted=False)
+        # An overflowed cell scores 0, so it must not take a good one's place.
+        ranks = logits.detach().flatten(1).nan_to_num(-math.inf, -math.inf, -math.inf)
+        best, slots = ranks.topk(count, sorted=False)
         chosen = anchors.index_select(0, slots.flatten())
         if samples > 1:
             slots = slots + torch.arange(0, samples * size, size, device=slots.device)[:, None]
@@ -133,7 +136,7 @@ class BevProposalHead(nn.Module):
         usable = (
             (classes >= 0) & (cells >= 0).all(1) & (cells[:, 0] < width) & (cells[:, 1] < depth)
         )
-        nearness = (-(cells + 0.5 - position).square().sum(1) / 2).exp() * usable
+        nearness = (-(cells - position + 0.5).square().sum(1) / 2).exp() * usable
         rows = (batch * width + cells[:, 0]) * depth + cells[:, 1]
         slots = (rows * self.num_classes + classes) * usable
         logits = logits.flatten().float()

@@ -72,7 +72,7 @@ class RefinementHead(nn.Module):
         self.in_channels = tuple(as_int("in_channels", count) for count in in_channels)
         self.num_classes = as_int("num_classes", num_classes)
         self.voxel_size = as_lengths("voxel_size", voxel_size)
-        self.point_range = checked_range(point_range)
+        self.point_range = checked_range(point_range, self.voxel_size)
         self.pool: AwarePooling | GridPooling = _POOLINGS[pooling](
             in_channels, as_int("channels", channels), self.voxel_size, self.point_range
         )
@@ -93,8 +93,8 @@ class RefinementHead(nn.Module):
         nn.init.zeros_(last.bias)
         self.code_weights = Constant(_CODE_WEIGHTS)
         self.widening = Constant([0, 0, 0, *[2 * _MARGIN] * 3, 0])
-        self.one_hot = Constant(torch.eye(self.num_classes))
-        self.bin_scales = Constant(torch.tensor(_BIN_SCALES).view(-1, 1, 1, 1))
+        self.one_hot = Constant(torch.eye(self.num_classes, device="cpu"))
+        self.bin_scales = Constant(torch.tensor(_BIN_SCALES, device="cpu").view(-1, 1, 1, 1))
         self.view_scales = Constant(_VIEW_SCALES)
 
     def forward(
@@ -108,8 +108,9 @@ class RefinementHead(nn.Module):
     ) -> tuple[Detections, dict[str, Tensor]]:
         """The refined proposals, in their order, and the losses if there are targets.
 
-        A score is the geometric mean of the proposal's and this stage's. `points` `[P, 3]`, with
-        their samples `point_batch`, show the surfaces; by default the finest level's centres do.
+        Boxes are float32. A score is the geometric mean of the proposal's and this stage's.
+        `points` `[P, 3]`, with their samples `point_batch`, show the surfaces; by default the
+        finest level's centres do.
         """
         self._check_levels(levels)
         limits = (self.num_classes, levels[0].batch_size, levels[0].feats)

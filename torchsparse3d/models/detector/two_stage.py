@@ -37,7 +37,8 @@ class TwoStageDetector(nn.Module):
     Args:
         in_channels: the columns of the points: x, y, z and any others.
         anchors: for each class, a typical (z, dx, dy, dz).
-        point_range, voxel_size: as for `F.voxelize`. As is usual, one layer is added on top.
+        point_range, voxel_size: as for `F.voxelize`. The backbone's strides need one more layer
+            of voxels on top, and the points in that layer are used too.
         width: scales every channel count.
         pooling: "aware" or "grid".
         proposals: the most that a sample hands to the second stage.
@@ -60,10 +61,8 @@ class TwoStageDetector(nn.Module):
     ) -> None:
         super().__init__()
         self.in_channels = as_int("in_channels", in_channels, 3)
-        self.voxel_size, self.point_range = (
-            as_lengths("voxel_size", voxel_size),
-            checked_range(point_range),
-        )
+        self.voxel_size = as_lengths("voxel_size", voxel_size)
+        self.point_range = checked_range(point_range, self.voxel_size)
         self.proposals = as_int("proposals", proposals)
         self.score_threshold = as_real("score_threshold", score_threshold, 0, 1)
         self.nms_threshold = as_real("nms_threshold", nms_threshold, 0, 1)
