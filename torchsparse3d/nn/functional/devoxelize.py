@@ -56,6 +56,7 @@ def voxel_centers(
 
     The result is float32 unless the features are float64 or `dtype` says otherwise. Where float32
     would move centres by a hundredth of a voxel, as in survey coordinates, `dtype` is required.
+    Compiled or captured code cannot read the coordinates, and checks this only from `point_range`.
     """
     voxels = voxels_of(x)
     grid = Grid.checked(voxel_size, point_range)
