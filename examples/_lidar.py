@@ -50,12 +50,22 @@ def read_lidar(args: argparse.Namespace) -> Tensor:
             f"{path} lies around {place}, {distance:,.0f} m from the sensor. It must be in metres, "
             "and --sensor X Y Z must be a place in it about 1.7 m above the road"
         )
+    return torch.column_stack([(xyz - origin).float(), _intensity(cloud, path)])
+
+
+def _intensity(cloud: ts3.data.PointCloud, path: Path) -> Tensor:
     name = next((name for name in INTENSITY_FIELDS if name in cloud), None)
     if name is None:
         print(f"{path} has no intensity, so 0 is used", file=sys.stderr)
-    intensity = torch.zeros(len(cloud)) if name is None else cloud[name].float()
+        return torch.zeros(len(cloud))
+    if not isinstance(cloud[name], Tensor) or cloud[name].dim() != 1:
+        raise ValueError(f"{path}: {name} must be one number a point")
+    intensity = cloud[name].float()
+    if gaps := int((cloud.xyz.isfinite().all(1) & ~intensity.isfinite()).sum()):
+        print(f"{path} has no intensity for {gaps:,} points, so 0 is used", file=sys.stderr)
+    intensity = intensity.nan_to_num(0, 0, 0)
     if (intensity > 1).any():
         highest = 65535 if (intensity > 255).any() else 255
         print(f"{path} has intensities above 1, so they are divided by {highest}", file=sys.stderr)
         intensity = intensity / highest
-    return torch.column_stack([(xyz - origin).float(), intensity])
+    return intensity

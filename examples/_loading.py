@@ -1,8 +1,10 @@
 """Batches for training and for scoring, split between processes."""
 
+import multiprocessing
 import os
 import random
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -68,12 +70,23 @@ def _loader(run: Run, data: Any, groups: Sequence[Sequence[int]], collate: Colla
         num_workers=min(run.args.workers, len(groups) // 8),
         pin_memory=run.device.type == "cuda",
         generator=torch.Generator(),  # or starting it would advance the global one
-        worker_init_fn=_leave_ctrl_c_to_the_main_process,
+        worker_init_fn=_leave_signals_to_the_main_process,
     )
 
 
-def _leave_ctrl_c_to_the_main_process(worker: int) -> None:
+def _leave_signals_to_the_main_process(worker: int) -> None:
+    """Terminals and job schedulers signal every process, but the main one must save first."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=_end_when_the_main_process_says, daemon=True).start()
+
+
+def _end_when_the_main_process_says() -> None:
+    main = multiprocessing.parent_process()
+    while main and signal.sigwaitinfo({signal.SIGTERM}).si_pid != main.pid:
+        pass
+    os._exit(0)
 
 
 class _Draws(Dataset):

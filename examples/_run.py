@@ -155,7 +155,8 @@ def _restore_options(example: str, args: argparse.Namespace) -> dict[str, Any] |
     for name, stored in saved["config"].items():
         given = getattr(args, name, None)
         # A folder may have moved; anything else would make it another run.
-        if args.resume and not isinstance(given, Path | None) and given != stored:
+        moved = isinstance(given, Path) and stored is not None
+        if args.resume and not moved and given not in (None, stored):
             raise ValueError(
                 f"--{name.replace('_', '-')} is {given}, but the run to resume has {stored}"
             )

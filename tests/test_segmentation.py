@@ -1,5 +1,7 @@
+import importlib
 import math
 import re
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -147,3 +149,14 @@ def test_the_example_refuses_to_score_on_what_it_trains_on(tmp_path):
     options = ["--train-sequences", 0, "--val-sequences", 0]
     with pytest.raises(SystemExit, match="both trained on and held out"):
         call_main("segment", *TINY, "--data", tmp_path, "--out", tmp_path, *options)
+
+
+def test_a_scan_s_intensities_may_have_gaps_but_not_words(tmp_path, capsys):
+    read_lidar = importlib.import_module("_lidar").read_lidar
+    args = Namespace(scan=tmp_path / "own.csv", sensor=None, columns=None, decimal=None)
+    args.scan.write_text("x,y,z,intensity\n1,2,3,nan\n4,5,6,0.5\n")
+    assert read_lidar(args).tolist() == [[1, 2, 3, 0], [4, 5, 6, 0.5]]
+    assert "no intensity for 1 points" in capsys.readouterr().err
+    args.scan.write_text("x,y,z,intensity\n1,2,3,high\n")
+    with pytest.raises(ValueError, match="intensity must be one number"):
+        read_lidar(args)

@@ -11,13 +11,20 @@ class Stop(Exception):
     pass
 
 
-def toy(out, *options, device="cpu", stop_at=None, on_step=None):
+def toy(out, *options, device="cpu", stop_at=None, on_step=None, **keywords):
     def stop(step, batch):
         if step == stop_at:
             raise Stop
 
     return call_main(
-        "toy_example", "--out", out, "--device", device, *options, on_step=on_step or stop
+        "toy_example",
+        "--out",
+        out,
+        "--device",
+        device,
+        *options,
+        on_step=on_step or stop,
+        **keywords,
     )
 
 
@@ -63,6 +70,23 @@ def test_an_interrupted_run_saves_the_step_that_it_is_in(tmp_path, number):
         )
     assert load(tmp_path)["step"] == 5 and signal.getsignal(number) is before
     assert_same_weights(toy(tmp_path, "--resume"), toy(tmp_path / "whole"))
+
+
+@pytest.mark.no_sanitizer
+@pytest.mark.skipif(not hasattr(signal, "sigwaitinfo"), reason="needs a signal's sender")
+def test_terminating_the_loader_processes_too_still_saves(tmp_path):
+    options = ["--out", tmp_path, "--device", "cpu", "--steps", 90, "--workers", 2]
+    stopped = run_script("tests/toy_example.py", *options, TERMINATE_ALL_AT="5")
+    assert "Stopped after step 5" in stopped.stderr and load(tmp_path)["step"] == 5
+
+
+def test_a_resumed_run_s_data_may_move_but_not_appear(tmp_path):
+    for name, options in {"simulated": [], "real": ["--data", "here"]}.items():
+        with pytest.raises(Stop):
+            toy(tmp_path / name, *options, stop_at=4, has_data=True)
+    assert len(toy(tmp_path / "real", "--resume", "--data", "there", has_data=True)["drawn"]) == 9
+    with pytest.raises(SystemExit, match="--data is there, but the run to resume has None"):
+        toy(tmp_path / "simulated", "--resume", "--data", "there", has_data=True)
 
 
 @pytest.mark.gpu

@@ -1,8 +1,12 @@
 """The smallest user of the examples' training loop, with randomness in its data and its model."""
 
+import multiprocessing
 import os
 import random
 import signal
+import subprocess
+import time
+from pathlib import Path
 
 import example_runs  # noqa: F401 (puts the examples on the path)
 import numpy as np
@@ -19,9 +23,11 @@ class Noisy:
         return {"index": index, "x": index + noise}
 
 
-def main(on_step=lambda step, batch: None):
+def main(on_step=lambda step, batch: None, has_data=False):
     parser = argument_parser(__doc__)
     parser.add_argument("--hidden", type=int)
+    if has_data:
+        parser.add_argument("--data", type=Path)
     settings = {"steps": 12, "batch_size": 2, "lr": 0.05, "hidden": 8, "workers": 0}
     with start("toy", parser, lambda args: settings) as run:
         hidden = run.args.hidden
@@ -53,6 +59,11 @@ def main(on_step=lambda step, batch: None):
 def die_at(step, batch):
     if step == int(os.environ.get("DIE_AT", 0)):
         os.kill(os.getpid(), signal.SIGKILL)
+    if step == int(os.environ.get("TERMINATE_ALL_AT", 0)):
+        # From another process, as a job scheduler does it.
+        own = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
+        subprocess.run(f"kill -TERM {' '.join(map(str, own))}", shell=True, check=True)
+        time.sleep(1)
 
 
 if __name__ == "__main__":
