@@ -49,6 +49,11 @@ def require_all(name: str, values: Tensor, good: Tensor, rule: str) -> None:
         raise ValueError(f"{name}[{row}] must be {rule}, got {values[row].tolist()}")
 
 
+def too_far_for_float32(distance: float, cell: float) -> bool:
+    """Whether rounding this far from the origin can move a place by a hundredth of a cell."""
+    return distance * 2.0**-24 > cell / 100
+
+
 def check_same_device(**tensors: Tensor | None) -> None:
     given = [(name, tensor.device) for name, tensor in tensors.items() if tensor is not None]
     for name, device in given[1:]:

@@ -6,7 +6,6 @@ detection that overlap are kept.
 
 import math
 import os
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from .._warn import warn
 from ..data.kitti_labels import KittiLabels, read_kitti_labels, read_true_labels
 from ..nn import functional as F
 
@@ -134,10 +134,9 @@ def _read(folder: str | os.PathLike[str], ids: list[str], kind: str) -> _Objects
     frames = np.repeat(np.arange(len(ids)), [len(file.names) for file in files])
     fields = KittiLabels(*columns)
     if len(frames) and (fields.image_boxes[:, 1] == fields.image_boxes[:, 3]).all():
-        warnings.warn(
+        warn(
             f"no {kind} in {folder} has an image box. KITTI ignores objects under 25 pixels high, "
-            f"in BEV and 3D too, so every AP is 0. write_kitti_{kind}s projects the boxes",
-            stacklevel=3,
+            f"in BEV and 3D too, so every AP is 0. write_kitti_{kind}s projects the boxes"
         )
     return _Objects(fields, columns[-1], frames)
 

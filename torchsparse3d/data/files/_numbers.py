@@ -4,7 +4,7 @@ import contextlib
 import csv
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import BinaryIO
 
 import numpy as np
@@ -127,13 +127,14 @@ def _decimal_mark(
 
     Another column, such as a time of 12.30, cannot make thousands of a required one's 1,234.
     """
-    doubts: dict[str, tuple[int, str]] = {}
-    decimal = _first_plain_mark(lines, ([row[k] for k in required] for row in rows), doubts)
+    decimal, in_required = _first_plain_mark(lines, rows, required)
     if decimal:
         return decimal
-    in_required = dict(doubts)
-    decimal = _first_plain_mark(lines, rows, doubts)
-    doubt = in_required.get(_OTHER_MARK[decimal]) if decimal else doubts.get(",")
+    optional = [k for k in range(len(rows[0])) if k not in required]
+    decimal, in_optional = _first_plain_mark(lines, rows, optional)
+    doubt = (
+        in_required.get(_OTHER_MARK[decimal]) if decimal else (in_optional | in_required).get(",")
+    )
     if doubt:
         raise ValueError(
             f"line {doubt[0]}: the mark in {doubt[1]!r} may set off decimals or thousands; "
@@ -143,19 +144,20 @@ def _decimal_mark(
 
 
 def _first_plain_mark(
-    lines: Sequence[Line], rows: Iterable[Sequence[str]], doubts: dict[str, tuple[int, str]]
-) -> str | None:
-    """Notes in `doubts`, for each mark, the first line and number that leave it open."""
+    lines: Sequence[Line], rows: Sequence[Sequence[str]], columns: Sequence[int]
+) -> tuple[str | None, dict[str, tuple[int, str]]]:
+    """The mark that these columns settle; and for each mark, the first number to leave it open."""
+    doubts: dict[str, tuple[int, str]] = {}
     for (number, _), row in zip(lines, rows):
-        for cell in map(_plain, filter(is_number, row)):
+        for cell in map(_plain, filter(is_number, (row[k] for k in columns))):
             marks = [mark for mark in cell if mark in ".,"]
             if len(set(marks)) == 2 or (marks and not _GROUPED[marks[0]].fullmatch(cell)):
-                return marks[-1]
+                return marks[-1], doubts
             if len(marks) > 1:
-                return _OTHER_MARK[marks[0]]
+                return _OTHER_MARK[marks[0]], doubts
             if marks:
                 doubts.setdefault(marks[0], (number, cell))
-    return None
+    return None, doubts
 
 
 def _column(
@@ -163,8 +165,8 @@ def _column(
 ) -> np.ndarray:
     values = [_value(cell, decimal) for cell in cells]
     if not required and None in values:
-        if None not in (others := [_value(cell, _OTHER_MARK[decimal]) for cell in cells]):
-            return np.array(others)
+        if all(_value(cell, _OTHER_MARK[decimal]) is not None for cell in cells):
+            return _column(lines, cells, _OTHER_MARK[decimal], required)
         filled = [c for c in cells if c.lower() not in _MISSING and not SPREADSHEET_ERROR.match(c)]
         if 2 * sum(map(is_number, filled)) <= len(filled):  # codes such as TREE may sit beside 101
             return np.array(cells)

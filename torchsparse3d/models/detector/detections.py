@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._checks import INTEGERS, check_same_device, check_tensor, require_all
+from ..._checks import INTEGERS, check_same_device, check_tensor, require_all, too_far_for_float32
 
 
 class Detections(NamedTuple):
@@ -102,8 +102,7 @@ def checked_range(point_range: Sequence[float], voxel_size: Sequence[float]) -> 
 
 
 def check_near_origin(name: str, places: Sequence[float], sizes: Sequence[float]) -> None:
-    """The detector's boxes are float32, which must resolve a hundredth of a cell."""
-    if (far := max(map(abs, places))) * 2.0**-24 > min(sizes) / 100:
+    if too_far_for_float32(far := max(map(abs, places)), min(sizes)):
         raise ValueError(
             f"{name} reaches {far:,.0f} from the origin, where float32 boxes are too coarse: "
             "subtract the sensor's position from the points"

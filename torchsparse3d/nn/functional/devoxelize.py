@@ -5,7 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._checks import FLOATS, INTEGERS, Length3, check_choice, check_same_device, check_tensor
+from ..._checks import (
+    FLOATS,
+    INTEGERS,
+    Length3,
+    check_choice,
+    check_same_device,
+    check_tensor,
+    too_far_for_float32,
+)
 from ..._eager import is_compiling, never_compiled
 from ...geometry import POINTWISE, CoordinateSet
 from ...tensor import SparseTensor, voxels_of
@@ -79,7 +87,7 @@ def _check_float32_resolves(centers: Tensor, grid: Grid, voxels: CoordinateSet) 
     else:
         reach = centers.abs().amax(0).tolist() if voxels.rows else []
     for far, size in zip(reach, _level_size(grid, voxels)):
-        if far * 2.0**-24 > size / 100:
+        if too_far_for_float32(far, size):
             raise ValueError(
                 f"float32 cannot place voxels of size {size:g} at {far:,.0f} from the origin: pass "
                 "dtype=torch.float64, or subtract an origin from the points"
