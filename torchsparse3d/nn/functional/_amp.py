@@ -12,6 +12,7 @@ from ..._eager import is_compiling
 _DEVICE_TYPES = ("cpu", "cuda")
 _any_autocast = torch._C._is_any_autocast_enabled
 _any_functorch = torch._C._are_functorch_transforms_active
+_unwrap = torch._C._functorch.unwrap_if_dead
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -71,6 +72,7 @@ def amp_function(rule: Any) -> Callable[..., Any]:
     def apply(first: Tensor, *others: Any) -> Any:
         if is_compiling() or _any_autocast() or _any_functorch():
             return (on_cuda if first.is_cuda else on_cpu).apply(first, *others)
-        return bare_apply(first, *others)
+        # A tensor that has outlived a `torch.func` call would be cut off from its graph.
+        return bare_apply(*[_unwrap(x) if isinstance(x, Tensor) else x for x in (first, *others)])
 
     return apply
