@@ -119,6 +119,22 @@ def test_minkunet_in_other_modes(dtype):
 
 
 @gpu
+def test_weight_gradients_are_whole_before_they_are_added():
+    """They are computed on other streams. With no input gradient, nothing else delays the sum."""
+
+    class Twice(spnn.Sequential):
+        def forward(self, x):
+            return super().forward(x).feats * super().forward(x).feats.cos()
+
+    plain = Twice(spnn.Conv3d(4, 256, 7), spnn.BatchNorm(256)).cuda().double()
+    captured = ts3.capture(copy.deepcopy(plain), [sample(6000)])
+    for rows in (6000, 5000, 7000):
+        x = sample(rows)
+        grads = [torch.autograd.grad(m(x).sum(), [*m.parameters()]) for m in (captured, plain)]
+        assert_same(*grads)
+
+
+@gpu
 def test_empty_input():
     _, captured = twins(ts3.models.MinkUNet(4, 5, 0.25).cuda().double(), sample(100))
     out = captured(sample(0))

@@ -55,6 +55,7 @@ class Graphs:
             self._input.renew_leaf()
             self._budget = Budget(self.capacities[1:])
             self._budget.streams = [torch.cuda.Stream(priority=p) for p in (-2, -1, -1)]
+            self._budget.gradient_streams = [torch.cuda.Stream(), torch.cuda.Stream()]
             self._capture_stream = torch.cuda.Stream()
             self._backups = [b.clone() for b in self._buffers] if self._has_effects else []
             self._record_forward(module, eager)
@@ -69,6 +70,7 @@ class Graphs:
             try:
                 yield
             finally:
+                self._budget.finish_gradients()
                 for stream in self._budget.streams:
                     self._capture_stream.wait_stream(stream)
 

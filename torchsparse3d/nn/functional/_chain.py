@@ -5,6 +5,7 @@ gradient: the batch norm's gradient kernel, which reads its input anyway, writes
 gradient of a skip connection is added in the first convolution's epilogue.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -76,10 +77,12 @@ class _Chain(torch.autograd.Function):
         grads: list[Tensor | None] = [None] * len(parameters)
         grad = grad.contiguous()
         later_grad = residual_grad = None
+        budget = links[0].kernel_map.outputs.budget
 
         def add_weight_grad(position: int, x: Tensor, y_grad: Tensor) -> None:
             weight, (kernel_map, groups, _, _) = parameters[_PER_LINK * position], links[position]
-            grads[_PER_LINK * position] = weight_grad(x, y_grad, weight, kernel_map, groups)
+            compute = functools.partial(weight_grad, x, y_grad, weight, kernel_map, groups)
+            grads[_PER_LINK * position] = budget.start_gradient(compute) if budget else compute()
 
         for position in reversed(range(len(links))):
             kernel_map, groups, statistics, relu = links[position]
@@ -105,14 +108,16 @@ class _Chain(torch.autograd.Function):
             del y, out, gated
             if needs[first + 1]:
                 grads[first + 1] = bias_grad(y_grad, kernel_map, bias.dtype)
+            if position == 0 and needs[0]:
+                add_weight_grad(0, feats, y_grad)
             if position or needs_feats:
                 added = residual_grad if adds_input and position == 0 else None
                 epilogue = (*NO_EPILOGUE[:5], added, False)
                 grad = convolve_and_finish(
                     y_grad, weight, None, kernel_map.reversed(), groups, epilogue
                 )
-        if needs[0]:
-            add_weight_grad(0, feats, y_grad)
+        if budget:
+            budget.finish_gradients()
         return None, grad if needs_feats else None, residual_grad if needs_other else None, *grads
 
 
