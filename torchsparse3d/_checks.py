@@ -14,6 +14,8 @@ from torch import Tensor
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
+ALWAYS_FITS = 2**31  # bytes
+
 _LARGEST_REAL = sys.float_info.max
 _jit_trace = torch._C._get_tracing_state
 
@@ -33,9 +35,11 @@ def check_tensor(
         )
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
-    if value.dim() != len(shape) or any(
-        not isinstance(wanted, str) and wanted != size for wanted, size in zip(shape, value.shape)
-    ):
+    sizes = value.shape
+    fits = len(sizes) == len(shape)
+    for wanted, size in zip(shape, sizes):
+        fits = fits and (type(wanted) is str or wanted == size)
+    if not fits:
         layout = ", ".join(map(str, shape))
         raise ValueError(f"{name} must have shape [{layout}], got {list(value.shape)}")
     if value.dtype not in dtypes:
@@ -55,10 +59,14 @@ def too_far_for_float32(distance: float, cell: float) -> bool:
 
 
 def check_same_device(**tensors: Tensor | None) -> None:
-    given = [(name, tensor.device) for name, tensor in tensors.items() if tensor is not None]
-    for name, device in given[1:]:
-        if device != given[0][1]:
-            raise ValueError(f"{name} is on device {device}, but {given[0][0]} is on {given[0][1]}")
+    first = device = None
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        if first is None:
+            first, device = name, tensor.device
+        elif tensor.device != device:
+            raise ValueError(f"{name} is on device {tensor.device}, but {first} is on {device}")
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
@@ -105,10 +113,12 @@ def per_axis(name: str, value: Any) -> tuple[Any, ...]:
 
 
 def as_triple(name: str, value: Any, lowest: int = 1, highest: int = 2**31 - 1) -> Triple:
-    x, y, z = (
+    if type(value) is int and lowest <= value <= highest:
+        return value, value, value
+    x, y, z = [
         v if type(v) is int and lowest <= v <= highest else as_int(name, v, lowest, highest)
         for v in per_axis(name, value)
-    )
+    ]
     return x, y, z
 
 
@@ -125,7 +135,7 @@ def as_lengths(name: str, value: Any) -> tuple[float, float, float]:
 
 def check_fits_in_memory(what: str, size_in_bytes: int, device: torch.device) -> None:
     """Refuses at once what the device could not hold even if it were empty."""
-    if size_in_bytes < 2**31:
+    if size_in_bytes < ALWAYS_FITS:
         return
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory

@@ -34,7 +34,7 @@ class KernelMap(NamedTuple):
         table = self.outputs.tables_toward(self.inputs).get((self.window, self.transposed))
         if table is None:
             return self._table_in_graph() if self._was_used_backwards() else self._build_table()
-        if not torch.compiler.is_compiling() and table.stream != _stream_of(table.entries):
+        if not is_compiling() and table.stream != _stream_of(table.entries):
             _share_with_current_stream(table)
         return table
 

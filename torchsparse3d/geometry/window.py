@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._checks import Size3, Triple, as_triple, check_fits_in_memory
+from .._checks import ALWAYS_FITS, Size3, Triple, as_triple, check_fits_in_memory
 
 _LARGEST = 2**20
 _MOST_TAPS = 2**15
@@ -38,9 +38,9 @@ class Window(NamedTuple):
 
     def is_symmetric(self) -> bool:
         """Whether reversing the links of a set with itself only reverses the order of the taps."""
-        return self.stride == (1, 1, 1) and all(
-            d * (k - 1) == 2 * p for k, p, d in zip(self.kernel, self.padding, self.dilation)
-        )
+        (kx, ky, kz), stride, (px, py, pz), (dx, dy, dz) = self
+        reach = (dx * (kx - 1), dy * (ky - 1), dz * (kz - 1))
+        return stride == (1, 1, 1) and reach == (2 * px, 2 * py, 2 * pz)
 
     def fan_out(self, toward_fine: bool) -> int:
         """The most sites that one voxel can reach."""
@@ -51,7 +51,8 @@ class Window(NamedTuple):
 
     def check_table_fits(self, rows: int, device: torch.device) -> None:
         taps = math.prod(self.kernel)
-        check_fits_in_memory(f"a map of {taps:,} taps for {rows:,} voxels", 4 * taps * rows, device)
+        if (size := 4 * taps * rows) >= ALWAYS_FITS:  # the message takes longer than the check
+            check_fits_in_memory(f"a map of {taps:,} taps for {rows:,} voxels", size, device)
 
     def fewest_children(self) -> int:
         """The fewest distinct sites that each coarse voxel adds, if none is clipped."""

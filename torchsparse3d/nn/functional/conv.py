@@ -145,13 +145,13 @@ def check_conv(
     like: Tensor, channels: int, weight: Tensor, bias: Tensor | None, settings: ConvSettings
 ) -> tuple[int, torch.dtype]:
     """The output's channels and dtype, for an input with the device and dtype of `like`."""
-    shape: Any = weight.shape
-    groups, (x, y, z) = settings.groups, settings.window.kernel
-    if len(shape) == 3 and shape[1] == x * y * z:  # channels-last
-        shape = (shape[0], shape[2], x, y, z)
-    if shape[2:] != settings.window.kernel or shape[0] % groups or not shape[0] * shape[1]:
+    shape: Any = (*weight.shape,)  # a Size is slow to slice
+    groups, kernel = settings.groups, settings.window.kernel
+    if len(shape) == 3 and shape[1] == kernel[0] * kernel[1] * kernel[2]:  # channels-last
+        shape = (shape[0], shape[2], *kernel)
+    if shape[2:] != kernel or shape[0] % groups or not shape[0] * shape[1]:
         raise ValueError(
-            f"weight must have kernel size {settings.window.kernel}, some channels, and a first "
+            f"weight must have kernel size {kernel}, some channels, and a first "
             f"dimension that groups={groups} divides, got shape {list(shape)}"
         )
     inputs, outputs = shape[1] * groups, shape[0]

@@ -6,9 +6,10 @@ from torch import Tensor, nn
 
 from ..._checks import Size3, as_real, check_same_device, check_tensor
 from ...backend import detection as native
+from ...backend import pairs
 from ...backend.boxes import as_dtype
-from .boxes import roiaware_pool3d
 from .boxes._arguments import checked_scene, detached, geometry_dtype
+from .boxes.roiaware_pool import pool_scene
 
 
 class ScoredBoxes(NamedTuple):
@@ -72,16 +73,8 @@ def roi_geometry(
         `view` `[R, 3]`, seen from above: the unit vector from the origin towards the box, along
         and across it, and the distance.
     """
-    points, boxes, point_batch, box_batch = checked_scene(points, boxes, point_batch, box_batch)
-    counted = nn.functional.pad(points, (0, 1), value=1)
-    means = roiaware_pool3d(
-        points,
-        counted,
-        boxes,
-        output_size,
-        mode="mean",
-        point_batch=point_batch,
-        box_batch=box_batch,
-    )
-    bins, view = native.roi_geometry(means.permute(0, 2, 3, 4, 1), boxes)
+    scene = checked_scene(points, boxes, point_batch, box_batch)
+    counted = nn.functional.pad(scene.points, (0, 1), value=1)
+    means = pool_scene(scene, counted, output_size, pairs.MEAN, sparse=False)
+    bins, view = native.roi_geometry(means.permute(0, 2, 3, 4, 1), scene.boxes)
     return RoIGeometry(bins.permute(0, 4, 1, 2, 3), view)

@@ -78,20 +78,22 @@ def _infer_on_cuda(
     """`run_block` for each, with the fewest Python calls: the host sets the pace here."""
     voxels, feats, last = voxels_of(x), x._feats, blocks[-1]
     channels = feats.shape[1]
+    routed = None
     for block in blocks:
         conv, norm, relu, _ = block
         weight, bias, settings = conv._operands()
         channels, dtype = check_conv(feats, channels, weight, bias, settings)
         affine = checked_tensors(norm, channels, feats)
         feats = feats if feats.dtype is dtype else feats.to(dtype)
-        voxels, kernel_map = settings.route(voxels, None)
+        if not (settings.keeps_voxels and settings == routed):  # else the last layer's map serves
+            voxels, kernel_map = settings.route(voxels, None)
+            entries, mirrored, _ = kernel_map.table()
+            layout, routed = (entries, settings.groups, settings.transposed, mirrored), settings
         residual = _residual(shortcut, voxels) if block is last else None
         if norm.training or affine[2] is None or (residual is not None and residual.dtype != dtype):
             feats = convolve(feats, weight, bias, kernel_map, settings.groups)
             feats = finish(feats, voxels, norm, residual, relu)
             continue
-        entries, mirrored, _ = kernel_map.table()
-        layout = (entries, settings.groups, settings.transposed, mirrored)
         epilogue = (*affine, norm.eps, residual, relu)
         feats = conv_on_cuda(feats, weight, bias, (voxels.rows, channels), layout, epilogue)
     return on_voxels(feats, voxels)

@@ -105,7 +105,10 @@ class ResidualBlock(nn.Module):
         voxels_of(x)
         parts: Any = self._modules
         body, side, relu = parts["body"], parts["shortcut"], parts["relu"]
-        shortcut = _run(side, x) if is_plain(side, Sequential) else side(x)
+        if not is_plain(side, Sequential):
+            shortcut = side(x)
+        else:
+            shortcut = _run(side, x) if side._modules else x
         if is_plain(body, Sequential) and is_plain_relu(relu):
             layers = list(body._modules.values())
             blocks = whole_blocks(layers, 0)

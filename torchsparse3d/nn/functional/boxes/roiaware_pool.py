@@ -10,7 +10,7 @@ from ....backend import pairs as native
 from ....geometry.coordinate_set import UNIT, CoordinateSet, geometry_device
 from ....geometry.sites import distinct_sites
 from ....tensor import SparseTensor, on_voxels
-from ._arguments import checked_scene
+from ._arguments import Scene, checked_scene
 from ._pairs import Pairs, check_output_fits, checked_bins, pool_pairs
 
 
@@ -45,13 +45,22 @@ def roiaware_pool3d(
     check_tensor("feats", feats, (points.shape[0], "C"))
     check_same_device(points=points, feats=feats)
     check_choice("mode", mode, ("max", "mean"))
-    sizes = checked_bins("output_size", output_size, boxes.shape[0])
-    shape, reduction = (boxes.shape[0], *sizes), native.MAX if mode == "max" else native.MEAN
+    return pool_scene(
+        scene, feats, output_size, native.MAX if mode == "max" else native.MEAN, sparse
+    )
+
+
+def pool_scene(
+    scene: Scene, feats: Tensor, output_size: Size3, reduction: int, sparse: bool
+) -> Any:
+    boxes = scene.boxes.shape[0]
+    sizes = checked_bins("output_size", output_size, boxes)
+    shape = (boxes, *sizes)
     if not sparse:
         check_output_fits(feats, shape)
     pairs = Pairs(*native.box_pairs(*scene, sizes))
     if sparse:
-        return _pool_occupied(feats, pairs, boxes.shape[0], sizes, reduction)
+        return _pool_occupied(feats, pairs, boxes, sizes, reduction)
     return pool_pairs(feats, pairs, shape, reduction)
 
 
