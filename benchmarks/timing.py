@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchsparse3d.backend import _workspace
+from torchsparse3d.backend import _native
 
 Step = Callable[[int], Any]  # takes the iteration number, to rotate through its inputs
 
@@ -82,7 +82,7 @@ def gpu_ms(step: Step, iterations: int = 6) -> float:
 def peak_mib(step: Step, resident: Sequence[torch.Tensor] = ()) -> float:
     """The most memory that three steps allocate, plus that of the `resident` tensors."""
     torch.cuda.synchronize()
-    _workspace._kept.clear()  # so that the kept workspaces count too
+    _native.cuda.drop_scratch()  # so that the kept scratch memory counts too
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     for iteration in range(3):

@@ -139,3 +139,15 @@ def test_every_op(case, device="cuda"):
             outputs = flattened(compiled(arguments))
         assert_agree(outputs + backward(case, arguments, outputs), run(case, arguments), 1e-5)
         del keeps_the_maps
+
+
+@pytest.mark.gpu
+def test_the_compilers_cuda_graphs():
+    model, x = DownAndUp().cuda().eval(), scan(300, "cuda")
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    keeps_the_maps = model(x)
+    with torch.no_grad():
+        for _ in range(4):  # a warm-up, the recording and replays
+            x = x.replace_feats(torch.randn_like(x.feats))
+            torch.testing.assert_close(compiled(x).feats, model(x).feats, rtol=1e-3, atol=1e-3)
+    del keeps_the_maps

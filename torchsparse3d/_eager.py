@@ -17,6 +17,11 @@ def is_eager() -> bool:
     return not is_compiling() and not _dispatch_modes()
 
 
+def is_captured(tensor: torch.Tensor) -> bool:
+    """Whether work on it is being recorded in a CUDA graph."""
+    return tensor.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
 def whole_or_eager(function: _Function) -> _Function:
     """The compiler may inline this function; where it cannot, all of the call runs eagerly.
 

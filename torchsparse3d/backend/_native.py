@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,9 @@ _EXCHANGE = torch.Tensor.__dlpack_c_exchange_api__
 # Inside a registered operator these are off. Outside one they would miss what the kernel writes.
 _RECORDING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_AS_BYTES = {"dtype": torch.uint8}
+# Without torch's pool, as under memcheck, each call's scratch memory is an allocation of its own.
+_LARGEST_KEPT_SCRATCH = 0 if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else 6 * 2**20
 _REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir <the torchsparse3d source>"
 
 
@@ -37,7 +41,8 @@ def _load_cpu() -> Any:
     suffix = "dylib" if sys.platform == "darwin" else "so"
     library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{suffix}"))
     hooks = (library.torch_parallel_for, library.torch_get_num_threads)
-    module.initialize(_EXCHANGE, *(ctypes.cast(hook, ctypes.c_void_p).value for hook in hooks))
+    addresses = [ctypes.cast(hook, ctypes.c_void_p).value for hook in hooks]
+    module.initialize(_EXCHANGE, _AS_BYTES, *addresses)
     return module
 
 
@@ -64,7 +69,7 @@ def _load_cuda() -> Any:
         )
     except ImportError as error:
         return _MissingCuda(f"the CUDA module did not load: {error}")
-    module.initialize(_EXCHANGE)
+    module.initialize(_EXCHANGE, _AS_BYTES, _LARGEST_KEPT_SCRATCH)
     return module
 
 

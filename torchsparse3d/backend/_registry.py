@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from .._eager import is_eager
+from ._native import cuda
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -24,6 +25,19 @@ def _through_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
+def _keeping_nothing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler's CUDA graphs warm up in their own pool, where no scratch memory may stay."""
+
+    def kernel(*args: Any) -> Any:
+        before = cuda.keep_scratch(False)
+        try:
+            return function(*args)
+        finally:
+            cuda.keep_scratch(before)
+
+    return kernel
+
+
 def operator(fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
     """Makes a function of CPU or CUDA tensors the operator `torch.ops.torchsparse3d.<its name>`.
 
@@ -36,7 +50,7 @@ def operator(fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
         name = function.__name__
         _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()))
         _LIBRARY.impl(name, function, "CPU")
-        _LIBRARY.impl(name, function, "CUDA")
+        _LIBRARY.impl(name, _keeping_nothing(function), "CUDA")
         _LIBRARY.impl(name, _through_cpu(function), "CompositeExplicitAutograd")
         torch.library.register_fake(f"torchsparse3d::{name}", fake, lib=_LIBRARY)
         overload = getattr(torch.ops.torchsparse3d, name).default

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ._native import cpu, cuda
 from ._precision import accumulator_dtype
-from ._workspace import run_with_workspace
 
 
 class Statistics(NamedTuple):
@@ -23,13 +22,6 @@ class Statistics(NamedTuple):
     momentum: float  # negative for a cumulative average
     epsilon: float
     from_batch: bool
-
-
-def _run(name: str, x: Tensor, *others: object) -> None:
-    if x.is_cuda:
-        run_with_workspace(getattr(cuda, name), x, *others)
-    else:
-        getattr(cpu, name)(x, *others)
 
 
 def batch_norm(
@@ -44,7 +36,8 @@ def batch_norm(
     """The output, and the per-channel values that the gradient needs."""
     out = torch.empty_like(x)
     saved = x.new_empty(4, x.shape[1], dtype=accumulator_dtype(x.dtype))
-    _run("batch_norm", x, count, gamma, beta, *statistics, residual, relu, out, saved)
+    native = cuda if x.is_cuda else cpu
+    native.batch_norm(x, count, gamma, beta, *statistics, residual, relu, out, saved)
     return out, saved
 
 
@@ -70,5 +63,6 @@ def batch_norm_grad(
     gamma_grad = None if gamma is None else torch.empty_like(gamma)
     beta_grad = None if beta is None else torch.empty_like(beta)
     results = (x_grad, gated, gamma_grad, beta_grad, out)
-    _run("batch_norm_grad", out_grad, x, gate, count, saved, from_batch, relu, *results)
+    native = cuda if x.is_cuda else cpu
+    native.batch_norm_grad(out_grad, x, gate, count, saved, from_batch, relu, *results)
     return gamma_grad, beta_grad, out_grad if gated is None else gated

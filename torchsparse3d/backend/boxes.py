@@ -12,7 +12,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from ._native import cuda, kernels
+from .._eager import is_captured
+from ._native import kernels
 from ._precision import kernel_ready
 from ._registry import operator
 
@@ -28,7 +29,7 @@ def bits_of(reals: Sequence[float]) -> tuple[int, ...]:
 
 
 def require_waiting(tensor: Tensor, what: str) -> None:
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_captured(tensor):
         raise RuntimeError(f"{what} needs a count on the host; it cannot be captured")
 
 
@@ -92,11 +93,9 @@ def nms(
     require_waiting(boxes, "NMS")
     sorted_scores, order = kernel_ready(scores).sort(descending=True, stable=True)
     kept = torch.empty_like(order)
-    arguments = [boxes.contiguous(), sorted_scores, order, groups, threshold, max_keep, kept]
-    if boxes.is_cuda:
-        size = cuda.nms_workspace_bytes(boxes.shape[0])
-        arguments.append(boxes.new_empty(size, dtype=torch.uint8))
-    count = kernels(boxes).nms(*arguments)
+    count = kernels(boxes).nms(
+        boxes.contiguous(), sorted_scores, order, groups, threshold, max_keep, kept
+    )
     if count < 0:
         raise_unless_finite("boxes", boxes)
         raise ValueError(f"scores[{int(scores.isnan().nonzero()[0])}] is NaN")

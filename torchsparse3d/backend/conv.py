@@ -9,7 +9,6 @@ from torch.utils._pytree import tree_map_only
 from ._native import cpu, cuda
 from ._precision import widened
 from ._registry import operator
-from ._workspace import run_with_workspace
 
 
 def convolutions_use_tf32() -> bool:
@@ -75,9 +74,9 @@ def conv_on_cuda(
     tf32 = x.dtype is torch.float32 and convolutions_use_tf32()
     arguments: Any = (x, weight, *layout, tf32, bias, *epilogue, out)
     try:
-        run_with_workspace(cuda.conv, *arguments)
+        cuda.conv(*arguments)
     except ValueError:  # cheaper than asking each tensor first; any other fault is raised again
-        run_with_workspace(cuda.conv, *tree_map_only(Tensor, Tensor.contiguous, arguments))
+        cuda.conv(*tree_map_only(Tensor, Tensor.contiguous, arguments))
     return out
 
 
@@ -105,5 +104,5 @@ def conv_weight_grad(
     grad = x.new_empty(shape, dtype=dtype)
     tf32 = x.dtype == torch.float32 and convolutions_use_tf32()
     operands = (x.contiguous(), out_grad.contiguous())
-    run_with_workspace(cuda.conv_weight_grad, *operands, table, groups, transposed, tf32, grad)
+    cuda.conv_weight_grad(*operands, table, groups, transposed, tf32, grad)
     return grad

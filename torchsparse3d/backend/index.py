@@ -39,14 +39,17 @@ class Index(NamedTuple):
 
     def read_header(self) -> Header:
         """On CUDA this waits for the stream."""
-        fields = kernels(self.words).read_index_header(self.words)
-        return Header(fields[0], fields[1], fields[2], fields[3:7], fields[7:11])
+        return _header_of(kernels(self.words).read_index_header(self.words))
 
     def header_words(self) -> Tensor:
         return self.words[:_HEADER_WORDS]
 
     def device_count(self) -> Tensor:
         return self.words[1:2]
+
+
+def _header_of(fields: tuple[int, ...]) -> Header:
+    return Header(fields[0], fields[1], fields[2], fields[3:7], fields[7:11])
 
 
 def parse_header(words: list[int]) -> Header:
@@ -62,13 +65,19 @@ def build_index(
     clip: tuple[int, ...],
     nodes: int,
     new_coords: Tensor | None,
-) -> Index:
-    """Indexes `coords`, or with `new_coords` fills that with the sites that the window reaches."""
+    wait: bool,
+) -> tuple[Index, Any]:
+    """Indexes `coords`, or with `new_coords` fills that with the sites that the window reaches.
+
+    With `wait`, the index comes with its `Header`: the one read-back that a new set costs.
+    """
     permuted_rows = coords.shape[0] if new_coords is None else 0
     nodes = min(nodes + _SPARE_NODES, 2**31 - 1)
     words = coords.new_empty(_HEADER_WORDS + 4 * nodes + permuted_rows)
-    kernels(coords).build_index(coords, count, window, toward_fine, clip, words, new_coords)
-    return Index(words, permuted_rows)
+    fields = kernels(coords).build_index(
+        coords, count, window, toward_fine, clip, words, new_coords, wait
+    )
+    return Index(words, permuted_rows), _header_of(fields) if wait else None
 
 
 def neighbors(
@@ -103,11 +112,9 @@ def conv_table(
     """The same links, in the form that the device's convolution kernels read."""
     if not queries.is_cuda:
         return neighbors(queries, count, window, toward_fine, index)
-    size, scratch_size = cuda.conv_table_bytes(queries.shape[0], window[0] * window[1] * window[2])
+    size = cuda.conv_table_bytes(queries.shape[0], window[0] * window[1] * window[2])
     table = queries.new_empty(size, dtype=torch.uint8)
-    cuda.conv_table(
-        queries, count, window, toward_fine, *index, table, table.new_empty(scratch_size)
-    )
+    cuda.conv_table(queries, count, window, toward_fine, *index, table)
     return table
 
 
@@ -129,6 +136,6 @@ def identity_table(coords: Tensor, count: Tensor | None) -> Tensor:
     rows = coords.shape[0]
     if not coords.is_cuda:
         return torch.arange(rows, dtype=torch.int32, device=coords.device)[None]
-    table = coords.new_empty(cuda.conv_table_bytes(rows, 1)[0], dtype=torch.uint8)
+    table = coords.new_empty(cuda.conv_table_bytes(rows, 1), dtype=torch.uint8)
     cuda.identity_table(rows, count, table)
     return table

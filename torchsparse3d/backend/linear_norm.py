@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ._native import cuda
-from ._workspace import run_with_workspace
 from .batch_norm import Statistics
 from .boxes import bits_of
 
@@ -54,7 +53,7 @@ def linear_norm(
     for weight, gamma, beta, (mean, variance, batches, momentum, epsilon, from_batch) in layers:
         tensors += weight, gamma, beta, mean, variance, batches
         settings += from_batch, *bits_of((momentum, epsilon))
-    run_with_workspace(cuda.linear_norm, raw, xs, tensors, settings, relu, out, saved)
+    cuda.linear_norm(raw, xs, tensors, settings, relu, out, saved)
     return out, raw, saved
 
 
@@ -72,5 +71,5 @@ def linear_norm_grad(
     x_grads = [torch.empty_like(x) if is_wanted else None for x, is_wanted in zip(xs, wanted)]
     grads = [torch.empty_like(parameter) for parameter in parameters]
     layers = (xs, list(parameters[::3]), from_batch, relu, raw, saved)
-    run_with_workspace(cuda.linear_norm_grad, aligned(grad), *layers, x_grads, grads)
+    cuda.linear_norm_grad(aligned(grad), *layers, x_grads, grads)
     return x_grads, grads

@@ -75,11 +75,6 @@ def bin_coords(targets: Tensor, sizes: tuple[int, ...]) -> Tensor:
     return coords
 
 
-def _regrouping_workspace(targets: Tensor, bins: int) -> Tensor:
-    size = kernels(targets).pairs_by_bin_bytes(targets.shape[0], bins)
-    return targets.new_empty(size, dtype=torch.uint8)
-
-
 def _empty_pooled(
     feats: Tensor,
     targets: Tensor,
@@ -128,7 +123,6 @@ def pool_pairs(
         sources,
         coords,
         reduction,
-        _regrouping_workspace(targets, math.prod(shape)),
         shares if reduction == MEAN else weights,
         shares if shares.dtype == torch.bool else None,
         _channels_last(out),
@@ -171,8 +165,7 @@ def cycle_points(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each box's points over and over, and whether it has none. Then what `uncycle` needs."""
     results = _empty_cycles(targets, sources, boxes, slots)
-    workspace = _regrouping_workspace(targets, boxes)
-    kernels(targets).cycle_points(targets, sources, workspace, *results)
+    kernels(targets).cycle_points(targets, sources, *results)
     return results
 
 

@@ -56,7 +56,7 @@ def roi_dense(
     out, scaled, cells = _empty_pooled(ready, rois, scale, settings, winners)
     arguments = (ready, kernel_ready(rois), *scale, settings)
     results = (scaled, out, cells if winners else None)
-    if kernels(volume).roi_dense(*arguments, _workspace(scaled, settings), *results):
+    if kernels(volume).roi_dense(*arguments, *results):
         _raise_for_rois(rois, scaled, volume.shape[0])
     return as_dtype(out, volume.dtype), scaled, cells
 
@@ -73,18 +73,9 @@ def roi_dense_backward(
     out = grad.new_empty(
         (samples, grad.shape[1], *settings[3:6]), dtype=accumulator_dtype(grad.dtype)
     )
-    on_gpu, interpolated = grad.is_cuda, settings[6]
-    in_order = on_gpu and torch.are_deterministic_algorithms_enabled()
-    tables = None if on_gpu and not (in_order or interpolated) else _workspace(scaled, settings)
-    kernels(grad).roi_dense_backward(
-        kernel_ready(grad), scaled, settings, cells, in_order, tables, out
-    )
+    in_order = grad.is_cuda and torch.are_deterministic_algorithms_enabled()
+    kernels(grad).roi_dense_backward(kernel_ready(grad), scaled, settings, cells, in_order, out)
     return as_dtype(out, grad.dtype)
-
-
-def _workspace(scaled: Tensor, settings: tuple[int, ...]) -> Tensor:
-    size = kernels(scaled).roi_dense_workspace_bytes(scaled, settings)
-    return scaled.new_empty(size, dtype=torch.uint8)
 
 
 def _raise_for_rois(rois: Tensor, scaled: Tensor, samples: int) -> NoReturn:

@@ -7,6 +7,7 @@ operator returns the pairs' distances with their gradients, for the plan held fi
 import torch
 from torch import Tensor
 
+from .._eager import is_captured
 from .._warn import warn
 from ._native import kernels
 from ._registry import operator
@@ -44,10 +45,9 @@ def approxmatch(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A gradient that is not asked for comes back empty."""
     distance, x_grad, y_grad = _empty_soft(x, y, x_lengths, y_lengths, for_x, for_y)
-    native, inputs = kernels(x), _contiguous(x, y, x_lengths, y_lengths)
-    scratch = x.new_empty(native.approxmatch_bytes(*inputs[:2]), dtype=torch.uint8)
+    inputs = _contiguous(x, y, x_lengths, y_lengths)
     grads = (x_grad if for_x else None, y_grad if for_y else None)
-    native.approxmatch(*inputs, scratch, distance, *grads)
+    kernels(x).approxmatch(*inputs, distance, *grads)
     return distance, x_grad, y_grad
 
 
@@ -86,12 +86,11 @@ def certified_transport(
     """
     results = _empty_certified(x, y, x_lengths, y_lengths, tol, effort)
     distance, _, _, lower_bound, _, _ = results
-    native, inputs = kernels(x), _contiguous(x, y, x_lengths, y_lengths)
-    scratch = x.new_empty(native.certified_transport_bytes(*inputs[:2]), dtype=torch.uint8)
+    inputs = _contiguous(x, y, x_lengths, y_lengths)
     unproved = x.new_empty(x.shape[0], dtype=torch.bool)
-    native.certified_transport(*inputs, tol, effort, scratch, *results, unproved)
+    kernels(x).certified_transport(*inputs, tol, effort, *results, unproved)
     # A graph that is being captured cannot read anything back.
-    if not (x.is_cuda and torch.cuda.is_current_stream_capturing()) and any(unproved.tolist()):
+    if not is_captured(x) and any(unproved.tolist()):
         excess = float((distance / lower_bound)[unproved].max()) - 1
         warn(
             f"earth_mover_distance could not prove tol={tol:g} for {int(unproved.sum())} of "

@@ -90,12 +90,11 @@ class Sites:
         if self.count is not None and self.budget is not None:
             nodes = 2 * _NODES_PER_VOXEL * rows
             return self.budget.build_index(
-                lambda: (native.build_index(*arguments, nodes, None), None)
+                lambda: native.build_index(*arguments, nodes, None, wait=False)
             )[0]
         nodes = _NODES_PER_VOXEL * rows
         while True:
-            index = native.build_index(*arguments, nodes, None)
-            header = index.read_header()
+            index, header = native.build_index(*arguments, nodes, None, wait=True)
             if header.status != Status.NEEDS_MORE_NODES or nodes > _MOST_ROWS:
                 break
             nodes *= 5
@@ -129,7 +128,8 @@ def distinct_sites(
 
         def build() -> tuple[Index, Tensor]:
             out = coords.new_empty(capacity, 4)
-            return native.build_index(*arguments, 2 * _NODES_PER_VOXEL * capacity, out), out
+            nodes = 2 * _NODES_PER_VOXEL * capacity
+            return native.build_index(*arguments, nodes, out, wait=False)[0], out
 
         index, out = budget.build_index(build)
         return Sites(out, count=index.device_count(), budget=budget, index=index)
@@ -144,8 +144,7 @@ def distinct_sites(
     while True:
         check_fits_in_memory("this layer's voxels", 16 * (rows + nodes), coords.device)
         out = coords.new_empty(rows, 4)
-        index = native.build_index(*arguments, nodes, out)
-        header = index.read_header()
+        index, header = native.build_index(*arguments, nodes, out, wait=True)
         if header.status == Status.NEEDS_MORE_NODES and nodes < _MOST_ROWS:
             nodes *= 5
         elif header.status == Status.NEEDS_MORE_ROWS and header.rows_needed <= _MOST_ROWS:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._checks import INTEGERS, Length3, Triple, as_lengths, check_same_device, check_tensor
-from ..._eager import is_compiling
+from ..._eager import is_captured
 from ...backend.point_cells import BAD_BATCH, TOO_FAR, point_cells
 from ...geometry.coordinate_set import geometry_device
 
@@ -73,11 +73,6 @@ def check_points(points: Tensor, batch: Tensor | None) -> None:
     if batch is not None:
         check_tensor("batch", batch, (points.shape[0],), INTEGERS)
         check_same_device(points=points, batch=batch)
-
-
-def is_captured(tensor: Tensor) -> bool:
-    """Whether work on it is being recorded in a CUDA graph."""
-    return tensor.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
 def constant(values: Sequence[float], like: Tensor) -> Tensor:

@@ -14,10 +14,10 @@ from ..._checks import (
     check_tensor,
     too_far_for_float32,
 )
-from ..._eager import is_compiling, never_compiled
+from ..._eager import is_captured, is_compiling, never_compiled
 from ...geometry import POINTWISE, CoordinateSet
 from ...tensor import SparseTensor, voxels_of
-from ._grid import Grid, check_points, constant, corner_weights, int32_queries, is_captured
+from ._grid import Grid, check_points, constant, corner_weights, int32_queries
 from ._links import Links
 
 _CORNERS = POINTWISE._replace(kernel=(2, 2, 2))

@@ -13,12 +13,15 @@
 
 namespace ts3d {
 
+class Lender;
+
 // Where a call runs: the device of its tensors, and torch's current stream there.
 struct Context {
   int device = -1;
   void* stream = nullptr;
   int multiprocessors = 0;
-  int capability = 0;  // 90 for sm_90
+  int capability = 0;        // 90 for sm_90
+  Lender* lender = nullptr;  // see scratch.h
 };
 
 // A list of tensors.
@@ -48,6 +51,9 @@ std::vector<Export>& exports();
 
 // Runs an exported function with its device current. Each module has its own definition.
 Ints run_on_device(const Export& function, Context context, const Argument* arguments);
+
+// False on the CPU, and while a CUDA graph is recorded. Each module has its own definition.
+bool runs_eagerly_on_gpu(const Context& context);
 
 // Receives the addresses of torch's thread-pool functions. Defined in the CPU module only.
 void set_thread_pool(void* parallel_for, void* thread_count);

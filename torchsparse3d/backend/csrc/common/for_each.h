@@ -1,7 +1,7 @@
 // One loop for both devices. Files in portable/ are compiled into both modules and use this.
 #pragma once
 
-#include "common/binding.h"
+#include "common/scratch.h"
 
 #ifdef __CUDACC__
 #include "cuda/launch.cuh"

@@ -1,13 +1,11 @@
 // The CPython module. It is the one place where tensors become pointers.
-#define Py_LIMITED_API 0x030A0000
-#include <Python.h>
+#include "common/python.h"  // before any system header
 
 #include <algorithm>
-#include <memory>
 #include <new>
 
-#include "common/binding.h"
 #include "common/dlpack.h"
+#include "common/lender.h"
 
 namespace ts3d {
 
@@ -16,30 +14,17 @@ std::vector<Export>& exports() {
   return all;
 }
 
+Array borrow_scratch(const Context& context, int64_t bytes, Keep keep) {
+  return context.lender->lend(context, bytes, keep);
+}
+
 namespace {
 
 constexpr int kMaxParameters = 32;
 constexpr int kNoDevice = -2;
 
-struct PythonError {};  // the exception is already set
-
-struct Release {
-  void operator()(PyObject* object) const { Py_DECREF(object); }
-};
-using Owned = std::unique_ptr<PyObject, Release>;
-
-Owned owned(PyObject* object) {
-  if (!object) throw PythonError();
-  return Owned(object);
-}
-
-template <typename T>
-T checked(T value) {
-  if (PyErr_Occurred()) throw PythonError();
-  return value;
-}
-
 const dlpack::Exchange* exchange = nullptr;
+PyObject* as_bytes = nullptr;  // {"dtype": torch.uint8}
 
 int read_sequence(PyObject* sequence, int64_t* values, int capacity) {
   const bool is_tuple = PyTuple_Check(sequence);
@@ -84,6 +69,15 @@ std::vector<Array> read_tensors(PyObject* list, int& device) {
   return arrays;
 }
 
+Owned new_bytes(PyObject* like, int64_t bytes, Array& view) {
+  const Owned method = owned(PyObject_GetAttrString(like, "new_empty"));
+  const Owned size = owned(Py_BuildValue("(L)", static_cast<long long>(bytes)));
+  Owned tensor = owned(PyObject_Call(method.get(), size.get(), as_bytes));
+  int device = kNoDevice;
+  view = read_tensor(tensor.get(), device);
+  return tensor;
+}
+
 PyObject* to_python(const Ints& result, Kind kind) {
   if (kind == Kind::None) Py_RETURN_NONE;
   if (kind == Kind::Integer) return PyLong_FromLongLong(result[0]);
@@ -107,11 +101,13 @@ PyObject* convert_and_run(const Export& function, PyObject* const* args, Py_ssiz
   Argument* arguments = reinterpret_cast<Argument*>(storage);
   std::vector<std::vector<Array>> lists;
   int device = kNoDevice;
+  PyObject* first_tensor = nullptr;
   for (Py_ssize_t i = 0; i < count; ++i) {
     Argument& argument = arguments[i];
     switch (function.parameters[i]) {
       case Kind::Array:
         argument.array = read_tensor(args[i], device);
+        if (argument.array && !first_tensor) first_tensor = args[i];
         break;
       case Kind::Arrays:
         lists.push_back(read_tensors(args[i], device));
@@ -127,7 +123,9 @@ PyObject* convert_and_run(const Export& function, PyObject* const* args, Py_ssiz
         argument.integer = checked(PyLong_AsLongLong(args[i]));
     }
   }
+  Lender lender(new_bytes, first_tensor);
   Context context;
+  context.lender = &lender;
   if (device >= 0) {
     context.device = device;
     if (exchange->current_stream(dlpack::kCuda, device, &context.stream)) throw PythonError();
@@ -135,6 +133,7 @@ PyObject* convert_and_run(const Export& function, PyObject* const* args, Py_ssiz
   Ints result;
   {
     WithoutGil released;
+    lender.thread = released.state;
     result = run_on_device(function, context, arguments);
   }
   return to_python(result, function.result);
@@ -155,11 +154,12 @@ PyObject* call(PyObject* position, PyObject* const* args, Py_ssize_t count) {
   return nullptr;
 }
 
-// initialize(exchange, *hooks): torch's DLPack capsule, and on the CPU its two thread functions.
+// initialize(exchange, as_bytes, *rest): torch's DLPack capsule, and the options of a uint8 tensor.
+// Then on CUDA the most scratch memory to keep, and on the CPU torch's two thread functions.
 PyObject* initialize(PyObject*, PyObject* args) {
-  PyObject* capsule;
-  unsigned long long parallel_for = 0, thread_count = 0;
-  if (!PyArg_ParseTuple(args, TS3D_IS_CUDA ? "O" : "OKK", &capsule, &parallel_for, &thread_count))
+  PyObject *capsule, *options;
+  unsigned long long rest[2] = {};
+  if (!PyArg_ParseTuple(args, TS3D_IS_CUDA ? "OOK" : "OOKK", &capsule, &options, rest, rest + 1))
     return nullptr;
   auto* found =
       static_cast<const dlpack::Exchange*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
@@ -170,9 +170,22 @@ PyObject* initialize(PyObject*, PyObject* args) {
     return nullptr;
   }
   exchange = found;
-#if !TS3D_IS_CUDA
-  set_thread_pool(reinterpret_cast<void*>(parallel_for), reinterpret_cast<void*>(thread_count));
+  as_bytes = Py_NewRef(options);
+#if TS3D_IS_CUDA
+  Lender::largest_kept = rest[0];
+#else
+  set_thread_pool(reinterpret_cast<void*>(rest[0]), reinterpret_cast<void*>(rest[1]));
 #endif
+  Py_RETURN_NONE;
+}
+
+// Sets whether this thread's calls may keep scratch memory, and returns what was set before.
+PyObject* keep_scratch(PyObject*, PyObject* allowed) {
+  return PyBool_FromLong(std::exchange(Lender::may_keep, allowed == Py_True));
+}
+
+PyObject* drop_scratch(PyObject*, PyObject*) {
+  Lender::drop_kept();
   Py_RETURN_NONE;
 }
 
@@ -182,7 +195,10 @@ PyObject* initialize(PyObject*, PyObject* args) {
 #define TS3D_INIT(name) TS3D_INIT_(name)
 
 PyObject* create_module() {
-  static PyMethodDef methods[] = {{"initialize", initialize, METH_VARARGS, nullptr}, {}};
+  static PyMethodDef methods[] = {{"initialize", initialize, METH_VARARGS, nullptr},
+                                  {"keep_scratch", keep_scratch, METH_O, nullptr},
+                                  {"drop_scratch", drop_scratch, METH_NOARGS, nullptr},
+                                  {}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, TS3D_STRING(TS3D_MODULE), nullptr, -1,
                                    methods};
   static std::vector<PyMethodDef> functions(exports().size());

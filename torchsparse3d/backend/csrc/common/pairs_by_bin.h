@@ -1,7 +1,7 @@
 // A list of pairs (pairs.h) regrouped by bin. Within a bin the pairs keep their order.
 #pragma once
 
-#include "common/binding.h"
+#include "common/scratch.h"
 
 namespace ts3d {
 
@@ -19,7 +19,7 @@ struct PairsByBin {
   Member* members;  // [pair_count]
   int32_t *arrivals, *unordered;
 
-  PairsByBin(Workspace&& workspace, int64_t pair_count, int64_t bin_count)
+  PairsByBin(Workspace& workspace, int64_t pair_count, int64_t bin_count)
       : pair_count(pair_count),
         bin_count(bin_count),
         taken(workspace.take<int32_t>(1)),
@@ -28,6 +28,11 @@ struct PairsByBin {
         arrivals(workspace.take<int32_t>(pair_count)),
         unordered(workspace.take<int32_t>(pair_count)) {
     TS3D_REQUIRE(pair_count <= INT32_MAX && bin_count <= INT32_MAX);
+  }
+
+  static PairsByBin make(const Context& context, int64_t pair_count, int64_t bin_count) {
+    return in_scratch(context,
+                      [&](Workspace& space) { return PairsByBin(space, pair_count, bin_count); });
   }
 
   // Fills `bins`, and the first `most` members of each. `ranks` [pair_count], if given, receives

@@ -33,7 +33,6 @@ void run_pass(const Context&, const Pass& pass) {
   });
 }
 
-TS3D_EXPORT(approxmatch_bytes);
 TS3D_EXPORT(approxmatch);
 
 }  // namespace ts3d::transport

@@ -210,7 +210,6 @@ void solve_pairs(const Context&, const Problem& problem, const Results<T>& resul
   });
 }
 
-TS3D_EXPORT(certified_transport_bytes);
 TS3D_EXPORT(certified_transport);
 
 }  // namespace ts3d::transport

@@ -46,8 +46,8 @@ void mark(const IndexBuild& build, const IndexReader& reader, int64_t row, int l
   });
 }
 
-void build_index(const Context&, Array coords, Array count, Ints window, bool toward_fine,
-                 Ints shape, Array index, Array new_coords) {
+Ints build_index(const Context&, Array coords, Array count, Ints window, bool toward_fine,
+                 Ints shape, Array index, Array new_coords, bool) {
   const IndexBuild build(coords, count, window, toward_fine, shape, index, new_coords);
   int64_t begin = 0, end = 0;
   IndexHeader header = build.plan(survey(build), end);
@@ -71,7 +71,7 @@ void build_index(const Context&, Array coords, Array count, Ints window, bool to
       own.emit(row, reader, depth);
     });
   }
-  *build.storage.header = header;
+  return header_fields(*build.storage.header = header);
 }
 TS3D_EXPORT(build_index);
 

@@ -74,6 +74,8 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
   if (shared.failure) std::rethrow_exception(shared.failure);
 }
 
+bool runs_eagerly_on_gpu(const Context&) { return false; }
+
 Ints run_on_device(const Export& function, Context context, const Argument* arguments) {
   return function.call(context, arguments);
 }

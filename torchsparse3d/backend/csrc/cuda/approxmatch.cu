@@ -43,7 +43,6 @@ void run_pass(const Context& context, const Pass& pass) {
   launch(context, pass_kernel<T, Pass>, dim3(blocks), 32 * kSlices, 0, pass, int(groups));
 }
 
-TS3D_EXPORT(approxmatch_bytes);
 TS3D_EXPORT(approxmatch);
 
 }  // namespace ts3d::transport

@@ -275,17 +275,15 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 // Takes the kernel with 16-byte accesses if the channel count and every pointer allow it.
-// Returns 0, or does nothing and returns the bytes that the workspace must have.
 template <typename T, typename Problem>
-int64_t run(const Context& context, const Problem& problem, const Array& workspace,
-            std::initializer_list<const void*> pointers, void (*wide)(Parameters<Problem>),
-            void (*narrow)(Parameters<Problem>)) {
+void run(const Context& context, const Problem& problem,
+         std::initializer_list<const void*> pointers, void (*wide)(Parameters<Problem>),
+         void (*narrow)(Parameters<Problem>)) {
   const auto lay_out = [&](Workspace& space) {
     const int64_t channels = problem.channels;
     return Parameters<Problem>{problem, space.take<double2>(channels * kMaxBlocks),
                                space.take<double2>(channels)};
   };
-  if (const int64_t needed = bytes_missing(workspace, lay_out)) return needed;
   bool aligned = problem.channels * sizeof(T) % 16 == 0;
   for (const void* pointer : pointers) aligned &= is_aligned(pointer);
   const auto kernel = aligned ? wide : narrow;
@@ -295,42 +293,35 @@ int64_t run(const Context& context, const Problem& problem, const Array& workspa
       kMaxBlocks,
       resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, shared_bytes));
   const int64_t wanted = blocks_wanted(problem.rows.capacity, problem.channels);
-  Workspace space(workspace);
   launch_cooperative(context, kernel, int(smaller<int64_t>(most, wanted)), kThreads, shared_bytes,
-                     lay_out(space));
-  return 0;
+                     in_scratch(context, lay_out));
 }
 
-int64_t batch_norm(const Context& context, Array x, Array count, Array gamma, Array beta,
-                   Array mean, Array variance, Array batches, double momentum, double epsilon,
-                   bool from_batch, Array residual, bool relu, Array out, Array saved,
-                   Array workspace) {
-  int64_t needed = 0;
+void batch_norm(const Context& context, Array x, Array count, Array gamma, Array beta, Array mean,
+                Array variance, Array batches, double momentum, double epsilon, bool from_batch,
+                Array residual, bool relu, Array out, Array saved) {
   dispatch_floating(x.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     const NormForward<T> problem(x, count, gamma, beta, mean, variance, batches, momentum, epsilon,
                                  from_batch, residual, relu, out, saved);
-    needed = run<T>(context, problem, workspace, {x.data, residual.data, out.data, saved.data},
-                    forward_kernel<T, 16 / sizeof(T)>, forward_kernel<T, 1>);
+    run<T>(context, problem, {x.data, residual.data, out.data, saved.data},
+           forward_kernel<T, 16 / sizeof(T)>, forward_kernel<T, 1>);
   });
-  return needed;
 }
 TS3D_EXPORT(batch_norm);
 
-int64_t batch_norm_grad(const Context& context, Array out_grad, Array x, Array out, Array count,
-                        Array saved, bool from_batch, bool relu, Array x_grad, Array residual_grad,
-                        Array gamma_grad, Array beta_grad, Array out_again, Array workspace) {
-  int64_t needed = 0;
+void batch_norm_grad(const Context& context, Array out_grad, Array x, Array out, Array count,
+                     Array saved, bool from_batch, bool relu, Array x_grad, Array residual_grad,
+                     Array gamma_grad, Array beta_grad, Array out_again) {
   dispatch_floating(x.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     const NormBackward<T> problem(out_grad, x, out, count, saved, from_batch, relu, x_grad,
                                   residual_grad, gamma_grad, beta_grad, out_again);
-    needed = run<T>(context, problem, workspace,
-                    {out_grad.data, x.data, out.data, saved.data, x_grad.data, residual_grad.data,
-                     out_again.data},
-                    backward_kernel<T, 16 / sizeof(T)>, backward_kernel<T, 1>);
+    run<T>(context, problem,
+           {out_grad.data, x.data, out.data, saved.data, x_grad.data, residual_grad.data,
+            out_again.data},
+           backward_kernel<T, 16 / sizeof(T)>, backward_kernel<T, 1>);
   });
-  return needed;
 }
 TS3D_EXPORT(batch_norm_grad);
 

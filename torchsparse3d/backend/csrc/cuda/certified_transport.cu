@@ -45,7 +45,6 @@ void solve_pairs(const Context& context, const Problem& problem, const Results<T
   launch(context, report_kernel<T>, grid, kTeamThreads, 0, problem, results);
 }
 
-TS3D_EXPORT(certified_transport_bytes);
 TS3D_EXPORT(certified_transport);
 
 }  // namespace ts3d::transport

@@ -49,11 +49,9 @@ struct Plan {
         tile_counter(space.take<int>(1)) {}
 };
 
-// Returns 0, or does nothing and returns the bytes that the workspace must have.
-int64_t conv(const Context& context, Array x, Array weight_array, Array table, int64_t groups,
-             bool transposed, bool mirrored, bool allow_tf32, Array bias, Array gamma, Array beta,
-             Array mean, Array variance, double epsilon, Array residual, bool relu, Array out,
-             Array workspace) {
+void conv(const Context& context, Array x, Array weight_array, Array table, int64_t groups,
+          bool transposed, bool mirrored, bool allow_tf32, Array bias, Array gamma, Array beta,
+          Array mean, Array variance, double epsilon, Array residual, bool relu, Array out) {
   const Weight weight(weight_array, groups, transposed, mirrored);
   const int64_t rows = out.size(0);
   const int channels = weight.out_channels();
@@ -63,12 +61,10 @@ int64_t conv(const Context& context, Array x, Array weight_array, Array table, i
     out.as<T>({rows, channels});
     residual.optional<T>({rows, channels});
   });
-  if (rows == 0) return 0;
+  if (rows == 0) return;
   const ConvShape shape{x.dtype, weight, round_up(rows, kSlotMultiple)};
-  const auto lay_out = [&](Workspace& space) { return Plan(context, shape, x, allow_tf32, space); };
-  if (const int64_t needed = bytes_missing(workspace, lay_out)) return needed;
-  Workspace space(workspace);
-  const Plan plan = lay_out(space);
+  const Plan plan = in_scratch(
+      context, [&](Workspace& space) { return Plan(context, shape, x, allow_tf32, space); });
   const OutputAffine affine(channels, bias, gamma, beta, mean, variance, epsilon);
   const bool aligned = weight.outputs % 8 == 0 && is_aligned(out.data) && is_aligned(residual.data);
   const Epilogue epilogue{out.data, residual.data,  affine.is_identity() ? nullptr : plan.affine,
@@ -77,7 +73,6 @@ int64_t conv(const Context& context, Array x, Array weight_array, Array table, i
   plan.kernel.run(context, {shape, plan.features.prepare(context), affine,
                             ConvTable::view(table, rows, weight.taps), epilogue, plan.packed,
                             plan.tile_counter});
-  return 0;
 }
 TS3D_EXPORT(conv);
 

@@ -232,31 +232,29 @@ __global__ void __launch_bounds__(kThreads, 2) conv_table_kernel(const Parameter
   list_bundles(p.table);
 }
 
-// The bytes of a table, and of the scratch memory that building it takes.
-Ints conv_table_bytes(const Context&, int64_t rows, int64_t taps) {
+int64_t conv_table_bytes(const Context&, int64_t rows, int64_t taps) {
   TS3D_REQUIRE(rows >= 0 && rows <= INT32_MAX && taps > 0 && taps <= Window::kMaxTaps);
-  Workspace table, scratch;
+  Workspace table;
   ConvTable(table, rows, int(taps));
-  Scratch(scratch, rows, int(taps));
-  return {table.used(), scratch.used()};
+  return table.used();
 }
 TS3D_EXPORT(conv_table_bytes);
 
 void conv_table(const Context& context, Array queries, Array count, Ints window_values,
-                bool toward_fine, Array index, int64_t permuted_rows, Array table, Array scratch) {
+                bool toward_fine, Array index, int64_t permuted_rows, Array table) {
   const Window window(window_values, toward_fine);
   const int64_t rows = queries.size(0);
   // A block a multiprocessor leaves room for an index or a second table beside this one.
   const int most = smaller(int(kMaxBlocks), context.multiprocessors);
   const int blocks = int(smaller<int64_t>(most, larger<int64_t>(2 * rows / kThreads + 1, 32)));
   const int64_t segments = larger(ceil_div(blocks, kSegmentBlocks), ceil_div(rows, kSegmentRows));
-  Workspace space(scratch);
+  const auto lay_out = [&](Workspace& space) { return Scratch(space, rows, window.taps()); };
   const Parameters parameters{voxels_of(queries),
                               Rows(rows, count),
                               window,
                               IndexStorage(index, permuted_rows),
                               ConvTable::view(table, rows, window.taps()),
-                              Scratch(space, rows, window.taps()),
+                              in_scratch(context, lay_out, Keep::No),
                               int(ceil_div(blocks, segments))};
   launch_cooperative(context, conv_table_kernel, blocks, kThreads, 0, parameters);
 }

@@ -33,9 +33,7 @@ volatile int64_t* take_parts() {
 
 HostSum::HostSum(const Context& context, int part_count)
     : stream_(stream_of(context)), part_count_(part_count) {
-  cudaStreamCaptureStatus capture;
-  check_cuda(cudaStreamIsCapturing(stream_, &capture));
-  if (part_count == 0 || capture != cudaStreamCaptureStatusNone) return;
+  if (part_count == 0 || !runs_eagerly_on_gpu(context)) return;
   parts_ = take_parts();
   std::fill_n(parts_, part_count, kPending);
 }

@@ -3,6 +3,10 @@
 // and the host needs to know neither the bounding box nor the depth.
 #include <cooperative_groups.h>
 
+#include <algorithm>
+#include <cstring>
+
+#include "common/host_sum.h"
 #include "common/index_build.h"
 #include "cuda/block.cuh"
 
@@ -17,8 +21,9 @@ static_assert(sizeof(Survey) <= 3 * sizeof(IndexNode) && kMaxBlocks <= kThreads)
 
 struct Parameters {
   IndexBuild build;
-  Survey* surveys;  // [blocks]
-  int64_t* totals;  // [blocks]
+  Survey* surveys;           // [blocks]
+  int64_t* totals;           // [blocks]
+  volatile int64_t* report;  // pinned, for a copy of the header, or null
 };
 
 __device__ Survey merge_in_block(Survey own) {
@@ -101,25 +106,42 @@ __global__ void __launch_bounds__(kThreads, 2) build_index_kernel(const Paramete
   if (build.must_emit(header)) {
     for (int64_t row = thread; row < rows; row += threads) build.emit(row, reader, header.depth);
   }
-  if (thread == 0) *build.storage.header = header;
+  if (thread != 0) return;
+  *build.storage.header = header;
+  if (!p.report) return;
+  int32_t words[kHeaderWords];
+  memcpy(words, &header, sizeof(header));
+  for (int i = 0; i < kHeaderWords; ++i) p.report[i] = words[i];
 }
 
-void build_index(const Context& context, Array coords, Array count, Ints window, bool toward_fine,
-                 Ints shape, Array index, Array new_coords) {
+// With `wait` it returns the header, once the index is whole and any stream may read it.
+Ints build_index(const Context& context, Array coords, Array count, Ints window, bool toward_fine,
+                 Ints shape, Array index, Array new_coords, bool wait) {
   IndexBuild build(coords, count, window, toward_fine, shape, index, new_coords);
   TS3D_REQUIRE(build.storage.node_capacity >= 2 * kExchangeNodes);
   build.storage.node_capacity -= kExchangeNodes;
   IndexNode* exchange = build.storage.nodes + build.storage.node_capacity;
+  const HostSum report(context, wait ? kHeaderWords : 0);
+  if (wait && !report.parts())
+    throw std::runtime_error("a CUDA graph cannot wait for a voxel count");
   const Parameters parameters{build, reinterpret_cast<Survey*>(exchange),
-                              reinterpret_cast<int64_t*>(exchange + 3 * kMaxBlocks)};
+                              reinterpret_cast<int64_t*>(exchange + 3 * kMaxBlocks),
+                              report.parts()};
   const auto kernel = reinterpret_cast<const void*>(build_index_kernel);
   const int most = smaller(kMaxBlocks, resident_blocks(context, kernel, kThreads, 0));
   const int blocks = int(smaller<int64_t>(most, build.rows.capacity / kThreads + 1));
   launch_cooperative(context, build_index_kernel, blocks, kThreads, 0, parameters);
+  if (!wait) return {};
+  check_cuda(cudaStreamSynchronize(stream_of(context)));
+  int32_t words[kHeaderWords];
+  std::copy_n(report.parts(), kHeaderWords, words);
+  IndexHeader header;
+  memcpy(&header, words, sizeof(header));
+  return header_fields(header);
 }
 TS3D_EXPORT(build_index);
 
-// Waits for the stream: the one read-back that a new coordinate set costs.
+// Waits for the stream.
 Ints read_index_header(const Context& context, Array index) {
   IndexHeader header;
   check_cuda(cudaMemcpyAsync(&header, IndexStorage(index, 0).header, sizeof(header),

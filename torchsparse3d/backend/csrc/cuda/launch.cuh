@@ -3,7 +3,7 @@
 
 #include <cuda_runtime.h>
 
-#include "common/binding.h"
+#include "common/scratch.h"
 
 namespace ts3d {
 
@@ -26,14 +26,6 @@ bool can_launch_early(const Context& context);
 
 inline cudaStream_t stream_of(const Context& context) {
   return static_cast<cudaStream_t>(context.stream);
-}
-
-// 0 if `workspace` has room for what `lay_out(Workspace&)` takes, else the size that it needs.
-template <typename LayOut>
-int64_t bytes_missing(const Array& workspace, LayOut&& lay_out) {
-  Workspace measured;
-  lay_out(measured);
-  return measured.used() > workspace.numel() ? measured.used() : 0;
 }
 
 inline bool is_aligned(const void* pointer, int bytes = 16) {

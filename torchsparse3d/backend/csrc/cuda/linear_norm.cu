@@ -444,21 +444,17 @@ void add_groups(Layers<Norm>& all, int layer, int64_t width, const Array& x, con
   }
 }
 
-// Deals out the blocks by work, and launches. Returns 0, or the size that the workspace must have.
+// Deals out the blocks by work, and launches.
 template <typename Norm>
-int64_t run(const Context& context, void (*kernel)(Layers<Norm>), Layers<Norm>& all,
-            const Array& workspace) {
+void run(const Context& context, void (*kernel)(Layers<Norm>), Layers<Norm>& all) {
   constexpr int kSharedBytes = kSharedFloats * sizeof(float);
   const int most =
       resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, kSharedBytes);
-  const auto lay_out = [&](Workspace& pieces) {
+  in_scratch(context, [&](Workspace& pieces) {
     all.moments = pieces.take<double>(2 * all.outputs * most);
     all.constants = pieces.take<float>(2 * all.outputs * kMostGroups);
     all.weight_sums = pieces.take<float>(int64_t(all.most_weights) * most);
-  };
-  if (const int64_t needed = bytes_missing(workspace, lay_out)) return needed;
-  Workspace pieces(workspace);
-  lay_out(pieces);
+  });
 
   const auto work = [&](const Group& group) { return group.rows * (group.inputs + all.outputs); };
   int64_t total = 1;
@@ -472,7 +468,6 @@ int64_t run(const Context& context, void (*kernel)(Layers<Norm>), Layers<Norm>& 
     blocks += group.blocks = int(smaller(share, 16 + group.rows / group.tile_rows));
   }
   launch_cooperative(context, kernel, blocks, kThreads, kSharedBytes, all);
-  return 0;
 }
 
 template <typename Body>
@@ -485,12 +480,10 @@ void dispatch_narrow(DType dtype, Body&& body) {
 // `layers` has six tensors for each of `xs`: the weight, gamma, beta, and the running mean,
 // variance and count. `settings` has three integers: whether to use the batch's statistics, and the
 // bits of the momentum and of epsilon. `raw`, the linear layers' output, and `out` hold the layers'
-// rows end to end, and `saved` four rows for each. Returns 0, or the size that the workspace must
-// have.
-int64_t linear_norm(const Context& context, Array raw, Arrays xs, Arrays layers, Ints settings,
-                    bool relu, Array out, Array saved, Array workspace) {
+// rows end to end, and `saved` four rows for each.
+void linear_norm(const Context& context, Array raw, Arrays xs, Arrays layers, Ints settings,
+                 bool relu, Array out, Array saved) {
   TS3D_REQUIRE(layers.size == 6 * xs.size && settings.size == 3 * xs.size);
-  int64_t needed = 0;
   dispatch_narrow(raw.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     Layers<NormForward<T>> all;
@@ -505,19 +498,17 @@ int64_t linear_norm(const Context& context, Array raw, Arrays xs, Arrays layers,
                          rates[0], rates[1], settings[3 * layer], {}, relu,
                          cut_rows(out, first, rows), cut_rows(saved, 4 * layer, 4));
     }
-    needed = run(context, forward_kernel<T>, all, workspace);
+    run(context, forward_kernel<T>, all);
   });
-  return needed;
 }
 TS3D_EXPORT(linear_norm);
 
 // `grads` has three tensors for each of `xs`: those of the weight, gamma and beta. Any of `x_grads`
 // may be None.
-int64_t linear_norm_grad(const Context& context, Array grad, Arrays xs, Arrays weights,
-                         Ints from_batch, bool relu, Array raw, Array saved, Arrays x_grads,
-                         Arrays grads, Array workspace) {
+void linear_norm_grad(const Context& context, Array grad, Arrays xs, Arrays weights,
+                      Ints from_batch, bool relu, Array raw, Array saved, Arrays x_grads,
+                      Arrays grads) {
   TS3D_REQUIRE(weights.size == xs.size && x_grads.size == xs.size && grads.size == 3 * xs.size);
-  int64_t needed = 0;
   dispatch_narrow(raw.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     Layers<NormBackward<T>> all;
@@ -533,9 +524,8 @@ int64_t linear_norm_grad(const Context& context, Array grad, Arrays xs, Arrays w
                                          cut_rows(saved, 4 * layer, 4), from_batch[layer], relu,
                                          own_grad, {}, own[1], own[2], {});
     }
-    needed = run(context, backward_kernel<T>, all, workspace);
+    run(context, backward_kernel<T>, all);
   });
-  return needed;
 }
 TS3D_EXPORT(linear_norm_grad);
 

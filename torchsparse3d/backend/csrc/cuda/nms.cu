@@ -127,9 +127,9 @@ __global__ void __launch_bounds__(kRound)
 }
 
 template <typename Shape>
-int64_t suppress(const Context& context, const NmsProblem<Shape>& problem, AnyFloats scores,
-                 Workspace workspace) {
-  const NmsState<Shape> state(workspace, problem.count);
+int64_t suppress(const Context& context, const NmsProblem<Shape>& problem, AnyFloats scores) {
+  const auto state =
+      in_scratch(context, [&](Workspace& space) { return NmsState<Shape>(space, problem.count); });
   const cudaStream_t stream = stream_of(context);
   check_cuda(cudaMemsetAsync(state.tally, 0, sizeof(Tally), stream));
   launch(context, load_boxes<Shape>, ceil_div(problem.count, kThreads), kThreads, 0, problem, state,
@@ -147,21 +147,13 @@ int64_t suppress(const Context& context, const NmsProblem<Shape>& problem, AnyFl
 
 }  // namespace
 
-int64_t nms_workspace_bytes(const Context&, int64_t count) {
-  Workspace workspace;
-  NmsState<Box<double>>(workspace, count);
-  return workspace.used();
-}
-TS3D_EXPORT(nms_workspace_bytes);
-
 // The number of boxes kept, or -1 if a box is not finite or a score is NaN. Waits for the stream.
 int64_t nms(const Context& context, Array boxes, Array sorted_scores, Array order, Array groups,
-            double threshold, int64_t max_keep, Array kept, Array workspace) {
+            double threshold, int64_t max_keep, Array kept) {
   const AnyFloats scores(sorted_scores, boxes.size(0));
   int64_t count = 0;
-  dispatch_nms(boxes, order, groups, threshold, max_keep, kept, [&](const auto& problem) {
-    count = suppress(context, problem, scores, Workspace(workspace));
-  });
+  dispatch_nms(boxes, order, groups, threshold, max_keep, kept,
+               [&](const auto& problem) { count = suppress(context, problem, scores); });
   return count;
 }
 TS3D_EXPORT(nms);

@@ -126,6 +126,12 @@ int resident_blocks(const Context& context, const void* kernel, int threads, int
   return blocks * context.multiprocessors;
 }
 
+bool runs_eagerly_on_gpu(const Context& context) {
+  cudaStreamCaptureStatus capture;
+  check_cuda(cudaStreamIsCapturing(stream_of(context), &capture));
+  return capture == cudaStreamCaptureStatusNone;
+}
+
 Ints run_on_device(const Export& function, Context context, const Argument* arguments) {
   if (context.device < 0) return function.call(context, arguments);
   const DeviceGuard guard(context.device);

@@ -53,10 +53,8 @@ WeightGradKernel choose_kernel(const Context& context, const WeightGradProblem& 
   return hopper && wide ? hopper_weight_grad() : mma_weight_grad();
 }
 
-// Returns 0, or does nothing and returns the bytes that the workspace must have.
-int64_t conv_weight_grad(const Context& context, Array x, Array out_grad, Array table,
-                         int64_t groups, bool transposed, bool allow_tf32, Array weight_grad,
-                         Array workspace) {
+void conv_weight_grad(const Context& context, Array x, Array out_grad, Array table, int64_t groups,
+                      bool transposed, bool allow_tf32, Array weight_grad) {
   const Weight weight(weight_grad, groups, transposed, false);
   const int64_t rows = out_grad.size(0);
   dispatch_floating(x.dtype, [&](auto type) {
@@ -85,14 +83,11 @@ int64_t conv_weight_grad(const Context& context, Array x, Array out_grad, Array 
     return std::pair{PaddedFeatures(space, transposed ? x : out_grad, p.groups, per_load),
                      PaddedFeatures(space, transposed ? out_grad : x, p.groups, per_load)};
   };
-  if (const int64_t needed = bytes_missing(workspace, lay_out)) return needed;
-  Workspace space(workspace);
-  const auto [left, right] = lay_out(space);
+  const auto [left, right] = in_scratch(context, lay_out);
   p.left = left.prepare(context);
   p.right = right.prepare(context);
   kernel.run(context, p);
   sum_partials(context, p, weight);
-  return 0;
 }
 TS3D_EXPORT(conv_weight_grad);
 

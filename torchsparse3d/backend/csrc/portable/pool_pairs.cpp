@@ -21,13 +21,6 @@ int64_t pair_search_bytes(const Context&, int64_t sources, int64_t rois) {
 }
 TS3D_EXPORT(pair_search_bytes);
 
-int64_t pairs_by_bin_bytes(const Context&, int64_t pairs, int64_t bins) {
-  Workspace workspace;
-  PairsByBin(std::move(workspace), pairs, bins);
-  return workspace.used();
-}
-TS3D_EXPORT(pairs_by_bin_bytes);
-
 template <typename T, typename Runs>
 void sum_bins(const Context& context, PairsByBin lists, Runs runs, const T* feats, bool mean,
               Accumulator<T>* weights, T* out) {
@@ -96,12 +89,12 @@ void max_bins(const Context& context, PairsByBin lists, Runs runs, const T* feat
 // `out` is [..., channels] and `won` [pairs, channels]. A weighted sum reads `weights`, and a mean
 // writes them. Equal maxima go to the first source, or with `coords` to the first in axis order.
 void pool_pairs(const Context& context, Array feats, Array targets, Array sources, Array coords,
-                int64_t reduction, Array workspace, Array weights, Array won, Array out) {
+                int64_t reduction, Array weights, Array won, Array out) {
   const int64_t count = targets.numel(), rows = feats.size(0), channels = feats.size(1);
   if (channels == 0) return;
   TS3D_REQUIRE(out.dims >= 1 && out.size(out.dims - 1) == channels);
   TS3D_REQUIRE(!coords || coords.size(0) == rows);
-  const PairsByBin lists(Workspace(workspace), count, out.numel() / channels);
+  const auto lists = PairsByBin::make(context, count, out.numel() / channels);
   lists.fill(context, targets.as<int32_t>({count}), sources.as<int32_t>({count}), rows);
   dispatch_floating(feats.dtype, [&](auto type) {
     using T = typename decltype(type)::type;

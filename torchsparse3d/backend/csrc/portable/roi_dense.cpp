@@ -260,12 +260,13 @@ void add_rois(const Context& context, Gradient gradient, int64_t first, int64_t 
 #endif
 }
 
-int64_t roi_dense_workspace_bytes(const Context&, Array rois, Ints settings) {
-  Workspace workspace;
-  RoiTables<double>(RoiGrids(rois, settings), 0, 0, workspace);
-  return workspace.used();
+template <typename Weight>
+RoiTables<Weight> new_tables(const Context& context, const RoiGrids& grids, int64_t samples,
+                             int64_t channels) {
+  return in_scratch(context, [&](Workspace& space) {
+    return RoiTables<Weight>(grids, samples, channels, space);
+  });
 }
-TS3D_EXPORT(roi_dense_workspace_bytes);
 
 HostSum scale_rois(const Context& context, RoiScaling scaling) {
   return HostSum(
@@ -275,16 +276,14 @@ HostSum scale_rois(const Context& context, RoiScaling scaling) {
 // Fills `scaled` and `out`. `winners`, if given, receives the cell of each maximum, or -1. Returns
 // how many RoIs are at fault.
 int64_t roi_dense(const Context& context, Array input, Array rois, double scale_0, double scale_1,
-                  double scale_2, Ints settings, Array bytes, Array scaled, Array out,
-                  Array winners) {
+                  double scale_2, Ints settings, Array scaled, Array out, Array winners) {
   const RoiGrids grids(scaled, settings);
   const int64_t samples = input.size(0), channels = input.size(1);
   const auto pooled = {grids.count, channels, settings[0], settings[1], settings[2]};
   int64_t faults = 0;
   dispatch_floating(input.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
-    Workspace workspace(bytes);
-    const RoiTables<Accumulator<T>> tables(grids, samples, channels, workspace);
+    const auto tables = new_tables<Accumulator<T>>(context, grids, samples, channels);
     const T* volume = input.as<T>({samples, channels, settings[3], settings[4], settings[5]});
     HostSum faulty =
         scale_rois(context, RoiScaling(rois, samples, scale_0, scale_1, scale_2, scaled));
@@ -322,11 +321,10 @@ void add_to_winners(const Context& context, RoiGrids grids, int64_t samples, int
   for_each(context, step, add);
 }
 
-// With `in_order` the RoIs take turns, so that the sums repeat bit for bit. Without the workspace,
-// `bytes`, each maximum goes straight to its cell.
+// With `in_order` the RoIs take turns, so that the sums repeat bit for bit. Without, on the GPU,
+// each maximum goes straight to its cell.
 void roi_dense_backward(const Context& context, Array grad, Array rois, Ints settings,
-                        Array winners, bool in_order, Array bytes, Array out) {
-  require(bytes || context.device >= 0, "the CPU kernel needs a workspace");
+                        Array winners, bool in_order, Array out) {
   const RoiGrids grids(rois, settings);
   const int64_t samples = out.size(0), channels = out.size(1), step = in_order ? 1 : grids.count;
   const auto pooled = {grids.count, channels, settings[0], settings[1], settings[2]};
@@ -336,13 +334,12 @@ void roi_dense_backward(const Context& context, Array grad, Array rois, Ints set
     const T* values = grad.as<T>(pooled);
     Sum* volume = out.as<Sum>({samples, channels, settings[3], settings[4], settings[5]});
     clear(context, volume, volume + out.numel());
-    if (!bytes) {
+    if (context.device >= 0 && !in_order && !grids.interpolated) {
       return add_to_winners(context, grids, samples, int(channels),
                             settings[3] * settings[4] * settings[5], values,
                             winners.as<int32_t>(pooled), volume);
     }
-    Workspace workspace(bytes);
-    const RoiTables<Sum> tables(grids, samples, channels, workspace);
+    const auto tables = new_tables<Sum>(context, grids, samples, channels);
     fill_tables(context, tables, true);
     for (int64_t first = 0; first < grids.count; first += step) {
       if (grids.interpolated) {

@@ -9,14 +9,14 @@ namespace ts3d {
 
 // Fills `indices` [boxes, slots] and `empty` [boxes], and for the backward pass each box's `counts`
 // and each pair's `ranks` in its box.
-void cycle_points(const Context& context, Array targets, Array sources, Array workspace,
-                  Array indices, Array empty, Array counts, Array ranks) {
+void cycle_points(const Context& context, Array targets, Array sources, Array indices, Array empty,
+                  Array counts, Array ranks) {
   const int64_t boxes = indices.size(0), slots = indices.size(1), count = targets.numel();
   TS3D_REQUIRE(slots <= INT32_MAX);
   int64_t* points = indices.as<int64_t>({boxes, slots});
   bool* is_empty = empty.as<bool>({boxes});
   int32_t* held = counts.as<int32_t>({boxes});
-  const PairsByBin lists(Workspace(workspace), count, boxes);
+  const auto lists = PairsByBin::make(context, count, boxes);
   lists.fill(context, targets.as<int32_t>({count}), sources.as<int32_t>({count}), INT32_MAX,
              int32_t(slots), ranks.as<int32_t>({count}));
   const auto pick = TS3D_LAMBDA(int64_t task) {

@@ -238,23 +238,15 @@ void match_softly(const Context& context, SoftSide<T, kDims> x, SoftSide<T, kDim
   add_costs(context, x, y.batch, distance);
 }
 
-inline int64_t approxmatch_bytes(const Context&, Array x, Array y) {
-  Workspace workspace;
-  dispatch_real(x.dtype, [&](auto type) {
-    using Side = SoftSide<typename decltype(type)::type, 0>;
-    Side(Batch(x, {}, x), workspace), Side(Batch(y, {}, x), workspace);
-  });
-  return workspace.used();
-}
-
 // Either gradient may be None.
 inline void approxmatch(const Context& context, Array x, Array y, Array x_lengths, Array y_lengths,
-                        Array scratch, Array distance, Array x_grad, Array y_grad) {
+                        Array distance, Array x_grad, Array y_grad) {
   const Batch xs(x, x_lengths, x), ys(y, y_lengths, x);
   dispatch_cloud(xs, [&](auto type, auto fixed_dims) {
     using T = typename decltype(type)::type;
-    Workspace workspace(scratch);
-    SoftSide<T, decltype(fixed_dims)::value> x_side(xs, workspace), y_side(ys, workspace);
+    using Side = SoftSide<T, decltype(fixed_dims)::value>;
+    auto [x_side, y_side] = in_scratch(
+        context, [&](Workspace& space) { return std::pair{Side(xs, space), Side(ys, space)}; });
     x_side.grad = x_grad.optional<T>({xs.pairs, xs.capacity, xs.dims});
     y_side.grad = y_grad.optional<T>({ys.pairs, ys.capacity, ys.dims});
     match_softly(context, x_side, y_side, distance.as<T>({xs.pairs}));

@@ -140,19 +140,13 @@ inline Problem lay_out(const Batch& x, const Batch& y, Workspace& workspace) {
 template <typename T, int kDims>
 void solve_pairs(const Context& context, const Problem& problem, const Results<T>& results);
 
-inline int64_t certified_transport_bytes(const Context&, Array x, Array y) {
-  Workspace workspace;
-  lay_out(Batch(x, {}, x), Batch(y, {}, x), workspace);
-  return workspace.used();
-}
-
 inline void certified_transport(const Context& context, Array x, Array y, Array x_lengths,
-                                Array y_lengths, double tolerance, int64_t effort, Array scratch,
-                                Array distance, Array x_grad, Array y_grad, Array lower_bound,
-                                Array partners, Array units, Array unproved) {
+                                Array y_lengths, double tolerance, int64_t effort, Array distance,
+                                Array x_grad, Array y_grad, Array lower_bound, Array partners,
+                                Array units, Array unproved) {
   TS3D_REQUIRE(tolerance >= 0 && tolerance <= 1e6 && effort >= 0 && effort <= 1 << 20);
-  Workspace workspace(scratch);
-  Problem problem = lay_out(Batch(x, x_lengths, x), Batch(y, y_lengths, x), workspace);
+  const Batch xs(x, x_lengths, x), ys(y, y_lengths, x);
+  Problem problem = in_scratch(context, [&](Workspace& space) { return lay_out(xs, ys, space); });
   const int64_t pairs = x.size(0), n = x.size(1), m = y.size(1), dims = x.size(2);
   problem.tolerance = tolerance;
   problem.effort = effort;

@@ -1,7 +1,7 @@
 // The clouds that the transport kernels are given, and the layout that they compute on.
 #pragma once
 
-#include "common/array.h"
+#include "common/scratch.h"
 #include "common/transport/lanes.h"
 
 namespace ts3d::transport {
