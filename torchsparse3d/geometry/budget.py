@@ -27,9 +27,8 @@ class Budget:
         self.gradient_streams: list[torch.cuda.Stream] = []
         self._gradients: list[Callable[[], Any]] = []
         self._capacities = iter(capacities or ())
-        self._kept: list[
-            Any
-        ] = []  # results that their stream must not reuse while layers read them
+        # Results, which their streams must not reuse while the layers read them.
+        self._kept: list[Any] = []
 
     def next_capacity(self) -> int:
         capacity = next(self._capacities, None)

@@ -1,7 +1,7 @@
 // The binding's side of scratch.h. Only module.cpp includes it.
 #pragma once
 
-#include "common/python.h"  // before any system header
+#include "common/cpython.h"  // before any system header
 
 #include <map>
 #include <mutex>

@@ -1,5 +1,5 @@
 // The CPython module. It is the one place where tensors become pointers.
-#include "common/python.h"  // before any system header
+#include "common/cpython.h"  // before any system header
 
 #include <algorithm>
 #include <new>

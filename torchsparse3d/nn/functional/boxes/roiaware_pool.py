@@ -45,9 +45,8 @@ def roiaware_pool3d(
     check_tensor("feats", feats, (points.shape[0], "C"))
     check_same_device(points=points, feats=feats)
     check_choice("mode", mode, ("max", "mean"))
-    return pool_scene(
-        scene, feats, output_size, native.MAX if mode == "max" else native.MEAN, sparse
-    )
+    reduction = native.MAX if mode == "max" else native.MEAN
+    return pool_scene(scene, feats, output_size, reduction, sparse)
 
 
 def pool_scene(
