@@ -14,6 +14,8 @@ from .toolkit import Toolkit
 ROOT = Path(__file__).resolve().parent.parent
 BACKEND = ROOT / "torchsparse3d" / "backend"
 SOURCES = BACKEND / "csrc"
+# Run by its path, because importing the package needs torch and a finished build.
+_SOURCE_RULES = runpy.run_path(str(BACKEND / "_fingerprint.py"))
 
 COMMON_FLAGS = ["-std=c++17", "-O3", f"-I{SOURCES}"]
 # Without contraction a formula rounds the same way on every device; kernels call fma themselves.
@@ -34,11 +36,13 @@ def build_module(toolkit: Toolkit | None, outputs: list[Path]) -> None:
         raise SystemExit("torchsparse3d: Python.h was not found; on Debian, install python3-dev")
     host = [*compiler, *COMMON_FLAGS, *HOST_FLAGS, "-Wno-psabi", *_user_flags("CXXFLAGS")]
 
-    commands = {SOURCES / "common" / "module.cpp": host + _module_flags(name, toolkit)}
-    for source in sorted([*(SOURCES / name).rglob("*.c[pu]*"), *SOURCES.glob("portable/*.cpp")]):
-        if source.suffix == ".cuh":
+    commands = {}
+    for source in _SOURCE_RULES["sources_of"](name):
+        if source.suffix not in (".cpp", ".cu"):
             continue
-        if toolkit:
+        if source.stem == "module":
+            commands[source] = host + _module_flags(name, toolkit)
+        elif toolkit:
             commands[source] = _nvcc_command(toolkit, source)
         elif source.stem.endswith("_fma"):
             commands[source] = [*host, "-ffp-contract=fast"]
@@ -73,7 +77,7 @@ def _user_flags(variable: str) -> list[str]:
 
 
 def _module_flags(name: str, toolkit: Toolkit | None) -> list[str]:
-    fingerprint = runpy.run_path(str(BACKEND / "_fingerprint.py"))["source_fingerprint"](name)
+    fingerprint = _SOURCE_RULES["source_fingerprint"](name)
     architectures = toolkit.describe() if toolkit else ""
     return [
         f"-I{sysconfig.get_paths()['include']}",
@@ -85,7 +89,7 @@ def _module_flags(name: str, toolkit: Toolkit | None) -> list[str]:
 
 
 def _nvcc_command(toolkit: Toolkit, source: Path) -> list[str]:
-    gencode = HOPPER_GENCODE if source.parent.name == "hopper" else toolkit.gencode_flags()
+    gencode = HOPPER_GENCODE if source.stem.endswith("_wgmma") else toolkit.gencode_flags()
     host = "-Xcompiler=" + ",".join(flag for flag in HOST_FLAGS if flag != "-Wall")
     flags = [*COMMON_FLAGS, *DEVICE_FLAGS, host, "-Xfatbin=-compress-all", *gencode]
     return [toolkit.nvcc, *flags, *_user_flags("NVCCFLAGS")]

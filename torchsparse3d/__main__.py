@@ -15,7 +15,7 @@ from ._self_check import CHECKS
 from ._version import __version__
 from .backend import _native
 
-_INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")  # as in csrc/cpu/parallel.h
+_INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")  # as in csrc/core/parallel.h
 
 
 def _describe_build() -> None:

@@ -1,4 +1,4 @@
-"""Box geometry (csrc/common/box.h): IoU, suppression and points in boxes.
+"""Box geometry (csrc/boxes/box.h): IoU, suppression and points in boxes.
 
 Boxes and points come in one dtype, float32 or float64, and batch indices as int64. Kernels count
 the bad values; only if there are any does Python search for the row to name. A CUDA graph that is

@@ -1,4 +1,4 @@
-"""What a detector's heads compute between their layers (csrc/portable/detection.cpp).
+"""What a detector's heads compute between their layers (csrc/boxes/detection.cpp).
 
 The tensors of a call have one dtype, float32 or float64.
 """

@@ -1,6 +1,6 @@
-"""Voxel queries, and the fused core of RoI grid pooling (csrc/portable/grid_pool.cpp).
+"""Voxel queries, and the fused core of RoI grid pooling (csrc/boxes/grid_pool.cpp).
 
-Neighbour `lists` are `[levels, k, Q, 4]`, laid out as in csrc/common/grid_neighbour.h.
+Neighbour `lists` are `[levels, k, Q, 4]`, laid out as in csrc/boxes/grid_neighbour.h.
 """
 
 import itertools

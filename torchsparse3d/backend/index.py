@@ -1,4 +1,4 @@
-"""The voxel index (csrc/common/voxel_index.h) and the neighbour tables read from it.
+"""The voxel index (csrc/index/voxel_index.h) and the neighbour tables read from it.
 
 These take CPU or CUDA tensors only: the geometry of any other device is kept on the CPU.
 """

@@ -1,4 +1,4 @@
-"""Linear layers of few channels with their batch norms (csrc/cuda/linear_norm.cu), in eager mode.
+"""Linear layers of few channels with their batch norms (csrc/norm/linear_norm.cu), in eager mode.
 
 A weight is `[outputs, inputs]`, or `[groups, outputs, inputs]` for rows that hold their groups side
 by side. Each layer has its own input, and their outputs are laid end to end.

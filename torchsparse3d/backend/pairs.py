@@ -1,4 +1,4 @@
-"""Lists of (source row, target bin) pairs (csrc/common/pairs.h), and pooling over them."""
+"""Lists of (source row, target bin) pairs (csrc/boxes/pairs.h), and pooling over them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from ._registry import operator
 from .boxes import as_dtype, raise_for_scene, require_waiting
 
 WEIGHTED_SUM, MEAN, MAX = range(3)
-_SHORT_ROWS = 48  # see csrc/portable/roipoint_pool.cpp
+_SHORT_ROWS = 48  # see csrc/boxes/roipoint_pool.cpp
 _BYTES_PER_PAIR = 32  # with the workspace that regroups them by bin
 
 

@@ -14,7 +14,7 @@ from ._registry import operator
 # Up to this many points in both clouds, building the trees costs more than it saves.
 _BRUTE_FORCE_CPU = 8
 _BRUTE_FORCE_CUDA = 32
-# The most points that one CUDA block sorts: kSmallCloud in cuda/point_tree.cu.
+# The most points that one CUDA block sorts: kSmallCloud in points/point_tree.cu.
 _SMALL_CLOUD = 16384
 
 

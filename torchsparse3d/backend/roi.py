@@ -1,4 +1,4 @@
-"""RoIPool and RoIAlign (csrc/common/roi_axis.h).
+"""RoIPool and RoIAlign (csrc/boxes/roi_axis.h).
 
 `settings` is nine integers: the output size, the input's shape (-1 if unbounded), whether to
 interpolate, `aligned` and `sampling_ratio`.

@@ -1,4 +1,4 @@
-"""Sums and maxima over lists of rows (csrc/portable/segment.cpp)."""
+"""Sums and maxima over lists of rows (csrc/index/segment.cpp)."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Transport between the pairs of two padded batches (csrc/common/transport).
+"""Transport between the pairs of two padded batches (csrc/transport).
 
 Clouds are float32 or float64 `[B, N, D]` and `[B, M, D]`, and lengths are int64 `[B]`. Each
 operator returns the pairs' distances with their gradients, for the plan held fixed.

@@ -1,0 +1,163 @@
+// What the CUDA convolution kernels share: their problem, weight packing and epilogue.
+//
+// All are output-stationary: a thread keeps its outputs in registers over all taps, in ascending
+// order, and stores them once. So no atomics are needed and results repeat bit for bit. The input
+// gradient is the same computation on the reverse table.
+#pragma once
+
+#include "conv/conv.h"
+#include "conv/conv_table.cuh"
+#include "core/vector.cuh"
+
+namespace ts3d {
+
+// Feature rows. A group's channels are `width` apart, which padding may make more than their count.
+struct Features {
+  const void* data;
+  int width;
+  int stride;
+};
+
+struct Epilogue {
+  void* out;             // [rows, channels]
+  const void* residual;  // [rows, channels] or null
+  void* affine;          // [2, round_up(channels, 8)] scale and shift, or null
+  int channels, group_channels;
+  bool relu;
+  bool aligned;  // a thread may store 8 channels at once
+
+  // Finishes `kCount` consecutive channels of a group, from `first`.
+  template <typename T, int kCount>
+  __device__ __forceinline__ void store(int64_t row, int group, int first,
+                                        Accumulator<T> (&sums)[kCount]) const {
+    using Sum = Accumulator<T>;
+    if (row < 0 || first >= group_channels) return;
+    const int channel = group * group_channels + first;
+    const int64_t offset = row * channels + channel;
+    const Sum* scale = static_cast<const Sum*>(affine) + channel;
+    const Sum* shift = scale + round_up(channels, 8);
+    if (aligned) {
+      Sum a[kCount], b[kCount];
+      if (affine) {
+        load_widened(scale, a);
+        load_widened(shift, b);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) sums[i] = fma(sums[i], a[i], b[i]);
+      }
+      if (residual) {
+        load_widened(static_cast<const T*>(residual) + offset, a);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) sums[i] += a[i];
+      }
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[i] = relu ? ts3d::relu(sums[i]) : sums[i];
+      store_narrowed(static_cast<T*>(out) + offset, sums);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (first + i >= group_channels) break;
+      Sum value = affine ? fma(sums[i], scale[i], shift[i]) : sums[i];
+      if (residual) value += Sum(static_cast<const T*>(residual)[offset + i]);
+      static_cast<T*>(out)[offset + i] = T(relu ? ts3d::relu(value) : value);
+    }
+  }
+
+  // Finishes one half (rows g or g + 8) of a row of tensor-core tiles; see tile_channel.
+  template <typename T, int kTiles>
+  __device__ __forceinline__ void store_tiles(int64_t row, int half, int group, int first,
+                                              const float (&sums)[kTiles][4]) const {
+    constexpr int kSpan = kTiles < 4 ? kTiles : 4;
+#pragma unroll
+    for (int tile = 0; tile < kTiles; tile += kSpan) {
+      float run[2 * kSpan];
+#pragma unroll
+      for (int i = 0; i < 2 * kSpan; ++i) run[i] = sums[tile + i / 2][2 * half + i % 2];
+      store<T>(row, group, first + 8 * tile + (threadIdx.x & 3) * 2 * kSpan, run);
+    }
+  }
+};
+
+// The output channel that packing puts in a column of a tensor-core tile. A lane gets two columns
+// of each tile; this makes its columns of up to four tiles consecutive channels, for one store.
+TS3D_HD int tile_channel(int column, int tiles) {
+  const int span = tiles < 4 ? tiles : 4, tile = column / 8;
+  return tile / span * span * 8 + column % 8 / 2 * 2 * span + tile % span * 2 + column % 2;
+}
+
+// All that the choice of a kernel and its workspace depend on.
+struct ConvShape {
+  DType dtype;
+  Weight weight;
+  int64_t slots;
+};
+
+struct ConvProblem : ConvShape {
+  Features x;
+  OutputAffine affine;
+  ConvTable table;
+  Epilogue epilogue;
+  void* packed;       // the weight, laid out for the kernel
+  int* tile_counter;  // zeroed by packing, for kernels that hand out tiles as they go
+};
+
+// Casts and packs the weight; the first blocks fold the affine instead. `layout.vectors(weight)`
+// counts the pieces of one tap, and `layout.pack(weight, tap, i, out)` writes piece i of that tap.
+template <typename Sum, typename Layout>
+__global__ void pack_kernel(ConvProblem p, Layout layout, int first, int count) {
+  allow_next_kernel();
+  const int thread = blockIdx.x * blockDim.x + threadIdx.x, i = thread - first;
+  if (thread == 0) *p.tile_counter = 0;
+  if (i < 0 && thread < p.epilogue.channels) {
+    Sum* scale = static_cast<Sum*>(p.epilogue.affine) + thread;
+    p.affine.fold(thread, *scale, scale[round_up(p.epilogue.channels, 8)]);
+  }
+  // Taps vary fastest, as they do in the source.
+  if (i >= 0 && i < count) layout.pack(p.weight, i % p.weight.taps, i / p.weight.taps, p.packed);
+}
+
+template <typename Sum, typename Layout>
+void pack_weight(const Context& context, const ConvProblem& p, Layout layout) {
+  const int64_t count = layout.vectors(p.weight) * p.weight.taps;
+  require(count <= INT32_MAX / 2, "the weight is too large");
+  const int first = p.epilogue.affine ? int(round_up(p.epilogue.channels, 256)) : 0;
+  launch(context, pack_kernel<Sum, Layout>, dim3(ceil_div(first + count, 256)), 256, 0, p, layout,
+         first, int(count));
+}
+
+struct ConvKernel {
+  int channels_per_load;  // a group's input channels are padded to a multiple of this
+  int64_t (*packed_bytes)(const Context&, const ConvShape&);
+  void (*run)(const Context&, const ConvProblem&);
+};
+
+ConvKernel scalar_conv();                        // any dtype and shape, without tensor cores
+ConvKernel mma_conv();                           // sm_80 and newer
+ConvKernel narrow_conv(const ConvShape& shape);  // if is_narrow
+bool is_narrow(const ConvShape& shape);
+ConvKernel hopper_conv();  // sm_90, 16-bit, one group
+
+// Copies rows into `padded`, each group's channels zero-padded to a multiple of 8, unless they
+// come in whole, aligned loads of `channels_per_load` already.
+struct PaddedFeatures {
+  PaddedFeatures(Workspace& space, const Array& rows, int groups, int channels_per_load);
+  Features prepare(const Context& context) const;
+
+ private:
+  Array rows_;
+  int groups_, channels_, width_;
+  void* padded_;
+};
+
+inline int element_bytes(DType dtype) {
+  return dtype == DType::Float64 ? 8 : dtype == DType::Float32 ? 4 : 2;
+}
+
+// Tensor cores pay from 8 channels a group, and take float32 only as TF32.
+inline bool suits_tensor_cores(DType dtype, bool allow_tf32, const Weight& weight) {
+  const bool typed = element_bytes(dtype) == 2 || (dtype == DType::Float32 && allow_tf32);
+  return typed && (weight.groups == 1 || smaller(weight.inputs, weight.outputs) >= 8) &&
+         weight.groups < 4096;
+}
+
+}  // namespace ts3d

@@ -1,0 +1,167 @@
+// Convolution on the CPU. A task is a block of output rows whose sums stay in the L2 cache. For
+// each tap it lists the block's real pairs and runs the register tile over them, reading input
+// rows through pointers, so nothing is gathered and no zero is multiplied. A row's sum never
+// depends on the split into tasks.
+#include "conv/conv.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "conv/tile.h"
+#include "core/binding.h"
+#include "core/vectorized.h"
+
+namespace ts3d {
+namespace {
+
+template <typename T>
+struct Problem {
+  const T* x;                // [input rows, in channels]
+  const int32_t* neighbors;  // [taps, rows]
+  int64_t rows;
+  Weight weight;
+  std::vector<T> scale, shift;
+  const T* residual;
+  bool relu;
+  T* out;
+
+  void finish(int64_t row, int first, int count, const T* __restrict sums) const {
+    const int64_t offset = row * weight.out_channels() + first;
+    T* __restrict target = out + offset;
+    const T *factor = scale.data() + first, *term = shift.data() + first;
+    for (int c = 0; c < count; ++c) target[c] = sums[c] * factor[c] + term[c];
+    for (int c = 0; c < count && residual; ++c) target[c] += residual[offset + c];
+    for (int c = 0; c < count && relu; ++c) target[c] = ts3d::relu(target[c]);
+  }
+};
+
+// [group, tap, panel, input, column], zero-padded to whole panels of `columns` outputs.
+template <typename T>
+void pack(const Weight& weight, int panels, int columns, T* packed) {
+  const int64_t grain = 1 + 16384 / (columns * weight.taps);
+  const int output_step = weight.output_step();
+  const auto pack_input = [&](const auto* elements, int block, int input) {
+    const int group = block / panels, panel = block % panels;
+    const int present = smaller(columns, weight.outputs - panel * columns);
+    for (int tap = 0; tap < weight.taps; ++tap) {
+      const auto* source = elements + weight.offset(group, tap, input, panel * columns);
+      const int64_t piece = (int64_t(group) * weight.taps + tap) * panels + panel;
+      T* target = packed + (piece * weight.inputs + input) * columns;
+      for (int c = 0; c < present; ++c) target[c] = T(source[c * output_step]);
+      std::fill(target + present, target + columns, T(0));
+    }
+  };
+  const int64_t count = int64_t(weight.groups) * panels * weight.inputs;
+  parallel_for(count, grain, [&](int64_t begin, int64_t end) {
+    weight.values.with_elements([&](const auto* elements) {
+      for (int64_t i = begin; i < end; ++i)
+        pack_input(elements, int(i / weight.inputs), i % weight.inputs);
+    });
+  });
+}
+
+template <typename T>
+void run_tiled(const Problem<T>& p) {
+  const Weight& weight = p.weight;
+  const Tile<T> tile = choose_tile<T>(weight.outputs);
+  const int panels = int(ceil_div(weight.outputs, tile.columns));
+  const int64_t panel_weights = int64_t(weight.inputs) * tile.columns;
+  const Buffer<T> packed(int64_t(weight.groups) * panels * weight.taps * panel_weights);
+  pack<T>(weight, panels, tile.columns, packed);
+
+  const int64_t balanced = ceil_div(p.rows, 4 * thread_count());
+  const int64_t cached = (1 << 19) / sizeof(T) / (weight.inputs + panels * tile.columns);
+  const int height = int(std::clamp<int64_t>(smaller(balanced, cached), 64, 512));
+  const int64_t blocks = ceil_div(p.rows, height), panel_size = (height + 1) * tile.columns;
+  parallel_tasks(blocks * weight.groups, [&](auto next) {
+    const Buffer<T> sums(panels * panel_size);  // [panel, row, column]; the last row is a sink
+    std::vector<int32_t> present(height);
+    std::vector<const T*> sources(height + Tile<T>::kMaxRows);
+    std::vector<T*> targets(sources.size());
+    for (int64_t task; (task = next()) >= 0;) {
+      const int group = task % weight.groups;
+      const int64_t first = task / weight.groups * height;
+      const int count = int(smaller<int64_t>(height, p.rows - first));
+      std::fill_n(static_cast<T*>(sums), panels * panel_size, T(0));
+      for (int tap = 0; tap < weight.taps; ++tap) {
+        const int32_t* neighbors = p.neighbors + tap * p.rows + first;
+        const int pairs = list_present(neighbors, count, present.data());
+        if (pairs == 0) continue;
+        const int padded = int(round_up(pairs, tile.rows));
+        for (int i = 0; i < padded; ++i) {
+          const int64_t source = neighbors[present[smaller(i, pairs - 1)]];
+          sources[i] = p.x + source * weight.in_channels() + group * weight.inputs;
+          targets[i] = sums + (i < pairs ? present[i] : height) * tile.columns;
+        }
+        const T* factors = packed + (int64_t(group) * weight.taps + tap) * panels * panel_weights;
+        for (int panel = 0; panel < panels; ++panel, factors += panel_weights) {
+          const bool is_last = tap + 1 == weight.taps && panel + 1 == panels;
+          tile.multiply({sources.data(), 1, factors, weight.inputs, targets.data(), pairs,
+                         panel == 0, is_last ? nullptr : factors + panel_weights});
+          for (int i = 0; i < padded && panel + 1 < panels; ++i) targets[i] += panel_size;
+        }
+      }
+      vectorized([&] {
+        for (int row = 0; row < count; ++row) {
+          for (int panel = 0; panel < panels; ++panel) {
+            const int column = panel * tile.columns;
+            p.finish(first + row, group * weight.outputs + column,
+                     smaller(tile.columns, weight.outputs - column),
+                     sums + panel * panel_size + row * tile.columns);
+          }
+        }
+      });
+    }
+  });
+}
+
+template <typename T>
+void run_depthwise(const Problem<T>& p) {
+  const int channels = p.weight.groups, taps = p.weight.taps;
+  std::vector<T> packed(int64_t(taps) * channels);
+  for (size_t i = 0; i < packed.size(); ++i) {
+    packed[i] = p.weight.template at<T>(i % channels, int(i / channels), 0, 0);
+  }
+  parallel_vectorized(p.rows, 256, [&](int64_t begin, int64_t end) {
+    std::vector<T> sums(channels);
+    for (int64_t row = begin; row < end; ++row) {
+      std::fill(sums.begin(), sums.end(), T(0));
+      for (int tap = 0; tap < taps; ++tap) {
+        const int64_t neighbor = p.neighbors[tap * p.rows + row];
+        if (neighbor < 0) continue;
+        const T *source = p.x + neighbor * channels, *factors = &packed[int64_t(tap) * channels];
+        for (int c = 0; c < channels; ++c) sums[c] += source[c] * factors[c];
+      }
+      p.finish(row, 0, channels, sums.data());
+    }
+  });
+}
+
+void conv(const Context&, Array x, Array weight_array, Array table, int64_t groups, bool transposed,
+          bool mirrored, Array bias, Array gamma, Array beta, Array mean, Array variance,
+          double epsilon, Array residual, bool relu, Array out) {
+  const Weight weight(weight_array, groups, transposed, mirrored);
+  const int64_t rows = out.size(0);
+  const int channels = weight.out_channels();
+  const OutputAffine affine(channels, bias, gamma, beta, mean, variance, epsilon);
+  dispatch_real(x.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    Problem<T> p{x.as<T>({x.size(0), weight.in_channels()}),
+                 table.as<int32_t>({weight.taps, rows}),
+                 rows,
+                 weight,
+                 std::vector<T>(channels),
+                 std::vector<T>(channels),
+                 residual.optional<T>({rows, channels}),
+                 relu,
+                 out.as<T>({rows, channels})};
+    prefer_huge_pages(p.out, rows * channels);
+    for (int c = 0; c < channels; ++c) affine.fold(c, p.scale[c], p.shift[c]);
+    const bool depthwise = weight.inputs == 1 && weight.outputs == 1;
+    depthwise ? run_depthwise(p) : run_tiled(p);
+  });
+}
+TS3D_EXPORT(conv);
+
+}  // namespace
+}  // namespace ts3d

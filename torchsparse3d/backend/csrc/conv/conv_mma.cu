@@ -1,0 +1,160 @@
+// Convolution on mma.sync, with no shared memory and no barrier. A warp owns one or two bundles
+// and up to 64 output channels. Each lane gathers 16 bytes of an input row straight into its A
+// fragments; the weight is packed in fragment order with the same shuffle along k, and comes
+// through L1. The next step's rows are in flight while this one multiplies.
+#include "conv/conv.cuh"
+#include "core/mma.cuh"
+
+namespace ts3d {
+namespace {
+
+constexpr int kWarps = 4;
+
+// [group, column block, tap, chunk, tile, lane]; a chunk is 64 bytes of input channels.
+template <typename T>
+struct FragmentLayout {
+  static constexpr int kPerLane = 16 / sizeof(T), kChunk = 4 * kPerLane;
+  int tiles, blocks, chunks;
+
+  explicit FragmentLayout(const Weight& weight)
+      : tiles(weight.outputs <= 16                           ? 2
+              : weight.outputs <= 32 || weight.outputs == 96 ? 4
+                                                             : 8),
+        blocks(int(ceil_div(weight.outputs, 8 * tiles))),
+        chunks(int(ceil_div(weight.inputs, kChunk))) {}
+
+  int64_t vectors(const Weight& weight) const {
+    return int64_t(weight.groups) * blocks * chunks * tiles * 32;
+  }
+
+  __device__ void pack(const Weight& weight, int tap, int i, void* packed) const {
+    const int per_block = chunks * tiles * 32, block = i / per_block, within = i % per_block;
+    const int input = within / (tiles * 32) * kChunk + i % 4 * kPerLane;
+    const int output = block % blocks * tiles * 8 + tile_channel(within / 4 % (tiles * 8), tiles);
+    float values[kPerLane];
+    weight.run_at(block / blocks, tap, input, output, values);
+    for (float& value : values) value = __uint_as_float(as_operand<T>(__float_as_uint(value)));
+    const int64_t position = int64_t(block * weight.taps + tap) * per_block + within;
+    store_narrowed(static_cast<T*>(packed) + position * kPerLane, values);
+  }
+};
+
+struct Parameters {
+  Features x;
+  const uint4* packed;
+  ConvTable table;
+  Epilogue epilogue;
+  int blocks, chunks;
+};
+
+template <typename T, int kTiles, int kBundles>
+__global__ void __launch_bounds__(32 * kWarps) conv_mma_kernel(const Parameters p) {
+  constexpr int kPerLane = FragmentLayout<T>::kPerLane, kChunk = FragmentLayout<T>::kChunk;
+  constexpr int kRows = 2 * kBundles;
+  const int lane = threadIdx.x & 31;
+  const int64_t bundle = (int64_t(blockIdx.x / p.blocks) * kWarps + threadIdx.x / 32) * kBundles;
+  const int64_t slot = bundle * kBundle + lane / 4;
+  const int group = blockIdx.y, block = blockIdx.x % p.blocks;
+  const int own_channel = lane % 4 * kPerLane;
+  const T* x = static_cast<const T*>(p.x.data) + group * p.x.width + own_channel;
+  const uint4* weights =
+      p.packed + int64_t(group * p.blocks + block) * p.table.taps * p.chunks * kTiles * 32 + lane;
+
+  const auto load_neighbors = [&](int tap, int32_t (&neighbors)[kRows]) {
+    const int32_t* entries = p.table.neighbors + tap * p.table.slots + slot;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) neighbors[r] = tap >= 0 ? __ldg(entries + 8 * r) : -1;
+  };
+  const auto gather = [&](const int32_t (&neighbors)[kRows], int chunk, uint4(&rows)[kRows]) {
+    const bool inside = chunk * kChunk + own_channel < p.x.width;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const auto* source =
+          reinterpret_cast<const uint4*>(x + int64_t(neighbors[r]) * p.x.stride + chunk * kChunk);
+      rows[r] = inside && neighbors[r] >= 0 ? __ldg(source) : uint4{};
+    }
+  };
+
+  float sums[kBundles][kTiles][4] = {};
+  int32_t neighbors[kRows], next_neighbors[kRows];
+  uint4 incoming[kRows];
+  TapCursor cursor(p.table, bundle, kBundles);
+  int tap = cursor.next(p.table), next_tap = cursor.next(p.table), chunk = 0;
+  load_neighbors(tap, neighbors);
+  load_neighbors(next_tap, next_neighbors);
+  gather(neighbors, 0, incoming);
+  wait_for_previous_kernel();
+  while (tap >= 0) {
+    uint4 a[kRows], b[kTiles];
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      b[tile] = weights[((tap * p.chunks + chunk) * kTiles + tile) * 32];
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      a[r] = {as_operand<T>(incoming[r].x), as_operand<T>(incoming[r].y),
+              as_operand<T>(incoming[r].z), as_operand<T>(incoming[r].w)};
+    }
+    if (++chunk == p.chunks) {
+      chunk = 0;
+      tap = next_tap;
+      next_tap = cursor.next(p.table);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) neighbors[r] = next_neighbors[r];
+      load_neighbors(next_tap, next_neighbors);
+    }
+    gather(neighbors, chunk, incoming);
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+      for (int m = 0; m < kBundles; ++m) {
+        const uint4 upper = a[2 * m], lower = a[2 * m + 1];
+        mma<T>(sums[m][tile], upper.x, lower.x, upper.y, lower.y, b[tile].x, b[tile].y);
+        mma<T>(sums[m][tile], upper.z, lower.z, upper.w, lower.w, b[tile].z, b[tile].w);
+      }
+    }
+  }
+
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) neighbors[r] = __ldg(p.table.rows + slot + 8 * r);
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    p.epilogue.store_tiles<T>(neighbors[r], r % 2, group, block * kTiles * 8, sums[r / 2]);
+  }
+}
+
+template <typename T, int kTiles>
+void launch_tiles(const Context& context, const ConvProblem& p, FragmentLayout<T> layout) {
+  const Parameters parameters{
+      p.x, static_cast<const uint4*>(p.packed), p.table, p.epilogue, layout.blocks, layout.chunks};
+  // Two bundles a warp halve the weight traffic, but only pay once every multiprocessor is full.
+  const int64_t warps = p.table.bundles * layout.blocks * p.weight.groups;
+  const bool paired = warps >= 18 * context.multiprocessors;
+  const dim3 grid(p.table.bundles / (kWarps * (paired ? 2 : 1)) * layout.blocks, p.weight.groups);
+  launch_early(context, paired ? conv_mma_kernel<T, kTiles, 2> : conv_mma_kernel<T, kTiles, 1>,
+               grid, 32 * kWarps, 0, parameters);
+}
+
+int64_t packed_bytes(const Context&, const ConvShape& p) {
+  const int64_t vectors = p.dtype == DType::Float32
+                              ? FragmentLayout<float>(p.weight).vectors(p.weight)
+                              : FragmentLayout<__half>(p.weight).vectors(p.weight);
+  return 16 * vectors * p.weight.taps;
+}
+
+void run(const Context& context, const ConvProblem& p) {
+  dispatch_tensor_core(p.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    const FragmentLayout<T> layout(p.weight);
+    pack_weight<float>(context, p, layout);
+    if (layout.tiles == 2) launch_tiles<T, 2>(context, p, layout);
+    if (layout.tiles == 4) launch_tiles<T, 4>(context, p, layout);
+    if (layout.tiles == 8) launch_tiles<T, 8>(context, p, layout);
+  });
+}
+
+}  // namespace
+
+ConvKernel mma_conv() { return {8, packed_bytes, run}; }
+
+}  // namespace ts3d

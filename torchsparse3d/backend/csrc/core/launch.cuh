@@ -1,0 +1,82 @@
+// Kernel launches: always on the call's stream, always checked, and skipped for an empty grid.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "core/scratch.h"
+
+namespace ts3d {
+
+constexpr unsigned kFullWarp = 0xffffffffu;
+
+// Throws, naming the cause and its remedy, unless `status` is success.
+void check_cuda(cudaError_t status);
+
+// Raises a kernel's limit on dynamic shared memory, once per device.
+void allow_shared_memory(const Context& context, const void* kernel, int bytes);
+
+// How many blocks of a kernel the device can run at once. Cached.
+int resident_blocks(const Context& context, const void* kernel, int threads, int shared_bytes);
+
+// Whether the wgmma kernels may run: on sm_90, unless the sm_80 path is forced.
+bool use_hopper(const Context& context);
+
+// Whether this device runs code that was compiled for sm_90 or newer.
+bool can_launch_early(const Context& context);
+
+inline cudaStream_t stream_of(const Context& context) {
+  return static_cast<cudaStream_t>(context.stream);
+}
+
+inline bool is_aligned(const void* pointer, int bytes = 16) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+template <typename... Parameters, typename... Arguments>
+void launch(const Context& context, void (*kernel)(Parameters...), dim3 grid, dim3 block,
+            int shared_bytes, Arguments... arguments) {
+  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
+  if (shared_bytes > 32 * 1024) {
+    allow_shared_memory(context, reinterpret_cast<const void*>(kernel), shared_bytes);
+  }
+  kernel<<<grid, block, shared_bytes, stream_of(context)>>>(arguments...);
+  check_cuda(cudaGetLastError());
+}
+
+// Like `launch`, but the kernel may start as soon as the one before it calls `allow_next_kernel`.
+// Its threads must call `wait_for_previous_kernel` before they touch anything that one writes.
+template <typename Parameters>
+void launch_early(const Context& context, void (*kernel)(Parameters), dim3 grid, dim3 block,
+                  int shared_bytes, Parameters parameters) {
+  if (shared_bytes > 32 * 1024) {
+    allow_shared_memory(context, reinterpret_cast<const void*>(kernel), shared_bytes);
+  }
+  cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {
+      grid, block, size_t(shared_bytes), stream_of(context), &early, can_launch_early(context)};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, parameters));
+}
+
+__device__ __forceinline__ void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// For kernels that synchronise their whole grid: `blocks` must not exceed resident_blocks.
+template <typename Parameters>
+void launch_cooperative(const Context& context, void (*kernel)(Parameters), int blocks, int threads,
+                        int shared_bytes, Parameters parameters) {
+  void* arguments[] = {&parameters};
+  check_cuda(cudaLaunchCooperativeKernel(reinterpret_cast<const void*>(kernel), blocks, threads,
+                                         arguments, shared_bytes, stream_of(context)));
+}
+
+}  // namespace ts3d

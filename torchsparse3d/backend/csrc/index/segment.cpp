@@ -1,0 +1,136 @@
+// Reductions over lists of rows: the sparse matrix product behind voxelization, interpolation and
+// pooling. Segment s holds entries offsets[s] to offsets[s + 1], or `width` entries without
+// offsets. An entry names a row of `values`; any other number is skipped. One thread owns each
+// output element and adds in list order, so results repeat bit for bit.
+#include "core/for_each.h"
+
+namespace ts3d {
+
+struct Segments {
+  const int64_t* members;  // [entries]
+  const int64_t* offsets;  // [count + 1] or null
+  int64_t count, entries, width, rows, channels;
+
+  Segments(const Array& values, const Array& members, const Array& offsets, const Array& out)
+      : members(members.as<int64_t>()),
+        offsets(offsets.optional<int64_t>({out.size(0) + 1})),
+        count(out.size(0)),
+        entries(members.numel()),
+        width(count ? entries / count : 0),
+        rows(values.size(0)),
+        channels(values.size(1)) {}
+
+  TS3D_HD int64_t begin(int64_t segment) const {
+    return offsets ? larger<int64_t>(offsets[segment], 0) : segment * width;
+  }
+
+  TS3D_HD int64_t end(int64_t segment) const {
+    return offsets ? smaller(offsets[segment + 1], entries) : (segment + 1) * width;
+  }
+
+  template <typename Visit>
+  TS3D_HD void for_each_member(int64_t begin, int64_t end, Visit&& visit) const {
+    for (int64_t entry = begin; entry < end; ++entry) {
+      if (uint64_t(members[entry]) < uint64_t(rows)) visit(entry, members[entry]);
+    }
+  }
+};
+
+// A CPU thread takes a run of channels, which vectorises; a CUDA thread takes one.
+#ifdef __CUDACC__
+constexpr int kRun = 1;
+#else
+constexpr int kRun = 16;
+#endif
+
+// A longer list is added block by block into float64, so that its error does not grow with it.
+constexpr int64_t kBlock = 256;
+
+template <typename T, typename Out>
+void sum_segments(const Context& context, Segments segments, const T* values,
+                  const Accumulator<T>* weights, const Accumulator<T>* divisors, Out* out) {
+  using Sum = Accumulator<T>;
+  const int64_t runs = ceil_div(segments.channels, kRun);
+  const auto sum_run = TS3D_LAMBDA(int64_t task) {
+    const int64_t segment = task / runs, channel = task % runs * kRun;
+    const int length = int(smaller(int64_t(kRun), segments.channels - channel));
+    const auto add = [&](int64_t begin, int64_t end, Sum* sums) {
+      segments.for_each_member(begin, end, [&](int64_t entry, int64_t row) {
+        const Sum weight = weights ? weights[entry] : Sum(1);
+        if (weight == 0) return;  // not even an inf or a NaN passes
+        const T* source = values + row * segments.channels + channel;
+        for (int i = 0; i < kRun && i < length; ++i) sums[i] += weight * Sum(source[i]);
+      });
+    };
+    const int64_t begin = segments.begin(segment), end = segments.end(segment);
+    Sum sums[kRun] = {};
+    if (end <= begin || end - begin <= kBlock) {
+      add(begin, end, sums);
+    } else {
+      double totals[kRun] = {};
+      for (int64_t first = begin; first < end; first += kBlock) {
+        Sum block[kRun] = {};
+        add(first, smaller(first + kBlock, end), block);
+        for (int i = 0; i < kRun; ++i) totals[i] += block[i];
+      }
+      for (int i = 0; i < kRun; ++i) sums[i] = Sum(totals[i]);
+    }
+    const Sum divisor = divisors ? divisors[segment] : Sum(1);
+    Out* target = out + segment * segments.channels + channel;
+    for (int i = 0; i < kRun && i < length; ++i) {
+      target[i] = Out(divisor != 0 ? sums[i] / divisor : Sum(0));
+    }
+  };
+  for_each(context, segments.count * runs, sum_run, 512);
+}
+
+// `out` has the dtype of `values` or that of the sums. A divisor of 0 gives 0.
+void segment_sum(const Context& context, Array values, Array members, Array offsets, Array weights,
+                 Array divisors, Array out) {
+  const Segments segments(values, members, offsets, out);
+  dispatch_floating(values.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    using Sum = Accumulator<T>;
+    const auto run = [&](auto out_type) {
+      using Out = typename decltype(out_type)::type;
+      sum_segments(context, segments, values.as<T>({segments.rows, segments.channels}),
+                   weights.optional<Sum>({segments.entries}),
+                   divisors.optional<Sum>({segments.count}),
+                   out.as<Out>({segments.count, segments.channels}));
+    };
+    out.dtype == values.dtype ? run(Type<T>{}) : run(Type<Sum>{});
+  });
+}
+TS3D_EXPORT(segment_sum);
+
+template <typename T>
+void find_maxima(const Context& context, Segments segments, const T* values, int64_t* out) {
+  const auto find = TS3D_LAMBDA(int64_t task) {
+    const int64_t segment = task / segments.channels, channel = task % segments.channels;
+    const int64_t begin = segments.begin(segment), end = segments.end(segment);
+    int64_t best_row = -1;
+    Accumulator<T> best = 0;
+    segments.for_each_member(begin, end, [&](int64_t, int64_t row) {
+      const Accumulator<T> value = values[row * segments.channels + channel];
+      if (best_row < 0 || value > best || (value != value && best == best)) {
+        best = value;
+        best_row = row;
+      }
+    });
+    out[task] = best_row;
+  };
+  for_each(context, segments.count * segments.channels, find);
+}
+
+// The row of each segment's largest value: the first on ties, a NaN before all, -1 if empty.
+void segment_argmax(const Context& context, Array values, Array members, Array offsets, Array out) {
+  const Segments segments(values, members, offsets, out);
+  dispatch_floating(values.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    find_maxima(context, segments, values.as<T>({segments.rows, segments.channels}),
+                out.as<int64_t>({segments.count, segments.channels}));
+  });
+}
+TS3D_EXPORT(segment_argmax);
+
+}  // namespace ts3d

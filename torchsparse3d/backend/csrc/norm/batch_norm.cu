@@ -1,0 +1,329 @@
+// Batch norm + residual + ReLU, forward and backward, each in one cooperative launch: column sums,
+// a warp a channel to settle them, then the elementwise pass. A thread keeps the same 16 bytes of
+// channels throughout, so their constants stay in registers. The last pass runs backwards through
+// the rows, to find the most recent ones still in L2. Sums are added in a fixed order.
+#include <cooperative_groups.h>
+
+#include "core/block.cuh"
+#include "core/vector.cuh"
+#include "norm/batch_norm.h"
+
+namespace ts3d {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kMaxBlocks = 264;
+
+template <typename Problem>
+struct Parameters {
+  Problem problem;
+  double2* partials;  // [channels, blocks]: both sums
+  void* constants;    // [2, channels]: the backward pass's offset and slope
+};
+
+TS3D_HD int64_t blocks_wanted(int64_t rows, int channels) {
+  return rows * channels / (16 * kThreads) + 1;
+}
+
+// A thread's share of one band of columns: kWidth channels of every `row_step`-th row.
+template <int kWidth>
+struct Share {
+  int first_channel, columns, lanes, channel;
+  int64_t first_row, row_step, rows;
+
+  __device__ Share(int band_start, int channels, int64_t count) : first_channel(band_start) {
+    columns = smaller((channels - band_start) / kWidth, int(kThreads));
+    lanes = kThreads / columns;
+    channel = band_start + threadIdx.x % columns * kWidth;
+    first_row = blockIdx.x * lanes + threadIdx.x / columns;
+    // By the rows in use and not by the grid, so that padding changes no bit of the sums.
+    const int blocks = int(smaller<int64_t>(gridDim.x, blocks_wanted(count, channels)));
+    row_step = blocks * lanes;
+    const bool busy = blockIdx.x < blocks && threadIdx.x < lanes * columns && first_row < count;
+    rows = busy ? uint32_t(count - 1 - first_row) / uint32_t(row_step) + 1 : 0;
+  }
+
+  __device__ int64_t offset(int64_t i, int channels) const {
+    return (first_row + i * row_step) * channels + channel;
+  }
+
+  // Adds up the block's sums of each channel into partials[channel][block].
+  __device__ void publish(const double2 (&sums)[kWidth], double2* partials) const {
+    extern __shared__ double2 staged[];  // [lanes, band], with gaps against bank conflicts
+    const auto at = [](int i) -> double2& { return staged[i + i / 8]; };
+    if (first_channel) __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) at(threadIdx.x * kWidth + i) = sums[i];
+    const auto add_every = [&](int first, int step, int end) {
+      double2 total = {};
+#pragma unroll 4
+      for (int i = first; i < end; i += step) total = {total.x + at(i).x, total.y + at(i).y};
+      return total;
+    };
+    const int band = columns * kWidth, parts = smaller(larger(kThreads / band, 1), lanes);
+    __syncthreads();
+    if (parts > 1) {
+      if (threadIdx.x < band * parts)
+        at(threadIdx.x) = add_every(threadIdx.x, band * parts, band * lanes);
+      __syncthreads();
+    }
+    for (int c = threadIdx.x; c < band; c += kThreads) {
+      partials[int64_t(first_channel + c) * gridDim.x + blockIdx.x] =
+          add_every(c, band, band * (parts > 1 ? parts : lanes));
+    }
+  }
+};
+
+// Calls `settle(job, channel, first sum, second sum)` for each of a channel's jobs, each in a warp
+// of its own, then lets the whole grid see the results.
+template <int kJobs, typename Settle>
+__device__ void settle_channels(const double2* partials, int channels, bool summed,
+                                Settle&& settle) {
+  const auto grid = cooperative_groups::this_grid();
+  if (summed) grid.sync();
+  for (int64_t task = threadIdx.x / 32 * gridDim.x + blockIdx.x; task < int64_t(kJobs) * channels;
+       task += kThreads / 32 * gridDim.x) {
+    const int64_t c = task / kJobs;
+    double first = 0, second = 0;
+#pragma unroll
+    for (int base = 0; base < kMaxBlocks; base += 32) {
+      const int block = base + lane_id();
+      const double2 own = summed && block < gridDim.x ? partials[c * gridDim.x + block] : double2{};
+      first += own.x;
+      second += own.y;
+    }
+    first = warp_sum(first);
+    second = warp_sum(second);
+    if (lane_id() == 0) settle(int(task % kJobs), int(c), first, second);
+  }
+  grid.sync();
+}
+
+// The layer's own tensors have long left the cache, and the whole grid would wait for each.
+__device__ void prefetch_channels(const AnyFloats& values, int channels) {
+  const int c = threadIdx.x * 16;
+  if (blockIdx.x || !values || c >= channels) return;
+  values.with_elements(
+      [&](const auto* elements) { asm volatile("prefetch.global.L2 [%0];" ::"l"(elements + c)); });
+}
+
+template <typename T, int kWidth>
+__global__ void __launch_bounds__(kThreads, 1)
+    forward_kernel(const Parameters<NormForward<T>> all) {
+  using Sum = Accumulator<T>;
+  using Values = Vector<T, kWidth>;
+  constexpr int kBatch = 8;  // loads in flight
+  const NormForward<T>& p = all.problem;
+  const int64_t count = p.rows.count();
+  const int channels = p.channels;
+  prefetch_channels(p.gamma, channels);
+  prefetch_channels(p.beta, channels);
+  prefetch_channels(p.running_mean, channels);
+  prefetch_channels(p.running_variance, channels);
+
+  for (int band = 0; p.from_batch && band < channels; band += kThreads * kWidth) {
+    const Share<kWidth> share(band, channels, count);
+    // A thread sums about its own first row, then moves to the common origin in float64.
+    Sum origin[kWidth] = {}, sums[kWidth] = {}, squares[kWidth] = {};
+    const Values common = share.rows ? load_vector<kWidth>(p.x + share.channel) : Values{};
+    for (int64_t i = 0; i < share.rows; i += kBatch) {
+      Values x[kBatch];
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        if (i + b < share.rows) x[b] = load_vector<kWidth>(p.x + share.offset(i + b, channels));
+      }
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        if (i + b >= share.rows) break;
+#pragma unroll
+        for (int c = 0; c < kWidth; ++c) {
+          if (b == 0 && i == 0) origin[c] = Sum(x[0].at[c]);
+          const Sum value = Sum(x[b].at[c]) - origin[c];
+          sums[c] += value;
+          squares[c] = fma(value, value, squares[c]);
+        }
+      }
+    }
+    double2 totals[kWidth];
+#pragma unroll
+    for (int c = 0; c < kWidth; ++c) {
+      const double move = double(origin[c]) - Sum(common.at[c]);
+      const double sum = sums[c] + share.rows * move;
+      totals[c] = {sum, squares[c] + move * (sums[c] + sum)};
+    }
+    share.publish(totals, all.partials);
+  }
+  const auto settle = [&](int job, int c, double sum, double squares) {
+    const auto moments = p.moments(c, count, sum, squares);
+    job ? p.track_channel(c, count, moments) : p.save_channel(c, moments);
+  };
+  settle_channels<2>(all.partials, channels, p.from_batch, settle);
+  if (blockIdx.x == 0 && threadIdx.x == 0) p.count_batch(count);
+
+  for (int band = 0; band < channels; band += kThreads * kWidth) {
+    const Share<kWidth> share(band, channels, count);
+    Sum mean[kWidth], scale[kWidth], beta[kWidth];
+    load_widened(p.saved.mean + share.channel, mean);
+    load_widened(p.saved.scale + share.channel, scale);
+    load_widened(p.saved.beta + share.channel, beta);
+    for (int64_t i = share.rows - 1; i >= 0; i -= kBatch / 2) {
+      Values x[kBatch / 2], residual[kBatch / 2] = {};
+#pragma unroll
+      for (int b = 0; b < kBatch / 2; ++b) {
+        if (b > i) break;
+        x[b] = load_vector<kWidth>(p.x + share.offset(i - b, channels));
+        if (p.residual)
+          residual[b] = load_vector<kWidth>(p.residual + share.offset(i - b, channels));
+      }
+#pragma unroll
+      for (int b = 0; b < kBatch / 2; ++b) {
+        if (b > i) break;
+        Sum out[kWidth];
+#pragma unroll
+        for (int c = 0; c < kWidth; ++c) {
+          out[c] = fma(Sum(x[b].at[c]) - mean[c], scale[c], beta[c]) + Sum(residual[b].at[c]);
+          if (p.relu) out[c] = relu(out[c]);
+        }
+        store_narrowed(p.out + share.offset(i - b, channels), out);
+      }
+    }
+  }
+}
+
+// Calls `use(offset, gradient before the ReLU, x - mean)` for each row of a share.
+template <typename T, int kWidth, typename Use>
+__device__ __forceinline__ void for_each_gated_row(const NormBackward<T>& p,
+                                                   const Share<kWidth>& share, bool backwards,
+                                                   Use&& use) {
+  using Sum = Accumulator<T>;
+  constexpr int kBatch = 3;
+  Sum mean[kWidth], scale[kWidth], beta[kWidth];
+  load_widened(p.saved.mean + share.channel, mean);
+  load_widened(p.saved.scale + share.channel, scale);
+  load_widened(p.saved.beta + share.channel, beta);
+  const auto offset = [&](int64_t i) {
+    return share.offset(backwards ? share.rows - 1 - i : i, p.channels);
+  };
+  for (int64_t i = 0; i < share.rows; i += kBatch) {
+    Vector<T, kWidth> grad[kBatch], x[kBatch], out[kBatch] = {};
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      if (i + b >= share.rows) break;
+      grad[b] = load_vector<kWidth>(p.out_grad + offset(i + b));
+      x[b] = load_vector<kWidth>(p.x + offset(i + b));
+      if (p.out) out[b] = load_vector<kWidth>(p.out + offset(i + b));
+    }
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      if (i + b >= share.rows) break;
+      Sum gated[kWidth], centred[kWidth], outputs[kWidth];
+#pragma unroll
+      for (int c = 0; c < kWidth; ++c) {
+        centred[c] = Sum(x[b].at[c]) - mean[c];
+        const Sum output = p.out ? Sum(out[b].at[c]) : fma(centred[c], scale[c], beta[c]);
+        gated[c] = p.relu && output <= 0 ? Sum(0) : Sum(grad[b].at[c]);
+        outputs[c] = p.relu ? relu(output) : output;
+      }
+      if (backwards && p.out_again) store_narrowed(p.out_again + offset(i + b), outputs);
+      use(offset(i + b), gated, centred, scale);
+    }
+  }
+}
+
+template <typename T, int kWidth>
+__global__ void __launch_bounds__(kThreads, 1)
+    backward_kernel(const Parameters<NormBackward<T>> all) {
+  using Sum = Accumulator<T>;
+  const NormBackward<T>& p = all.problem;
+  const int64_t count = p.rows.count();
+  const int channels = p.channels;
+  Sum* constants = static_cast<Sum*>(all.constants);
+
+  for (int band = 0; band < channels; band += kThreads * kWidth) {
+    const Share<kWidth> share(band, channels, count);
+    Sum sums[kWidth] = {}, products[kWidth] = {};
+    for_each_gated_row(p, share, false, [&](int64_t, auto& gated, auto& centred, auto&) {
+#pragma unroll
+      for (int c = 0; c < kWidth; ++c) {
+        sums[c] += gated[c];
+        products[c] = fma(gated[c], centred[c], products[c]);
+      }
+    });
+    double2 totals[kWidth];
+#pragma unroll
+    for (int c = 0; c < kWidth; ++c) totals[c] = {sums[c], products[c]};
+    share.publish(totals, all.partials);
+  }
+  settle_channels<1>(all.partials, channels, true, [&](int, int c, double sum, double products) {
+    p.settle_channel(c, count, sum, products, constants[c], constants[channels + c]);
+  });
+
+  for (int band = 0; band < channels; band += kThreads * kWidth) {
+    const Share<kWidth> share(band, channels, count);
+    Sum offset[kWidth], slope[kWidth];
+    load_widened(constants + share.channel, offset);
+    load_widened(constants + channels + share.channel, slope);
+    for_each_gated_row(p, share, true, [&](int64_t at, auto& gated, auto& centred, auto& scale) {
+      if (p.residual_grad) store_narrowed(p.residual_grad + at, gated);
+#pragma unroll
+      for (int c = 0; c < kWidth; ++c) {
+        gated[c] = scale[c] * fma(-slope[c], centred[c], gated[c] - offset[c]);
+      }
+      store_narrowed(p.x_grad + at, gated);
+    });
+  }
+}
+
+// Takes the kernel with 16-byte accesses if the channel count and every pointer allow it.
+template <typename T, typename Problem>
+void run(const Context& context, const Problem& problem,
+         std::initializer_list<const void*> pointers, void (*wide)(Parameters<Problem>),
+         void (*narrow)(Parameters<Problem>)) {
+  const auto lay_out = [&](Workspace& space) {
+    const int64_t channels = problem.channels;
+    return Parameters<Problem>{problem, space.take<double2>(channels * kMaxBlocks),
+                               space.take<double2>(channels)};
+  };
+  bool aligned = problem.channels * sizeof(T) % 16 == 0;
+  for (const void* pointer : pointers) aligned &= is_aligned(pointer);
+  const auto kernel = aligned ? wide : narrow;
+  const int width = aligned ? 16 / sizeof(T) : 1;
+  const int shared_bytes = kThreads * width * 9 / 8 * sizeof(double2);
+  const int most = smaller(
+      kMaxBlocks,
+      resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, shared_bytes));
+  const int64_t wanted = blocks_wanted(problem.rows.capacity, problem.channels);
+  launch_cooperative(context, kernel, int(smaller<int64_t>(most, wanted)), kThreads, shared_bytes,
+                     in_scratch(context, lay_out));
+}
+
+void batch_norm(const Context& context, Array x, Array count, Array gamma, Array beta, Array mean,
+                Array variance, Array batches, double momentum, double epsilon, bool from_batch,
+                Array residual, bool relu, Array out, Array saved) {
+  dispatch_floating(x.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    const NormForward<T> problem(x, count, gamma, beta, mean, variance, batches, momentum, epsilon,
+                                 from_batch, residual, relu, out, saved);
+    run<T>(context, problem, {x.data, residual.data, out.data, saved.data},
+           forward_kernel<T, 16 / sizeof(T)>, forward_kernel<T, 1>);
+  });
+}
+TS3D_EXPORT(batch_norm);
+
+void batch_norm_grad(const Context& context, Array out_grad, Array x, Array out, Array count,
+                     Array saved, bool from_batch, bool relu, Array x_grad, Array residual_grad,
+                     Array gamma_grad, Array beta_grad, Array out_again) {
+  dispatch_floating(x.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    const NormBackward<T> problem(out_grad, x, out, count, saved, from_batch, relu, x_grad,
+                                  residual_grad, gamma_grad, beta_grad, out_again);
+    run<T>(context, problem,
+           {out_grad.data, x.data, out.data, saved.data, x_grad.data, residual_grad.data,
+            out_again.data},
+           backward_kernel<T, 16 / sizeof(T)>, backward_kernel<T, 1>);
+  });
+}
+TS3D_EXPORT(batch_norm_grad);
+
+}  // namespace
+}  // namespace ts3d
