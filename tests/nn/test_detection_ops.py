@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from detection_reference import assert_same_boxes, decoded, described_bins, turned
+from reference.detection import assert_same_boxes, decoded, described_bins, turned
 
 import torchsparse3d.nn.functional as F
 

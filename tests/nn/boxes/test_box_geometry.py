@@ -2,8 +2,8 @@ import math
 
 import pytest
 import torch
-from box_reference import membership, random_boxes
 from helpers import FLOATS, assert_near, short_name
+from reference.box import membership, random_boxes
 
 import torchsparse3d.nn.functional as F
 

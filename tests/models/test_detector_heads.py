@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import pytest
 import torch
-from detection_reference import assert_same_boxes
+from reference.detection import assert_same_boxes
 from torch import nn
 
 import torchsparse3d as ts3

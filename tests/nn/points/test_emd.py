@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
-from emd_reference import PLACEMENTS, approxmatch_plan, cost_and_gradients, real_shapes
 from helpers import FLOATS, assert_near, short_name
+from reference.emd import PLACEMENTS, approxmatch_plan, cost_and_gradients, real_shapes
 
 import torchsparse3d.nn as spnn
 import torchsparse3d.nn.functional as F

@@ -3,9 +3,9 @@ import re
 
 import pytest
 import torch
+from data.test_shapes import TETRAHEDRON
 from example_runs import call_main
 from helpers import assert_near, short_name
-from test_shapes import TETRAHEDRON
 
 import torchsparse3d.nn.functional as F
 from torchsparse3d.data import ProceduralShapes, read_points, write_points

@@ -6,7 +6,6 @@ from fractions import Fraction
 
 import pytest
 import torch
-from conv_reference import linked_sites
 from helpers import (
     FLOATS,
     TOLERANCE,
@@ -17,6 +16,7 @@ from helpers import (
     random_tensor,
     short_name,
 )
+from reference.conv import linked_sites
 
 import torchsparse3d as ts3
 import torchsparse3d.nn as spnn

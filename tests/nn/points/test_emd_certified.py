@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from emd_reference import PLACEMENTS, cost_and_gradients, dense_plan, optimum, real_shapes
 from helpers import assert_near, short_name
+from reference.emd import PLACEMENTS, cost_and_gradients, dense_plan, optimum, real_shapes
 
 import torchsparse3d.nn.functional as F
 from torchsparse3d.backend.transport import MAX_CERTIFIED_POINTS

@@ -1,11 +1,11 @@
 import math
 
 import numpy as np
-import point_reference as reference
 import pytest
 import torch
 from helpers import FLOATS, assert_near, short_name
-from point_reference import CLOUDS, lattice, pairwise, sphere
+from reference import point as reference
+from reference.point import CLOUDS, lattice, pairwise, sphere
 
 import torchsparse3d as ts3
 import torchsparse3d.nn as spnn

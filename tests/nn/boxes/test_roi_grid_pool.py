@@ -3,8 +3,8 @@ import math
 
 import pytest
 import torch
-from box_reference import random_boxes, voxel_query
 from helpers import assert_near, random_coords
+from reference.box import random_boxes, voxel_query
 
 import torchsparse3d as ts3
 import torchsparse3d.nn as spnn

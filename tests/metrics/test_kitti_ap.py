@@ -1,9 +1,9 @@
 import math
 import tarfile
 
-import kitti_ap_reference as reference
 import numpy as np
 import pytest
+from reference import kitti_ap as reference
 
 from torchsparse3d.metrics import kitti, kitti_ap
 

@@ -6,8 +6,8 @@ import pickle
 import numpy as np
 import pytest
 import torch
-import torchsparse_reference as reference
 from helpers import assert_near, random_coords
+from reference import torchsparse as reference
 from torch import nn
 
 from torchsparse3d.compat import torchsparse as new

@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
-from conv_reference import dense_conv, gather_conv, linked_sites
 from helpers import FLOATS, TOLERANCE, assert_near, random_coords, short_name
+from reference.conv import dense_conv, gather_conv, linked_sites
 
 import torchsparse3d as ts3
 import torchsparse3d.nn.functional as F

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from box_reference import random_boxes
+from reference.box import random_boxes
 
 import torchsparse3d.nn.functional as F
 

@@ -2,8 +2,8 @@ import math
 
 import pytest
 import torch
-from box_reference import outline, paired_iou, random_boxes
 from helpers import FLOATS, assert_near, short_name
+from reference.box import outline, paired_iou, random_boxes
 
 import torchsparse3d.nn as spnn
 import torchsparse3d.nn.functional as F

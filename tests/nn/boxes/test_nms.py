@@ -2,8 +2,8 @@ import math
 
 import pytest
 import torch
-from box_reference import greedy_nms, random_boxes
 from helpers import FLOATS, short_name
+from reference.box import greedy_nms, random_boxes
 
 import torchsparse3d.nn.functional as F
 

@@ -1,10 +1,10 @@
 import math
 
-import point_reference as reference
 import pytest
 import torch
 from helpers import FLOATS, TOLERANCE, assert_near, short_name
-from point_reference import lattice, pairwise
+from reference import point as reference
+from reference.point import lattice, pairwise
 
 import torchsparse3d.nn as spnn
 import torchsparse3d.nn.functional as F

@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
-from box_reference import membership, random_boxes, roiaware_pool
 from helpers import FLOATS, TOLERANCE, assert_near, short_name
+from reference.box import membership, random_boxes, roiaware_pool
 
 import torchsparse3d.nn as spnn
 import torchsparse3d.nn.functional as F
