@@ -40,7 +40,7 @@ def build_module(toolkit: Toolkit | None, outputs: list[Path]) -> None:
     for source in _SOURCE_RULES["sources_of"](name):
         if source.suffix not in (".cpp", ".cu"):
             continue
-        if source.stem == "module":
+        if source.stem.endswith("module"):  # these talk to CPython
             commands[source] = host + _module_flags(name, toolkit)
         elif toolkit:
             commands[source] = _nvcc_command(toolkit, source)

@@ -18,7 +18,7 @@ if sys.version_info < OLDEST_PYTHON:
 from .driver import find_driver  # noqa: E402
 from .toolkit import nvcc_requirements  # noqa: E402
 
-OLDEST_TORCH, DEFAULT_TORCH = (2, 11), "torch==2.13.0"
+OLDEST_TORCH, DEFAULT_TORCH = (2, 4), "torch==2.13.0"
 
 
 def run(*command: object) -> None:

@@ -13,6 +13,8 @@ import _checkpoint
 import torch
 import torch.distributed as dist
 
+from torchsparse3d._torch import accelerator_type
+
 AMP_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "off": None}
 # These describe one call or one machine, so a checkpoint does not hold them.
 NOT_STORED = {
@@ -170,8 +172,7 @@ def _choose_device(name: str | None) -> torch.device:
     except RuntimeError:
         raise ValueError(f"--device must be like cpu, cuda or cuda:1, got {name!r}") from None
     if device.type != "cuda":
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        if device.type not in ("cpu", accelerator and accelerator.type):
+        if device.type not in ("cpu", accelerator_type()):
             raise ValueError(f"--device is {name}, but torch sees no such device")
         return device
     count = torch.cuda.device_count()

@@ -228,7 +228,7 @@ class _State:
         values = [
             t for t in self.model.state_dict().values() if t.is_floating_point() and t.numel()
         ]
-        if not nn.utils.get_total_norm(values, math.inf).isfinite():
+        if not all(t.isfinite().all() for t in values):
             raise FloatingPointError(
                 f"the weights are not finite at step {step}, and were not saved: try a lower --lr"
             )

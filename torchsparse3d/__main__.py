@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from ._self_check import CHECKS
+from ._torch import accelerator_type
 from ._version import __version__
 from .backend import _native
 
@@ -46,9 +47,9 @@ def _devices() -> dict[str, str]:
         if _native.has_cuda() and _runs_ptx(_native.cuda.architectures, card.major, card.minor):
             facts += "; no machine code was built for it, so the first run compiles PTX"
         devices[f"cuda:{index}"] = f"cuda:{index} ({facts})"
-    other = torch.accelerator.current_accelerator(check_available=True)
-    if other is not None and other.type != "cuda":
-        devices[other.type] = f"{other.type} (through a copy on the CPU)"
+    other = accelerator_type()
+    if other is not None and other != "cuda":
+        devices[other] = f"{other} (through a copy on the CPU)"
     return devices
 
 

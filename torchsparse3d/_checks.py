@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._torch import is_jit_tracing
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 ALWAYS_FITS = 2**31  # bytes
 
 _LARGEST_REAL = sys.float_info.max
-_jit_trace = torch._C._get_tracing_state
 
 Triple = tuple[int, int, int]
 Size3 = int | Sequence[int]
@@ -28,7 +29,7 @@ def check_tensor(
     name: str, value: Any, shape: Sequence[int | str], dtypes: Sequence[torch.dtype] = FLOATS
 ) -> None:
     """`shape` has a number for each size that is fixed and a letter for each that is free."""
-    if _jit_trace():  # it would record the allocations and miss the kernels that fill them
+    if is_jit_tracing():  # it would record the allocations and miss the kernels that fill them
         raise RuntimeError(
             "torch.jit.trace cannot record torchsparse3d's ops: use torch.compile or "
             "torchsparse3d.capture"

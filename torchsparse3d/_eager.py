@@ -6,15 +6,16 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from ._torch import CAN_SKIP_FRAMES, disable_compiler, has_dispatch_mode, skip_frames
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 is_compiling = torch.compiler.is_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def is_eager() -> bool:
     """Whether tensors are real, and neither the compiler nor a dispatch mode is watching."""
-    return not is_compiling() and not _dispatch_modes()
+    return not is_compiling() and not has_dispatch_mode()
 
 
 def is_captured(tensor: torch.Tensor) -> bool:
@@ -28,15 +29,15 @@ def whole_or_eager(function: _Function) -> _Function:
     Otherwise a map that is not built yet would have it compile each frame on the way there, once
     for every layer, until it hit its limit. It also keeps the fused kernels for that call.
     """
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    skip_frames(function.__code__)
     return function
 
 
 def never_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable`, without its cost in eager mode or its two seconds of imports."""
-    disabled = torch._disable_dynamo(function)
+    disabled = disable_compiler(function)
+    if not CAN_SKIP_FRAMES:
+        return cast(_Function, disabled)
 
     @functools.wraps(function)
     @whole_or_eager

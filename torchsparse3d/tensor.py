@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from ._checks import (
     FLOATS,
@@ -25,6 +24,7 @@ from ._checks import (
 )
 from ._eager import is_compiling
 from ._stored import stored_in
+from ._torch import register_container
 from .geometry import CoordinateSet, Stride
 from .geometry.combine import check_same_level, matching_rows, union
 from .geometry.coordinate_set import UNIT, simplified
@@ -342,11 +342,5 @@ def _from_leaves(leaves: Iterable[Any], voxels: CoordinateSet) -> SparseTensor:
     return on_voxels(feats, voxels)
 
 
-_pytree.register_pytree_node(
-    SparseTensor,
-    lambda x: ([x._feats], x._voxels),
-    _from_leaves,
-    serialized_type_name="torchsparse3d.SparseTensor",
-    flatten_with_keys_fn=lambda x: ([(_pytree.GetAttrKey("feats"), x._feats)], x._voxels),
-)
+register_container(SparseTensor, "feats", lambda x: ([x._feats], x._voxels), _from_leaves)
 torch.serialization.add_safe_globals([SparseTensor])

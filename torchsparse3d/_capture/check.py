@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch import set_deterministic
 from ..geometry import Sites
 from ..geometry.budget import Budget
 from ..tensor import SparseTensor, on_voxels
@@ -143,14 +144,14 @@ def _uninitialised_memory_is_nan() -> Iterator[None]:
     before = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     fills = settings.fill_uninitialized_memory
-    torch._C._set_deterministic_algorithms(True, warn_only=warn_only or not before)
+    set_deterministic(True, warn_only=warn_only or not before)
     settings.fill_uninitialized_memory = True
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*[Dd]eterministic")
             yield
     finally:
-        torch._C._set_deterministic_algorithms(before, warn_only=warn_only)
+        set_deterministic(before, warn_only=warn_only)
         settings.fill_uninitialized_memory = fills
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch import copy_each, current_stream_handle, graph_event
 from ..backend.index import Status, parse_header
 from ..geometry.budget import Budget
 from ..geometry.sites import within_limits
@@ -79,7 +80,7 @@ class Graphs:
         self._report = torch.zeros(
             16 * len(self.capacities) + 2, dtype=torch.int32, device="cpu"
         ).pin_memory()
-        self._reported = torch.cuda.Event(external=True)
+        self._reported = graph_event()
         with self._recording(self._forward):
             if self._backups:
                 copy_all(self._backups, self._buffers)
@@ -160,7 +161,7 @@ class Graphs:
     def _follow_current_stream(self) -> None:
         # The buffers are shared between calls, so a call on a new stream waits for the last one.
         device = self._input.feats.get_device()
-        if self._stream != (current := torch._C._cuda_getCurrentRawStream(device)):
+        if self._stream != (current := current_stream_handle(device)):
             torch.cuda.synchronize(device)
             self._stream, self._grad_copies = current, []
 
@@ -194,7 +195,7 @@ class Graphs:
         self._allocate_grad_copies()
         copies, self._grad_copies = self._grad_copies, []
         if copies:
-            torch._foreach_copy_(copies, self._grads)
+            copy_each(copies, self._grads)
         remaining = iter(copies)
         feats_grad = None if self._feats_grad is None else self._feats_grad[: counts[0]].clone()
         return [feats_grad, *[next(remaining) if has else None for has in self._has_grad]]

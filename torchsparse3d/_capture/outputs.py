@@ -1,11 +1,12 @@
 """The way back from a padded pass's results to ones of their true size that own their memory."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
+from .. import _torch
 from .._checks import FLOATS
 from ..backend._native import cuda
 from ..geometry import CoordinateSet
@@ -18,7 +19,7 @@ class Outputs:
     """The results of a padded pass. `levels[i]` is the set that numbers tensor i's rows, if any."""
 
     def __init__(self, padded: Any, eager: Any, capacities: list[int]) -> None:
-        self._leaves, self._structure = flatten(padded)
+        self._leaves, self._unflatten = flatten(padded)
         self.tensors = tensors_of(padded)
         self._capacities = capacities
         exact = tensors_of(eager)
@@ -98,11 +99,11 @@ class Outputs:
             elif isinstance(leaf, Tensor):
                 leaf = next(remaining)
             leaves.append(leaf)
-        return self._structure.unflatten(leaves)
+        return self._unflatten(leaves)
 
 
-def flatten(result: Any) -> tuple[list[Any], _pytree.TreeSpec]:
-    leaves, structure = _pytree.tree_flatten(result, lambda node: isinstance(node, SparseTensor))
+def flatten(result: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    leaves, unflatten = _torch.flatten(result, SparseTensor)
     for leaf in leaves:
         if not isinstance(leaf, SparseTensor | Tensor | str | int | float | None):
             raise TypeError(
@@ -111,7 +112,7 @@ def flatten(result: Any) -> tuple[list[Any], _pytree.TreeSpec]:
             )
         if isinstance(leaf, Tensor) and not leaf.is_cuda:
             raise ValueError(f"a captured module must return CUDA tensors, got {leaf.device}")
-    return leaves, structure
+    return leaves, unflatten
 
 
 def tensors_of(result: Any) -> list[Tensor]:

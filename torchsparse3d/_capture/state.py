@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 
-from ..backend.conv import convolutions_use_tf32
+from .._torch import BatchNormBase, DropoutBase, convolutions_use_tf32, copy_each
 
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _SETTINGS = (int, float, str, tuple, type(None))
@@ -71,7 +69,9 @@ class ModuleState:
     @contextlib.contextmanager
     def steady(self) -> Iterator[None]:
         """Dropout and batch norm in eval mode, so that two right passes agree closely."""
-        active = [m for m in self._layers if isinstance(m, (_DropoutNd, _BatchNorm)) and m.training]
+        active = [
+            m for m in self._layers if isinstance(m, (DropoutBase, BatchNormBase)) and m.training
+        ]
         for layer in active:
             layer.training = False
         try:
@@ -107,7 +107,7 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """One launch for each dtype."""
     for dtype in {target.dtype for target in targets}:
         pairs = [(t.data, s) for t, s in zip(targets, sources) if t.dtype == dtype]
-        torch._foreach_copy_([t for t, _ in pairs], [s for _, s in pairs])
+        copy_each([t for t, _ in pairs], [s for _, s in pairs])
 
 
 def _slots(holders: list[dict[str, Any]], kinds: Any) -> _Slots:

@@ -1,21 +1,19 @@
 """Loads the compiled modules and hands out the one that serves a tensor."""
 
-import ctypes
 import importlib
 import os
-import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from .. import _torch
+from .._torch import has_dispatch_mode, is_recording
 from ._fingerprint import SOURCES, source_fingerprint
 
-_EXCHANGE = torch.Tensor.__dlpack_c_exchange_api__
-# Inside a registered operator these are off. Outside one they would miss what the kernel writes.
-_RECORDING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_AS_BYTES = {"dtype": torch.uint8}
+_DTYPES = (  # as in csrc/core/array.h
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.int32, torch.int64, torch.uint8, torch.bool),
+)
 # Without torch's pool, as under memcheck, each call's scratch memory is an allocation of its own.
 _LARGEST_KEPT_SCRATCH = 0 if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else 6 * 2**20
 _REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir <the torchsparse3d source>"
@@ -38,11 +36,8 @@ def _load_cpu() -> Any:
             "torchsparse3d is not compiled. In a source checkout run `make build`; to use an "
             "installed copy, start Python outside the checkout."
         ) from error
-    suffix = "dylib" if sys.platform == "darwin" else "so"
-    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{suffix}"))
-    hooks = (library.torch_parallel_for, library.torch_get_num_threads)
-    addresses = [ctypes.cast(hook, ctypes.c_void_p).value for hook in hooks]
-    module.initialize(_EXCHANGE, _AS_BYTES, *addresses)
+    threads = (torch.get_num_threads, *_torch.thread_pool_addresses())
+    module.initialize(_torch.dlpack_exchange, _DTYPES, *threads)
     return module
 
 
@@ -69,7 +64,9 @@ def _load_cuda() -> Any:
         )
     except ImportError as error:
         return _MissingCuda(f"the CUDA module did not load: {error}")
-    module.initialize(_EXCHANGE, _AS_BYTES, _LARGEST_KEPT_SCRATCH)
+    module.initialize(
+        _torch.dlpack_exchange, _DTYPES, _torch.current_stream_handle, _LARGEST_KEPT_SCRATCH
+    )
     return module
 
 
@@ -88,7 +85,7 @@ def kernels(tensor: torch.Tensor) -> Any:
     Its functions take contiguous tensors of one device (or None), numbers and tuples of integers.
     They check all of that, run on the device's current stream, and raise if a launch fails.
     """
-    if _dispatch_modes() and any(map(torch._C._get_dispatch_mode, _RECORDING_MODES)):
+    if has_dispatch_mode() and is_recording():  # the record would miss what the kernel writes
         raise RuntimeError(
             "this torchsparse3d op needs real data and cannot be recorded by make_fx, torch.export "
             "or a fake-tensor mode: use torch.compile or torchsparse3d.capture"

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from .._eager import is_eager
+from .._torch import map_leaves
 from ._native import cuda
+from ._schema import schema_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -16,11 +17,15 @@ _LIBRARY = torch.library.Library("torchsparse3d", "FRAGMENT")
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
+
+
 def _through_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(*args: Any) -> Any:
         device = args[0].device
-        results = function(*tree_map_only(torch.Tensor, torch.Tensor.cpu, args))
-        return tree_map_only(torch.Tensor, lambda result: result.to(device), results)
+        results = function(*map_tensors(torch.Tensor.cpu, args))
+        return map_tensors(lambda result: result.to(device), results)
 
     return kernel
 
@@ -48,7 +53,7 @@ def operator(fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
 
     def register(function: _Function) -> _Function:
         name = function.__name__
-        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()))
+        _LIBRARY.define(name + schema_of(function))
         _LIBRARY.impl(name, function, "CPU")
         _LIBRARY.impl(name, _keeping_nothing(function), "CUDA")
         _LIBRARY.impl(name, _through_cpu(function), "CompositeExplicitAutograd")

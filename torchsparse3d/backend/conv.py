@@ -4,18 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from .._torch import convolutions_use_tf32
 from ._native import cpu, cuda
 from ._precision import widened
-from ._registry import operator
-
-
-def convolutions_use_tf32() -> bool:
-    """Whether torch's own float32 convolution would."""
-    cudnn: Any = torch.backends.cudnn
-    setting = cudnn.conv if cudnn.enabled else torch.backends.cuda.matmul
-    return bool(setting.fp32_precision == "tf32")
+from ._registry import map_tensors, operator
 
 
 def _out_channels(weight: Tensor, groups: int, transposed: bool) -> int:
@@ -76,7 +69,7 @@ def conv_on_cuda(
     try:
         cuda.conv(*arguments)
     except ValueError:  # cheaper than asking each tensor first; any other fault is raised again
-        cuda.conv(*tree_map_only(Tensor, Tensor.contiguous, arguments))
+        cuda.conv(*map_tensors(Tensor.contiguous, arguments))
     return out
 
 

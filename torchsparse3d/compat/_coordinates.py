@@ -3,9 +3,9 @@
 import weakref
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from .._torch import edit_mark, is_unedited
 from ._rows import Frame, Rows, index_rows
 
 
@@ -38,11 +38,9 @@ class Coordinates:
 
     def current(self) -> Rows | None:
         """The indexed form, unless there is none yet or the tensor has been edited since."""
-        tensor, seen = self._tensor, self._seen
-        if tensor is not None and self._rows is not None:
-            unedited = tensor._version == seen if type(seen) is int else torch.equal(tensor, seen)
-            if not unedited:
-                self._rows = None
+        tensor = self._tensor
+        if tensor is not None and self._rows is not None and not is_unedited(tensor, self._seen):
+            self._rows = None
         return self._rows
 
     def rows(self, frame: Frame) -> Rows:
@@ -53,10 +51,9 @@ class Coordinates:
         return rows
 
     def _remember(self) -> None:
-        # Inference tensors have no version, and NumPy edits a CPU tensor without changing it.
+        # NumPy edits a CPU tensor without torch's knowledge.
         tensor = self._tensor
-        by_value = tensor.is_cpu or tensor.is_inference()
-        self._seen = tensor.clone() if by_value else tensor._version
+        self._seen = tensor.clone() if tensor.is_cpu else edit_mark(tensor)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self.tensor(),)

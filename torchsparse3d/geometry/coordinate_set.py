@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._checks import Triple
 from .._eager import never_compiled
+from .._torch import edit_mark, is_unedited
 from .._warn import warn
 from .kernel_map import KernelMap
 from .sites import Sites
@@ -49,7 +50,7 @@ class CoordinateSet:
         self.known_batch_size = batch_size
         self.parent = parent
         self._derived: dict[Any, weakref.ref[CoordinateSet]] = {}
-        self._shown: tuple[Tensor, int] | None = None
+        self._shown: tuple[Tensor, int | Tensor] | None = None
 
     @staticmethod
     def from_coords(
@@ -83,7 +84,7 @@ class CoordinateSet:
                 if (used := self.used_rows()) is not None:
                     # Padding repeats the first row: it indexes in bounds and moves no extreme.
                     copy = copy.where(used[:, None], copy[:1] * used[0])
-            self._shown = (copy, copy._version)
+                self._shown = (copy, edit_mark(copy))
         return self._shown[0]
 
     def storage(self) -> list[Tensor]:
@@ -93,7 +94,7 @@ class CoordinateSet:
     def check_unedited(self) -> None:
         if self._shown is None or torch.compiler.is_compiling():
             return
-        if self._shown[0]._version != self._shown[1]:
+        if not is_unedited(*self._shown):
             raise ValueError(
                 "a SparseTensor's coords were edited in place. They are read-only: edit a clone "
                 "and make a new SparseTensor from it"

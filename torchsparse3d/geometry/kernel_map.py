@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._eager import is_compiling, never_compiled
+from .._torch import current_stream_handle
 from ..backend import index as native
 from .sites import Sites
 from .window import Window
@@ -86,7 +87,7 @@ class KernelMap(NamedTuple):
 
 
 def _stream_of(tensor: Tensor) -> int:
-    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
+    return current_stream_handle(tensor.get_device()) if tensor.is_cuda else 0
 
 
 def _share_with_current_stream(table: Table) -> None:

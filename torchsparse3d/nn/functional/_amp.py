@@ -8,11 +8,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..._eager import is_compiling
+from ..._torch import is_any_autocast_enabled, may_have_tangents, quick_apply, without_autocast
 
 _DEVICE_TYPES = ("cpu", "cuda")
-_any_autocast = torch._C._is_any_autocast_enabled
-_any_functorch = torch._C._are_functorch_transforms_active
-_unwrap = torch._C._functorch.unwrap_if_dead
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -27,7 +25,7 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 
 def wants_grad(*tensors: Tensor | None) -> bool:
     """Every differentiable op asks this, so it also refuses tangents, which a kernel would drop."""
-    if forward_ad._current_level >= 0:
+    if may_have_tangents():
         _refuse_tangents(tensors)
     if torch.is_grad_enabled():
         for tensor in tensors:
@@ -54,9 +52,9 @@ def amp_function(rule: Any) -> Callable[..., Any]:
         return type(rule.__name__.lstrip("_"), (torch.autograd.Function,), methods)
 
     def backward_without_autocast(ctx: Any, *grads: Any) -> Any:
-        if not _any_autocast():
+        if not is_any_autocast_enabled():
             return rule.backward(ctx, *grads)
-        with torch._C._DisableAutocast():
+        with without_autocast():
             return rule.backward(ctx, *grads)
 
     on_cpu, on_cuda = (
@@ -66,13 +64,11 @@ def amp_function(rule: Any) -> Callable[..., Any]:
         )
         for device_type in _DEVICE_TYPES
     )
-    bare: Any = super(torch.autograd.Function, function(rule.forward, backward_without_autocast))
-    bare_apply = bare.apply
+    bare_apply = quick_apply(function(rule.forward, backward_without_autocast))
 
     def apply(first: Tensor, *others: Any) -> Any:
-        if is_compiling() or _any_autocast() or _any_functorch():
+        if is_compiling() or is_any_autocast_enabled():
             return (on_cuda if first.is_cuda else on_cpu).apply(first, *others)
-        # A tensor that has outlived a `torch.func` call would be cut off from its graph.
-        return bare_apply(*[_unwrap(x) if isinstance(x, Tensor) else x for x in (first, *others)])
+        return bare_apply(first, *others)
 
     return apply

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._torch import graph_is_kept, release_saved_tensors
 from ...backend import batch_norm as native
 from ...backend.batch_norm import Statistics
 from ...geometry import KernelMap
@@ -19,7 +20,6 @@ from ._batch_norm import batch_norm
 from .conv import NO_EPILOGUE, bias_grad, convolve, convolve_and_finish, weight_grad
 
 _PER_LINK = 4  # weight, bias, gamma, beta
-_graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 class Link(NamedTuple):
@@ -70,10 +70,10 @@ class _Chain(torch.autograd.Function):
         _, needs_feats, needs_other, *needs = ctx.needs_input_grad
         if torch.is_grad_enabled():
             return _differentiable_grads(ctx, grad, feats, gate, parameters)
-        ctx.maybe_clear_saved_tensors()  # so that each link's input is freed as it is used
+        release_saved_tensors(ctx)  # so that each link's input is freed as it is used
 
         # Nothing else holds a link's `y`, so the last pass over the graph may write on it.
-        may_overwrite = feats.is_cuda and not _graph_is_kept()
+        may_overwrite = feats.is_cuda and not graph_is_kept()
         grads: list[Tensor | None] = [None] * len(parameters)
         grad = grad.contiguous()
         later_grad = residual_grad = None

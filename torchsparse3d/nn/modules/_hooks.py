@@ -1,16 +1,12 @@
 """Tells when a layer may be bypassed by a kernel that does the same."""
 
 from torch import nn
-from torch.nn.modules import module as _module
+
+from ..._torch import GLOBAL_HOOKS
 
 
 def has_global_hooks() -> bool:
-    return bool(
-        _module._global_forward_hooks
-        or _module._global_forward_pre_hooks
-        or _module._global_backward_hooks
-        or _module._global_backward_pre_hooks
-    )
+    return any(GLOBAL_HOOKS)
 
 
 def is_watched(layer: nn.Module) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from ..._checks import FLOATS
+from ..._torch import register_state_dict_post_hook
 from ...backend import accumulator_dtype
 from ...backend.batch_norm import Statistics
 from ...tensor import SparseTensor, on_voxels, voxels_of
@@ -42,7 +43,7 @@ class BatchNorm(nn.Module):
         self.norm = nn.BatchNorm1d(
             num_features, eps, momentum, affine, track_running_stats, device, dtype
         )
-        self.register_state_dict_post_hook(_flatten_keys)
+        register_state_dict_post_hook(self, _flatten_keys)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         voxels = voxels_of(x)

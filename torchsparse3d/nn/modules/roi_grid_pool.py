@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..._checks import Length3, Size3, as_int, as_real, check_same_device, check_tensor
 from ..._eager import is_eager, never_compiled
+from ..._torch import BatchNormBase
 from ...backend import accumulator_dtype
 from ...backend.boxes import as_dtype
 from ...backend.grid_pool import MOST_LEVELS
@@ -107,7 +108,7 @@ class RoIGridPool(nn.Module):
         `box_batch` `[R]` gives each box's sample. The boxes get no gradient.
         """
         weight, norm = self.out_weight, self.offset_norm
-        if not isinstance(norm, nn.modules.batchnorm._BatchNorm):
+        if not isinstance(norm, BatchNormBase):
             raise TypeError(
                 "offset_norm is folded into the pooling, so it must be a BatchNorm1d or "
                 f"SyncBatchNorm, got {type(norm).__name__}"

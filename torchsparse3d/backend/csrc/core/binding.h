@@ -55,8 +55,9 @@ Ints run_on_device(const Export& function, Context context, const Argument* argu
 // False on the CPU, and while a CUDA graph is recorded. Each module has its own definition.
 bool runs_eagerly_on_gpu(const Context& context);
 
-// Receives the addresses of torch's thread-pool functions. Defined in the CPU module only.
-void set_thread_pool(void* parallel_for, void* thread_count);
+// In the CPU module only. The addresses of `torch_parallel_for` and `GOMP_parallel` may be null.
+void set_thread_pool(void* torch_loop, void* openmp_region);
+void set_thread_count(int count);  // for this thread's calls
 
 namespace detail {
 

@@ -8,6 +8,18 @@
 
 #include "core/array.h"
 
+// One build serves every Python from 3.10, whichever headers it saw. Those of 3.12 and later take
+// these objects for immortal and return them without a reference, which older Pythons then lose.
+// Those of 3.13 and later also break the "#" formats of PyArg_ParseTuple and its kin: use none.
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+#undef Py_RETURN_NOTIMPLEMENTED
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+#define Py_RETURN_TRUE return Py_NewRef(Py_True)
+#define Py_RETURN_FALSE return Py_NewRef(Py_False)
+#define Py_RETURN_NOTIMPLEMENTED return Py_NewRef(Py_NotImplemented)
+
 namespace ts3d {
 
 struct PythonError {};  // the exception is already set
@@ -26,6 +38,19 @@ template <typename T>
 T checked(T value) {
   if (PyErr_Occurred()) throw PythonError();
   return value;
+}
+
+// A name to keep in a static variable.
+inline PyObject* interned(const char* name) {
+  return owned(PyUnicode_InternFromString(name)).release();
+}
+
+inline Owned to_tuple(const Ints& values) {
+  Owned tuple = owned(PyTuple_New(values.size));
+  for (int i = 0; i < values.size; ++i) {
+    PyTuple_SetItem(tuple.get(), i, owned(PyLong_FromLongLong(values[i])).release());
+  }
+  return tuple;
 }
 
 }  // namespace ts3d

@@ -1,11 +1,10 @@
-// The CPython module. It is the one place where tensors become pointers.
+// The CPython module. It turns the arguments of each exported function into C++ values.
 #include "core/cpython.h"  // before any system header
 
-#include <algorithm>
 #include <new>
 
-#include "core/dlpack.h"
 #include "core/lender.h"
+#include "core/tensors.h"
 
 namespace ts3d {
 
@@ -21,45 +20,6 @@ Array borrow_scratch(const Context& context, int64_t bytes, Keep keep) {
 namespace {
 
 constexpr int kMaxParameters = 32;
-constexpr int kNoDevice = -2;
-
-const dlpack::Exchange* exchange = nullptr;
-PyObject* as_bytes = nullptr;  // {"dtype": torch.uint8}
-
-int read_sequence(PyObject* sequence, int64_t* values, int capacity) {
-  const bool is_tuple = PyTuple_Check(sequence);
-  require(is_tuple || PyList_Check(sequence), "expected a tuple of integers");
-  const Py_ssize_t size = is_tuple ? PyTuple_Size(sequence) : PyList_Size(sequence);
-  require(size <= capacity, "a tuple is too long");
-  for (Py_ssize_t i = 0; i < size; ++i) {
-    PyObject* item = is_tuple ? PyTuple_GetItem(sequence, i) : PyList_GetItem(sequence, i);
-    values[i] = checked(PyLong_AsLongLong(item));
-  }
-  return int(size);
-}
-
-Array read_tensor(PyObject* tensor, int& device) {
-  Array array;
-  if (tensor == Py_None) return array;
-  dlpack::Tensor view;
-  if (exchange->view(tensor, &view)) throw PythonError();
-  const bool on_host = view.device_type == dlpack::kCpu || view.device_type == dlpack::kPinned;
-  require(TS3D_IS_CUDA ? view.device_type == dlpack::kCuda : on_host,
-          "tensors are on different devices");
-  if (TS3D_IS_CUDA) {
-    require(device == kNoDevice || device == view.device, "tensors are on different GPUs");
-    device = view.device;
-  }
-  require(view.dims <= Array::kMaxDims, "a tensor has too many dimensions");
-  array.dtype = view.dtype();
-  array.dims = view.dims;
-  std::copy_n(view.shape, view.dims, array.shape);
-  if (array.numel() == 0) return array;
-  require(view.data != nullptr, "a tensor has no storage");
-  require(view.is_contiguous(), "a tensor is not contiguous");
-  array.data = view.data + view.byte_offset;
-  return array;
-}
 
 std::vector<Array> read_tensors(PyObject* list, int& device) {
   require(PyList_Check(list), "expected a list of tensors");
@@ -69,23 +29,10 @@ std::vector<Array> read_tensors(PyObject* list, int& device) {
   return arrays;
 }
 
-Owned new_bytes(PyObject* like, int64_t bytes, Array& view) {
-  const Owned method = owned(PyObject_GetAttrString(like, "new_empty"));
-  const Owned size = owned(Py_BuildValue("(L)", static_cast<long long>(bytes)));
-  Owned tensor = owned(PyObject_Call(method.get(), size.get(), as_bytes));
-  int device = kNoDevice;
-  view = read_tensor(tensor.get(), device);
-  return tensor;
-}
-
 PyObject* to_python(const Ints& result, Kind kind) {
   if (kind == Kind::None) Py_RETURN_NONE;
   if (kind == Kind::Integer) return PyLong_FromLongLong(result[0]);
-  Owned tuple = owned(PyTuple_New(result.size));
-  for (int i = 0; i < result.size; ++i) {
-    PyTuple_SetItem(tuple.get(), i, owned(PyLong_FromLongLong(result[i])).release());
-  }
-  return tuple.release();
+  return to_tuple(result).release();
 }
 
 struct WithoutGil {
@@ -94,7 +41,7 @@ struct WithoutGil {
 };
 
 PyObject* convert_and_run(const Export& function, PyObject* const* args, Py_ssize_t count) {
-  require(exchange != nullptr, "the module is not initialised");
+  require(torch.dtypes != nullptr, "the module is not initialised");
   require(count == Py_ssize_t(function.parameters.size()) && count <= kMaxParameters,
           "wrong number of arguments");
   alignas(Argument) char storage[kMaxParameters * sizeof(Argument)];  // left uninitialised
@@ -124,12 +71,8 @@ PyObject* convert_and_run(const Export& function, PyObject* const* args, Py_ssiz
     }
   }
   Lender lender(new_bytes, first_tensor);
-  Context context;
+  Context context = current_context(device);
   context.lender = &lender;
-  if (device >= 0) {
-    context.device = device;
-    if (exchange->current_stream(dlpack::kCuda, device, &context.stream)) throw PythonError();
-  }
   Ints result;
   {
     WithoutGil released;
@@ -154,26 +97,30 @@ PyObject* call(PyObject* position, PyObject* const* args, Py_ssize_t count) {
   return nullptr;
 }
 
-// initialize(exchange, as_bytes, *rest): torch's DLPack capsule, and the options of a uint8 tensor.
-// Then on CUDA the most scratch memory to keep, and on the CPU torch's two thread functions.
-PyObject* initialize(PyObject*, PyObject* args) {
-  PyObject *capsule, *options;
-  unsigned long long rest[2] = {};
-  if (!PyArg_ParseTuple(args, TS3D_IS_CUDA ? "OOK" : "OOKK", &capsule, &options, rest, rest + 1))
-    return nullptr;
-  auto* found =
-      static_cast<const dlpack::Exchange*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+// Version 1 of the interface in torch's DLPack capsule, if there is one.
+const dlpack::Exchange* exchange_in(PyObject* capsule) {
+  const char* name = "dlpack_exchange_api";
+  if (!PyCapsule_IsValid(capsule, name)) return nullptr;
+  auto* found = static_cast<const dlpack::Exchange*>(PyCapsule_GetPointer(capsule, name));
   while (found && found->major != 1) found = found->older;
-  if (!found || !found->view) {
-    PyErr_SetString(PyExc_ImportError,
-                    "this torch does not offer version 1 of the DLPack interface");
+  return found && found->view ? found : nullptr;
+}
+
+// CUDA: initialize(capsule, dtypes, current_stream, most scratch memory to keep).
+// CPU: initialize(capsule, dtypes, thread_count, the two addresses of `set_thread_pool`).
+PyObject* initialize(PyObject*, PyObject* args) {
+  PyObject *capsule, *dtypes, *function;
+  unsigned long long rest[2] = {};
+  if (!PyArg_ParseTuple(args, TS3D_IS_CUDA ? "OOOK" : "OOOKK", &capsule, &dtypes, &function, rest,
+                        rest + 1))
     return nullptr;
-  }
-  exchange = found;
-  as_bytes = Py_NewRef(options);
+  torch.exchange = exchange_in(capsule);
+  torch.dtypes = Py_NewRef(dtypes);
 #if TS3D_IS_CUDA
+  torch.current_stream = Py_NewRef(function);
   Lender::largest_kept = rest[0];
 #else
+  torch.thread_count = Py_NewRef(function);
   set_thread_pool(reinterpret_cast<void*>(rest[0]), reinterpret_cast<void*>(rest[1]));
 #endif
   Py_RETURN_NONE;

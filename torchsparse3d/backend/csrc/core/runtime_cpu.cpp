@@ -10,7 +10,24 @@ namespace {
 
 using RangeCallback = void (*)(int64_t, int64_t, void*);
 int32_t (*torch_parallel_for)(int64_t, int64_t, int64_t, RangeCallback, void*) = nullptr;
-int32_t (*torch_get_num_threads)(uint32_t*) = nullptr;
+void (*openmp_parallel)(void (*)(void*), void*, unsigned threads, unsigned flags) = nullptr;
+thread_local int threads_of_call = 1;  // it stays 1 in the pool's threads
+
+// The same split as torch's, on the OpenMP threads that torch itself uses. A second pool would
+// compete with those, which spin for a while after each of torch's ops.
+void openmp_parallel_for(int64_t count, int64_t grain, RangeCallback run, void* state) {
+  const int64_t ranges =
+      smaller<int64_t>(threads_of_call, ceil_div(count, larger<int64_t>(grain, 1)));
+  const int64_t length = ceil_div(count, ranges);
+  std::atomic<int64_t> taken{0};
+  auto work = [&] {
+    for (int64_t begin; (begin = taken.fetch_add(length)) < count;) {
+      run(begin, smaller(begin + length, count), state);
+    }
+  };
+  openmp_parallel([](void* body) { (*static_cast<decltype(work)*>(body))(); }, &work,
+                  threads_of_call, 0);
+}
 
 InstructionSet detect_instruction_set() {
 #if defined(__x86_64__)
@@ -40,20 +57,20 @@ TS3D_EXPORT(limit_instruction_set);
 
 InstructionSet instruction_set() { return chosen; }
 
-void set_thread_pool(void* parallel_for, void* thread_count) {
-  torch_parallel_for = reinterpret_cast<decltype(torch_parallel_for)>(parallel_for);
-  torch_get_num_threads = reinterpret_cast<decltype(torch_get_num_threads)>(thread_count);
+void set_thread_pool(void* torch_loop, void* openmp_region) {
+  torch_parallel_for = reinterpret_cast<decltype(torch_parallel_for)>(torch_loop);
+  openmp_parallel = reinterpret_cast<decltype(openmp_parallel)>(openmp_region);
 }
 
-int thread_count() {
-  uint32_t count = 1;
-  torch_get_num_threads(&count);
-  return int(count);
+void set_thread_count(int count) {
+  threads_of_call = torch_parallel_for || openmp_parallel ? count : 1;
 }
+
+int thread_count() { return threads_of_call; }
 
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
   if (count <= 0) return;
-  if (count <= grain) return body(0, count);
+  if (count <= grain || threads_of_call == 1) return body(0, count);
   struct Shared {
     const std::function<void(int64_t, int64_t)>& body;
     std::mutex mutex;
@@ -68,7 +85,9 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
       shared.failure = std::current_exception();
     }
   };
-  if (torch_parallel_for(0, count, grain, run, &shared) != 0) {
+  if (!torch_parallel_for) {
+    openmp_parallel_for(count, grain, run, &shared);
+  } else if (torch_parallel_for(0, count, grain, run, &shared) != 0) {
     throw std::runtime_error("torch's thread pool failed");
   }
   if (shared.failure) std::rethrow_exception(shared.failure);

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ...._checks import INTEGERS, check_choice, check_same_device, check_tensor
+from ...._torch import is_jit_tracing
 from ....backend.points import cloud_lengths
 
 MAX_POINTS = 2**30
-_jit_trace = torch._C._get_tracing_state
 REDUCTIONS = ("mean", "sum", "none")
 
 
@@ -61,7 +61,7 @@ def _as_batch(
 
 def _are_ready(x: Tensor, y: Tensor) -> bool:
     """The usual input, told apart in a fraction of the host time that the full checks take."""
-    if not isinstance(x, Tensor) or not isinstance(y, Tensor) or _jit_trace():
+    if not isinstance(x, Tensor) or not isinstance(y, Tensor) or is_jit_tracing():
         return False
     first, second = x.shape, y.shape
     return (

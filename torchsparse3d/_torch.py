@@ -1,0 +1,295 @@
+"""Every private or version-dependent name of torch, each with a fallback on its public API.
+
+A torch that lacks one costs speed, never the import. `_TS3D_FALLBACKS=1` in the environment makes
+all of them look missing, so that the fallbacks can be tested. The attributes that every pickled
+`nn.Module` holds (`_modules`, `_forward_hooks` and the like) count as public.
+"""
+
+import contextlib
+import ctypes
+import functools
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import CodeType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+FALLBACKS_FORCED = os.environ.get("_TS3D_FALLBACKS") == "1"
+
+
+def _find(path: str, root: object = torch) -> Any:
+    """The attribute at a dotted path, or None."""
+    if FALLBACKS_FORCED:
+        return None
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), root)
+
+
+# What the compiled modules are given; see csrc/core/tensors.h.
+
+dlpack_exchange = _find("Tensor.__dlpack_c_exchange_api__")
+current_stream_handle: Callable[[int], int] = _find("_C._cuda_getCurrentRawStream") or (
+    lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+
+
+def thread_pool_addresses() -> tuple[int, int]:
+    """Of torch's own parallel loop, and of the OpenMP one that it runs on. 0 if there is none."""
+    suffix = "dylib" if sys.platform == "darwin" else "so"
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{suffix}"))
+    except OSError:
+        return 0, 0
+    own, openmp = _find("torch_parallel_for", library), getattr(library, "GOMP_parallel", None)
+    return _address(own), _address(openmp)
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+# Tracers and the compiler.
+
+is_jit_tracing: Callable[[], object] = _find("_C._get_tracing_state") or torch.jit.is_tracing
+
+
+def _is_in_make_fx() -> bool:
+    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")  # it takes long to import
+    return tracer is not None and tracer.get_proxy_mode() is not None
+
+
+has_dispatch_mode: Callable[[], object] = _find("_C._len_torch_dispatch_stack") or _is_in_make_fx
+_mode_of = _find("_C._get_dispatch_mode")
+_RECORDERS = [_find(f"_C._TorchDispatchModeKey.{key}") for key in ("PROXY", "FAKE")]
+
+
+def is_recording() -> bool:
+    """Whether make_fx or a fake-tensor mode is on. Inside a registered operator neither is."""
+    if _mode_of is None or None in _RECORDERS:
+        return _is_in_make_fx()  # the binding itself refuses fake tensors
+    return any(map(_mode_of, _RECORDERS))
+
+
+_set_strategy, _Strategy, _SKIP = (
+    _find(f"_C._dynamo.eval_frame.{name}")
+    for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
+)
+CAN_SKIP_FRAMES = None not in (_set_strategy, _Strategy, _SKIP)
+# The private one puts off two seconds of imports until the first call.
+disable_compiler: Callable[..., Any] = _find("_disable_dynamo") or torch.compiler.disable
+
+
+def skip_frames(code: CodeType) -> None:
+    """Tells the compiler to start at no frame of `code`, nor at any below it."""
+    if CAN_SKIP_FRAMES:
+        _set_strategy(code, _Strategy(_SKIP, _SKIP))
+
+
+# Autograd and autocast.
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+is_any_autocast_enabled: Callable[[], bool] = _find("_C._is_any_autocast_enabled") or (
+    lambda: torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+)
+
+
+@contextlib.contextmanager
+def _without_autocast() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device_type in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
+
+
+without_autocast = _find("_C._DisableAutocast") or _without_autocast
+# Whether the running backward pass may be followed by another over the same graph.
+graph_is_kept: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph") or (
+    lambda: True
+)
+# Given a Function's ctx, drops its saved tensors early unless the graph is kept.
+release_saved_tensors: Callable[[Any], None] = _find(
+    "_C._FunctionBase.maybe_clear_saved_tensors"
+) or (lambda ctx: None)
+
+_HAS_DUAL_LEVEL = _find("_current_level", forward_ad) is not None
+_in_functorch = _find("_C._are_functorch_transforms_active")
+_unwrap_if_dead = _find("_C._functorch.unwrap_if_dead")
+
+
+def may_have_tangents() -> bool:
+    return not _HAS_DUAL_LEVEL or forward_ad._current_level >= 0
+
+
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply`, without the Python wrapper that only `torch.func` needs."""
+    if _in_functorch is None or _unwrap_if_dead is None:
+        return function.apply
+    bare: Any = super(torch.autograd.Function, function)
+    bare_apply = bare.apply
+
+    def apply(*args: Any) -> Any:
+        if _in_functorch():
+            return function.apply(*args)
+        # A tensor that has outlived a `torch.func` call would be cut off from its graph.
+        return bare_apply(*[_unwrap_if_dead(x) if isinstance(x, Tensor) else x for x in args])
+
+    return apply
+
+
+# Tensors.
+
+_COUNTS_EDITS = _find("Tensor._version") is not None
+_foreach_copy = _find("_foreach_copy_")
+
+
+def edit_mark(tensor: Tensor) -> int | Tensor:
+    """What `is_unedited` compares with: torch's count of in-place edits, or else a copy."""
+    return tensor._version if _COUNTS_EDITS and not tensor.is_inference() else tensor.clone()
+
+
+def is_unedited(tensor: Tensor, mark: int | Tensor) -> bool:
+    if isinstance(mark, int):
+        return tensor._version == mark
+    # While a CUDA graph is recorded there are no values to compare.
+    return (tensor.is_cuda and torch.cuda.is_current_stream_capturing()) or tensor.equal(mark)
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if _foreach_copy is not None:
+        _foreach_copy(targets, sources)
+    else:
+        for target, source in zip(targets, sources):
+            target.copy_(source)
+
+
+# Nested containers.
+
+_pytree = _find("utils._pytree")
+_Rebuild = Callable[[list[Any]], Any]
+
+
+def flatten(tree: Any, leaf_type: type) -> tuple[list[Any], _Rebuild]:
+    """The leaves of nested containers, and a function that puts others in their places."""
+    if _pytree is not None:
+        leaves, structure = _pytree.tree_flatten(tree, lambda node: isinstance(node, leaf_type))
+        return leaves, structure.unflatten
+    leaves = []
+    outline = map_leaves(lambda leaf: leaves.append(leaf), tree)
+
+    def rebuild(others: list[Any]) -> Any:
+        remaining = iter(others)
+        return map_leaves(lambda _: next(remaining), outline)
+
+    return leaves, rebuild
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies `function` to all that tuples, lists and dicts hold, at any depth."""
+    if isinstance(tree, dict):
+        return type(tree)({key: map_leaves(function, item) for key, item in tree.items()})
+    if isinstance(tree, tuple | list):
+        rebuild = getattr(tree, "_make", type(tree))
+        return rebuild([map_leaves(function, item) for item in tree])
+    return function(tree)
+
+
+def register_container(
+    kind: type, field: str, split: Callable[[Any], tuple[list[Any], Any]], join: Callable[..., Any]
+) -> None:
+    """Lets torch's own tools reach the one tensor in a `kind`. `split` gives it and the rest."""
+    registry = getattr(torch.utils, "_pytree", None)  # without it, those tools have no use for one
+    if registry is None:
+        return
+
+    def split_with_keys(value: Any) -> tuple[list[Any], Any]:
+        (leaf,), rest = split(value)
+        return [(registry.GetAttrKey(field), leaf)], rest
+
+    name = f"torchsparse3d.{kind.__name__}"
+    registry.register_pytree_node(
+        kind, split, join, serialized_type_name=name, flatten_with_keys_fn=split_with_keys
+    )
+
+
+# Modules.
+
+BatchNormBase: Any = nn.BatchNorm1d.__base__
+DropoutBase: Any = nn.Dropout.__base__
+
+
+def _global_hooks(kind: str) -> dict[int, Any]:
+    hooks = _find(f"_global_{kind.removeprefix('full_')}_hooks", nn.modules.module)
+    if hooks is None:
+        with getattr(nn.modules.module, f"register_module_{kind}_hook")(lambda *_: None) as handle:
+            hooks = handle.hooks_dict_ref()
+    return hooks
+
+
+# torch's live tables of the hooks that watch every module.
+GLOBAL_HOOKS = tuple(
+    map(_global_hooks, ("forward", "forward_pre", "full_backward", "full_backward_pre"))
+)
+
+
+def register_state_dict_post_hook(module: nn.Module, hook: Callable[..., None]) -> None:
+    if VERSION >= (2, 5):
+        module.register_state_dict_post_hook(hook)
+    else:
+        module._register_state_dict_hook(hook)
+
+
+# Settings and devices.
+
+# Unlike the public one, it does not import the compiler.
+set_deterministic: Callable[..., None] = (
+    _find("_C._set_deterministic_algorithms") or torch.use_deterministic_algorithms
+)
+_HAS_PRECISION_SETTINGS = _find("backends.cudnn.conv") is not None
+
+
+def convolutions_use_tf32() -> bool:
+    """Whether torch's own float32 convolution would."""
+    cudnn: Any = torch.backends.cudnn
+    if not _HAS_PRECISION_SETTINGS:
+        return bool((cudnn if cudnn.enabled else torch.backends.cuda.matmul).allow_tf32)
+    setting = cudnn.conv if cudnn.enabled else torch.backends.cuda.matmul
+    return bool(setting.fp32_precision == "tf32")
+
+
+def accelerator_type() -> str | None:
+    """The type of the devices other than the CPU that torch can use here."""
+    if VERSION >= (2, 7) and not FALLBACKS_FORCED:
+        device = torch.accelerator.current_accelerator(check_available=True)
+        return None if device is None else device.type
+    backends = {"cuda": torch.cuda, "xpu": torch.xpu, "mps": torch.backends.mps}
+    return next((name for name, backend in backends.items() if backend.is_available()), None)
+
+
+class GraphEvent(Protocol):
+    def record(self) -> None: ...
+    def synchronize(self) -> None: ...
+
+
+class _EndOfGraph:
+    def __init__(self) -> None:
+        self._device = torch.cuda.current_device()
+
+    def record(self) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self._device).synchronize()
+
+
+def graph_event() -> GraphEvent:
+    """A point in a CUDA graph that the host can wait for; on an old torch, the graph's end."""
+    if FALLBACKS_FORCED or "external" not in inspect.signature(torch.cuda.Event.__new__).parameters:
+        return _EndOfGraph()
+    return torch.cuda.Event(external=True)
