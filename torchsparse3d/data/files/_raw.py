@@ -83,10 +83,19 @@ def _likelier_width(sample: np.ndarray, width: int) -> int | None:
             xyz = bins.reshape(-1, width).T[:3]
             sharpness = min(_information(column, cycle) for column in xyz)
             is_rival = cycle > 1 and sharpness > 0.35 * math.log(cycle)
+            is_rival |= cycle > 1 and _rows_take_turns(sample.reshape(-1, width), cycle)
         if is_rival:
             rivals.append(other)
     best = max((scores[other] for other in rivals), default=0)
     return next((other for other in rivals if scores[other] >= best - 0.02), None)
+
+
+def _rows_take_turns(rows: np.ndarray, cycle: int) -> bool:
+    """Some rows spread far less than their neighbours, which unlike lasers also point elsewhere."""
+    rows = rows[: min(len(rows), 6000) // cycle * cycle, :2].astype(np.float64)
+    spreads = np.ptp(np.quantile(rows.reshape(-1, cycle, 2), (0.05, 0.95), axis=0), axis=0)
+    agreement = np.median(np.cos(np.diff(np.arctan2(rows[:, 1], rows[:, 0]))))
+    return bool((spreads.max(0) > 4 * spreads.min(0)).any() and agreement < 0.999)
 
 
 def _information(bins: np.ndarray, period: int) -> float:
