@@ -3,6 +3,7 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from _files import add_file_options, file_options
@@ -38,6 +39,7 @@ def check_scan_options(args: argparse.Namespace) -> None:
 def read_lidar(args: argparse.Namespace) -> Tensor:
     """`--scan` as float32 `[P, 4]`: x, y and z from the sensor, and an intensity from 0 to 1."""
     path, sensor = args.scan, args.sensor
+    guess_scale = not getattr(args, "raw_intensity", False)
     cloud = ts3.data.read_points(path, **file_options(args))
     xyz = cloud.xyz.double()  # map coordinates have half-metre steps in float32
     usable = xyz[xyz.isfinite().all(1)]
@@ -50,10 +52,10 @@ def read_lidar(args: argparse.Namespace) -> Tensor:
             f"{path} lies around {place}, {distance:,.0f} m from the sensor. It must be in metres, "
             "and --sensor X Y Z must be a place in it about 1.7 m above the road"
         )
-    return torch.column_stack([(xyz - origin).float(), _intensity(cloud, path)])
+    return torch.column_stack([(xyz - origin).float(), _intensity(cloud, path, guess_scale)])
 
 
-def _intensity(cloud: ts3.data.PointCloud, path: Path) -> Tensor:
+def _intensity(cloud: ts3.data.PointCloud, path: Path, guess_scale: bool) -> Tensor:
     name = next((name for name in INTENSITY_FIELDS if name in cloud), None)
     if name is None:
         print(f"{path} has no intensity, so 0 is used", file=sys.stderr)
@@ -64,8 +66,19 @@ def _intensity(cloud: ts3.data.PointCloud, path: Path) -> Tensor:
     if gaps := int((cloud.xyz.isfinite().all(1) & ~intensity.isfinite()).sum()):
         print(f"{path} has no intensity for {gaps:,} points, so 0 is used", file=sys.stderr)
     intensity = intensity.nan_to_num(0, 0, 0)
-    if (intensity > 1).any():
-        highest = 65535 if (intensity > 255).any() else 255
+    if guess_scale and (highest := intensity_scale([intensity])) > 1:
         print(f"{path} has intensities above 1, so they are divided by {highest}", file=sys.stderr)
         intensity = intensity / highest
     return intensity
+
+
+def intensity_scale(intensities: list[Tensor]) -> int:
+    values = torch.cat(intensities).nan_to_num(0, 0, 0)
+    return 65535 if (values > 255).any() else 255 if (values > 1).any() else 1
+
+
+def note_intensities(args: argparse.Namespace, scans: Any) -> None:
+    """Notes for the checkpoint whether a new run trains on intensities above 1."""
+    if not args.resume and not args.checkpoint:
+        some = range(0, len(scans), max(len(scans) // 16, 1))
+        args.raw_intensity = intensity_scale([scans[i].points[:, 3] for i in some]) > 1

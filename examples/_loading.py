@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from _run import Run
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 from tqdm import tqdm
 
 import torchsparse3d as ts3
@@ -43,6 +43,15 @@ def batches(
         run, title, iterable=_loader(run, data, groups, collate), leave=False
     ):
         yield to_device(batch, run.device)
+
+
+def check_files(data: Any, read: int) -> None:
+    """Finds missing and damaged files before training does: all that is quick, and `read` items."""
+    source = data.dataset if isinstance(data, Subset) else data
+    if hasattr(source, "_check_files"):
+        source._check_files()
+    for index in range(0, len(data), max(-(-len(data) // read), 1)):
+        data[index]
 
 
 def to_device(value: Any, device: torch.device) -> Any:

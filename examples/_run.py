@@ -114,8 +114,12 @@ def start(
     """
     args = parser.parse_args()
     had_group = dist.is_initialized()
+    lock = contextlib.ExitStack()
     try:
         _fill(args, {"out": Path("runs") / example})
+        args.out.mkdir(parents=True, exist_ok=True)
+        if not args.checkpoint and int(os.environ.get("RANK", 0)) == 0:
+            lock.enter_context(_checkpoint.locked(args.out))
         saved = _restore_options(example, args)
         _fill(args, {"preset": "full", "seed": 0, "sync_bn": False})
         _fill(args, defaults(args))
@@ -126,7 +130,6 @@ def start(
         if args.sync_bn and not on_gpu and not args.checkpoint:
             raise ValueError("--sync-bn needs GPUs")
         rank, world_size = _join_processes(device)
-        args.out.mkdir(parents=True, exist_ok=True)
         torch.manual_seed(args.seed)
         yield Run(example, args, device, rank, world_size, saved)
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
@@ -136,6 +139,7 @@ def start(
         cause = str(error).strip().splitlines()[-1] if "DataLoader" in str(error) else error
         raise SystemExit(f"{parser.prog}: error: {cause}") from None
     finally:
+        lock.close()
         if dist.is_initialized() and not had_group:
             dist.destroy_process_group()
 

@@ -12,7 +12,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ import torch.distributed as dist
 from _loading import Collate, batches, progress_bar, to_device, training_batches
 from _run import Run, argument_parser, at_least, positive, start
 from torch import Tensor, nn
+from tqdm import tqdm
 
 import torchsparse3d as ts3
 
@@ -84,7 +85,7 @@ def train(
     began = shown = ready = time.perf_counter()
     waited = 0.0
     with bar, _deferred_signals(run) as signals:
-        for step, batch in enumerate(loader, first + 1):
+        for step, batch in enumerate(_saving_on_failure(loader, state, first), first + 1):
             if step == first + 1:
                 began = ready = time.perf_counter()
             waited += time.perf_counter() - ready
@@ -96,18 +97,21 @@ def train(
             if signals:
                 state.save(step)
                 raise SystemExit(f"Stopped after step {step}; --resume --out {args.out} continues")
-            if step % save_every == 0 or step == args.steps:
+            scoring = args.eval_every and step % args.eval_every == 0 and step < args.steps
+            if step % save_every == 0 or step == args.steps or scoring:
                 state.save(step)
             # Reading a loss waits for the GPU, so it is done once a second.
             if time.perf_counter() - shown > 1 or step == args.steps:
                 bar.set_postfix({k: f"{v.item():.3g}" for k, v in losses.items()}, refresh=False)
                 shown = time.perf_counter()
             bar.update()
-            if evaluate and args.eval_every and step % args.eval_every == 0 and step < args.steps:
+            if evaluate and scoring:
                 paused = time.perf_counter()
                 bar.clear()
                 run.print(f"After step {step}:")
+                signals.append(0)  # the step is saved, so a signal need not wait for the scores
                 _evaluate_aside(run, model, evaluate)
+                signals.remove(0)
                 began += time.perf_counter() - paused
             ready = time.perf_counter()
     _enter_eval_mode(run, model)
@@ -117,6 +121,20 @@ def train(
             f"{args.steps - first} steps in {spent:.0f} s, {waited / spent:.1%} of it waiting for "
             f"data; saved {state.path}"
         )
+
+
+def _saving_on_failure(loader: Iterable[Any], state: "_State", first: int) -> Iterator[Any]:
+    """Saves the steps done when a sample cannot be read."""
+    done = first
+    try:
+        for batch in loader:
+            yield batch
+            done += 1
+    except Exception:
+        if done > first:
+            state.save(done, alone=True)
+            tqdm.write(f"Saved step {done}; --resume continues once the data is mended")
+        raise
 
 
 @contextlib.contextmanager
@@ -182,6 +200,7 @@ class _State:
     def __init__(self, run: Run, model: nn.Module, weight_decay: float) -> None:
         self.run, self.model, self.parameters = run, model, list(model.parameters())
         self.path: Path = run.args.out / "checkpoint.pt"
+        self.owns_file = run.saved is not None
         self.on_gpu = run.device.type == "cuda"
         groups: list[dict[str, Any]] = [
             {"params": [p for p in self.parameters if p.dim() > 1]},
@@ -197,8 +216,6 @@ class _State:
         run, saved = self.run, self.run.saved
         torch.manual_seed(run.args.seed + 1 + run.rank)
         if saved is None:
-            if run.is_main and self.path.exists():
-                run.print(f"Moved the earlier checkpoint to {_checkpoint.set_aside(self.path)}")
             return 0
         self.optimizer.load_state_dict(saved["optimizer"])
         if saved["scaler"]:
@@ -223,7 +240,8 @@ class _State:
         self.scaler.step(self.optimizer)
         self.scaler.update()
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, alone: bool = False) -> None:
+        """`alone` is for a process that is about to fail, and cannot wait for the others."""
         run = self.run
         values = [
             t for t in self.model.state_dict().values() if t.is_floating_point() and t.numel()
@@ -235,8 +253,9 @@ class _State:
         own = {"cpu": torch.get_rng_state()}
         if self.on_gpu:
             own["cuda"] = torch.cuda.get_rng_state(run.device)
-        generators = run.gather(own)
-        if run.is_main:
+        ranks = range(run.world_size)
+        generators = [own if r == run.rank else {} for r in ranks] if alone else run.gather(own)
+        if run.is_main or alone:
             config = run.config()
             contents = {
                 "config": config,
@@ -247,4 +266,5 @@ class _State:
                 "scaler": self.scaler.state_dict(),
                 "random": generators,
             }
-            _checkpoint.save(self.path, run.example, contents)
+            _checkpoint.save(self.path, run.example, contents, keep_earlier=not self.owns_file)
+        self.owns_file = True

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from _files import add_file_options, file_options
+from _loading import check_files
 from _training import (
     Run,
     argument_parser,
@@ -186,6 +187,8 @@ def main() -> None:
         scored = [(str(folder), load_shapes(run, folder, "all")) for folder in folders]
         if not (args.checkpoint and folders):
             scored.insert(0, ("Held-out shapes", load_shapes(run, args.data, "val")))
+        for _, shapes in scored[not args.data and len(scored) > len(folders) :]:
+            check_files(shapes, 200)
         train(
             run,
             model,

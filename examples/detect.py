@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 from _detection_data import Augmented, Batch, LabelledSimulation, collate, collate_named
-from _lidar import add_scan_options, check_scan_options, read_lidar
+from _lidar import add_scan_options, check_scan_options, note_intensities, read_lidar
+from _loading import check_files
 from _training import Run, argument_parser, at_least, batches, load_weights, positive, start, train
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -90,6 +91,9 @@ def load_data(run: Run) -> tuple[Any, Any]:
     frames = ts3.data.Kitti(args.data, args.train_split)
     if not frames.label_dir.is_dir():
         raise ValueError(f"training needs labels, and there is no {frames.label_dir}")
+    check_files(frames, 16)
+    check_files(val, 200)
+    note_intensities(args, frames)
     args.steps = args.steps or max(
         EPOCHS * len(frames) // (args.batch_size * run.world_size), FEWEST_STEPS
     )

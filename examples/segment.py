@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from _lidar import add_scan_options, check_scan_options, read_lidar
+from _lidar import add_scan_options, check_scan_options, note_intensities, read_lidar
+from _loading import check_files
 from _training import (
     Run,
     argument_parser,
@@ -136,7 +137,8 @@ def load_data(run: Run) -> tuple[Any, Any]:
         training = ts3.data.SimulatedStreets(100_000, seed=0, **sensor)
         return training, ts3.data.SimulatedStreets(args.val_scans or 20, seed=1, **sensor)
     labelled = ts3.data.SemanticKitti(args.data).sequences
-    chosen = ts3.data.SemanticKitti(args.data, args.train_sequences or []).sequences
+    chosen = args.train_sequences or ()
+    chosen = chosen and ts3.data.SemanticKitti(args.data, chosen).sequences
     free = [name for name in labelled if name not in chosen]
     held_out = ["08"] if "08" in free else free[-1:] * (len(labelled) > 1)
     unseen = ts3.data.SemanticKitti(args.data, args.val_sequences or held_out)
@@ -152,6 +154,9 @@ def load_data(run: Run) -> tuple[Any, Any]:
         f"Training on {len(seen)} scans of sequences {' '.join(seen.sequences)}; "
         f"holding out {len(unseen)} of {' '.join(unseen.sequences) or 'none'}"
     )
+    check_files(seen, 16)
+    check_files(unseen, 200)
+    note_intensities(args, seen)
     steps = EPOCHS * len(seen) // (args.batch_size * run.world_size)
     args.steps = args.steps or max(steps, FEWEST_STEPS)
     return seen, spread(unseen, args.val_scans or len(unseen))

@@ -19,6 +19,8 @@ class Noisy:
         return 7
 
     def __getitem__(self, index):
+        if os.environ.get("BAD_SAMPLE") == str(index):
+            raise ValueError(f"sample {index} is damaged")
         noise = torch.randn(4) + np.random.rand() + random.random()
         return {"index": index, "x": index + noise}
 

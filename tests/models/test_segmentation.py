@@ -160,3 +160,34 @@ def test_a_scan_s_intensities_may_have_gaps_but_not_words(tmp_path, capsys):
     args.scan.write_text("x,y,z,intensity\n1,2,3,high\n")
     with pytest.raises(ValueError, match="intensity must be one number"):
         read_lidar(args)
+
+
+def write_streets(root, names, scale=1):
+    for name, scene in zip(names, SimulatedStreets(len(names), beams=16, columns=128)):
+        folder = write_sequence(root, name, np.where(scene.points[:, 3] > 0.3, 40, 50))
+        (scene.points * torch.tensor([1, 1, 1, scale])).numpy().tofile(
+            folder / "velodyne/000000.bin"
+        )
+    return folder
+
+
+def test_a_scan_is_prepared_as_the_training_scans_were(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("torchsparse3d.pictures.draw", lambda *args, **options: None)
+    scan = write_streets(tmp_path, ["00", "08"], scale=220) / "velodyne/000000.bin"
+    call_main("segment", *TINY, "--data", tmp_path, "--out", tmp_path, "--steps", 25, "--lr", 0.03)
+    scored = float(re.findall(r"Held-out scans: accuracy ([\d.]+)", capsys.readouterr().out)[-1])
+    weights = ["--checkpoint", tmp_path / "checkpoint.pt"]
+    call_main("segment", *weights, "--scan", scan, "--out", tmp_path)
+    right = np.load(tmp_path / "000000-labels.npy") == SemanticKitti(tmp_path, 8)[0].labels.numpy()
+    assert scored > 70 and 100 * right.mean() == pytest.approx(scored, abs=0.1)
+
+
+def test_a_missing_held_out_label_is_found_before_training(tmp_path):
+    folder = write_streets(tmp_path, ["00", "08"])
+    for number in range(1, 102):
+        (folder / f"velodyne/{number:06}.bin").symlink_to("000000.bin")
+        (folder / f"labels/{number:06}.label").symlink_to("000000.label")
+    (folder / "labels/000077.label").unlink()
+    with pytest.raises(SystemExit, match=r"000077\.label"):
+        call_main("segment", *TINY, "--data", tmp_path, "--out", tmp_path, "--steps", 1)
+    assert not (tmp_path / "checkpoint.pt").exists()

@@ -207,3 +207,36 @@ def test_unusable_checkpoints_are_named(tmp_path):
 def test_a_bad_device_is_named(tmp_path, device, message):
     with pytest.raises(SystemExit, match=message):
         toy(tmp_path, device=device)
+
+
+def test_a_second_run_in_the_same_folder_is_refused_at_its_start(tmp_path):
+    refused = []
+
+    def start_another(step, batch):
+        for options in ([], ["--resume"]) * (step == 3):
+            with pytest.raises(SystemExit, match="another run is using"):
+                toy(tmp_path, *options)
+            refused.append(options)
+
+    toy(tmp_path, on_step=start_another)
+    assert len(refused) == 2 and load(tmp_path)["step"] == 12
+    assert toy(tmp_path, "--resume")["drawn"] == []
+
+
+def test_the_earlier_checkpoint_stays_until_a_new_one_exists(tmp_path):
+    toy(tmp_path, "--steps", 3)
+    with pytest.raises(Stop):
+        toy(tmp_path, "--save-every", 9, stop_at=5)
+    assert load(tmp_path)["step"] == 3
+    assert [path.name for path in tmp_path.glob("checkpoint*")] == ["checkpoint.pt"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_run_that_meets_a_bad_sample_saves_first(tmp_path, monkeypatch, workers):
+    whole = toy(tmp_path / "whole")
+    monkeypatch.setenv("BAD_SAMPLE", str(whole["drawn"][2][0]))
+    with pytest.raises(SystemExit, match=r"error: .*sample \d is damaged"):
+        toy(tmp_path, "--save-every", 9, "--workers", workers)
+    assert load(tmp_path)["step"] == 2
+    monkeypatch.delenv("BAD_SAMPLE")
+    assert_same_weights(toy(tmp_path, "--resume"), whole)
