@@ -6,6 +6,7 @@ import torch
 from helpers import on_x_axis, random_tensor
 
 import torchsparse3d as ts3
+import torchsparse3d.nn.functional as F
 
 Pair = namedtuple("Pair", "voxels label")
 
@@ -101,3 +102,32 @@ def test_fields_of_unequal_length_are_refused(values):
 @pytest.mark.parametrize("values", [[None, 3], [3, None]])
 def test_a_missing_value_gives_a_list_wherever_it_is(values):
     assert ts3.sparse_collate_fn([{"label": value} for value in values]) == {"label": values}
+
+
+@pytest.mark.parametrize("counts", [(50, 50, 50), (50, 0, 30)], ids=["equal", "unequal"])
+@pytest.mark.parametrize(
+    "wrap, unwrap",
+    [
+        (lambda own: own, lambda batch: batch),
+        (lambda own: {"input": own, "label": 1}, lambda batch: batch["input"]),
+        (lambda own: ([own, own], 1), lambda batch: batch[0][1]),
+        (lambda own: own._asdict(), lambda batch: batch.values()),
+    ],
+    ids=["alone", "in a dict", "among views", "as a dict"],
+)
+def test_voxelized_points_get_rows_of_the_batch(device, counts, wrap, unwrap):
+    clouds = [torch.rand(count, 3, device=device) * 5 for count in counts]
+    samples = [F.voxelize(cloud, cloud, 1, point_range=(0, 0, 0, 4, 4, 4)) for cloud in clouds]
+    before = [sample.point_to_voxel.clone() for sample in samples]
+    voxels, rows = unwrap(ts3.sparse_collate_fn(list(map(wrap, samples))))
+    for number, (cloud, own) in enumerate(zip(clouds, rows, strict=True)):
+        inside = (cloud < 4).all(1)
+        assert (own[~inside] == -1).all() and (voxels.coords[own[inside], 0] == number).all()
+        assert voxels.coords[own[inside], 1:].equal(cloud[inside].int())
+        assert samples[number].point_to_voxel.equal(before[number])
+
+
+def test_rows_that_are_parted_from_their_voxels_are_reported():
+    sample = {"x": on_x_axis([0]), "point_to_voxel": torch.tensor([0])}
+    with pytest.warns(UserWarning, match="stays rows of each sample"):
+        assert ts3.sparse_collate_fn([sample] * 2)["point_to_voxel"].tolist() == [[0], [0]]

@@ -59,6 +59,7 @@ def test_an_image_sets_the_view(root):
     assert frame.calibration.image_size == (1224, 370) and frame.points.tolist() == POINTS[:1]
 
 
+@pytest.mark.filterwarnings("ignore:no label of this split")
 def test_frames_without_objects_or_labels(root):
     (root / "training/label_2/000007.txt").write_text("")
     assert Kitti(root, None)[0].boxes.shape == (0, 7)
@@ -223,15 +224,10 @@ def test_a_calibration_checks_its_matrices():
 
 @pytest.mark.parametrize(
     "rotation",
-    [
-        [[1, 0, 0], [0, 0, -1], [0, 1, 0]],
-        [[0.17, -0.985, 0], [0, 0, -1], [0.985, 0.17, 0]],
-        [[0, -1, 0], [-0.17, 0, -0.985], [0.985, 0, -0.17]],
-        [[0, -1, 0], [0, 0, 1], [1, 0, 0]],
-    ],
-    ids=["sideways", "ten degrees off", "looking down", "mirrored"],
+    [[[0, -1, 0], [-1, 0, 0], [0, 0, -1]], [[0, -1, 0], [0, 0, 1], [1, 0, 0]]],
+    ids=["looking straight down", "mirrored"],
 )
-def test_a_camera_that_would_give_wrong_headings_is_refused(rotation):
+def test_a_camera_that_gives_no_heading_is_refused(rotation):
     with pytest.raises(ValueError, match="must have KITTI's axes"):
         KittiCalibration(np.eye(3, 4), np.pad(rotation, ((0, 0), (0, 1))))
 

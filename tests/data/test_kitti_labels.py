@@ -18,6 +18,8 @@ def read(tmp_path, text):
         f"# one car\n\n{CAR.lower()}  # parked\n",
         f"My objects\n{COLUMNS}\n{CAR}",
         CAR.replace(" ", ", "),
+        f"{CAR};",
+        CAR.replace("Car", "\uff23ar"),
         CAR.replace(" ", ";").replace(".", ","),
     ],
 )
@@ -48,6 +50,7 @@ def test_no_objects(tmp_path, text):
         (CAR.replace("1.7", "nan"), "line 1: expected a finite number, got 'nan'"),
         (f"{CAR.replace('Car', 'Bus;')}\n{CAR}", "line 1: expected 15 fields"),
         (CAR.replace(" 30 ", " 1,030 "), "line 1: '1,030' and '0.1' disagree on the decimal mark"),
+        (f"{COLUMNS.replace('h w l', 'l w h')}\n{CAR}", "line 1: the columns must be in the order"),
         (CAR.replace("Car", "0"), "line 1: expected a class name"),
     ],
 )

@@ -72,6 +72,7 @@ def test_a_shape_depends_on_its_seed_and_index_alone():
     assert not first.complete.equal(ProceduralShapes(5, seed=1, **SMALL)[3].complete)
 
 
+@pytest.mark.filterwarnings("ignore:.*are left out")
 def test_meshes_are_split_by_file_and_clouds_are_passed_over(tmp_path):
     (tmp_path / "deep").mkdir()
     for name in ("a", "b", "c", "d", "deep/e"):
@@ -83,6 +84,7 @@ def test_meshes_are_split_by_file_and_clouds_are_passed_over(tmp_path):
     assert not val[0].partial.equal(val[2].partial)
 
 
+@pytest.mark.filterwarnings("ignore:.*are left out")
 def test_real_meshes_can_be_scanned(real_data):
     shapes = MeshShapes(real_data("shapes"), views=1, **SMALL)
     assert len(shapes) == 26

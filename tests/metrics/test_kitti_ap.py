@@ -69,6 +69,7 @@ def extra(label=None, **fields):
         ([([], [])], 0, 0),
     ],
 )
+@pytest.mark.filterwarnings("ignore:kitti_ap scores only")
 def test_small_cases(tmp_path, frames, r40, r11):
     files = written(tmp_path, frames)
     for points, expected in ((40, r40), (11, r11)):

@@ -1,5 +1,6 @@
 """Makes batches of sparse tensors."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from .._warn import warn
+from ..nn.functional.voxelize import Voxelized
 from ..tensor import SparseTensor, voxels_of
 
 
@@ -45,6 +48,10 @@ def sparse_collate_fn(samples: Sequence[Any]) -> Any:
     equal, and otherwise come as a list of tensors: per-point labels differ in length. A list inside
     a sample, such as its objects' names, stays whole unless it holds a SparseTensor; then, like a
     tuple, it must have one length. Any other value that is None in a sample comes as a list.
+
+    In a result of `F.voxelize`, or a dict or named tuple with its two fields, `point_to_voxel`
+    becomes rows of the batch, and -1 stays. Keep the result whole: rows that are stored apart from
+    it are like any other tensor, and stay rows of their own sample.
     """
     if len(samples) == 0:
         raise ValueError("samples must not be empty")
@@ -60,7 +67,7 @@ def _collate(samples: Sequence[Any]) -> Any:
     if isinstance(first, Mapping):
         if any(sample.keys() != first.keys() for sample in samples):
             raise ValueError(f"every sample must have the keys {list(first)}")
-        return {key: _collate([sample[key] for sample in samples]) for key in first}
+        return _collate_named({key: [sample[key] for sample in samples] for key in first})
     # Lists vary in length, and must not change their layout in a batch where they happen not to.
     if isinstance(first, tuple) or (isinstance(first, list) and any(map(_holds_voxels, samples))):
         return _collate_fields(samples)
@@ -80,8 +87,21 @@ def _collate_fields(samples: Sequence[Any]) -> Any:
             f"a {type(first).__name__} of fields must have one length in every sample, got "
             f"{sorted(lengths)}; only a list without SparseTensors may vary"
         )
-    fields = [_collate(column) for column in zip(*samples)]
-    return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
+    if hasattr(first, "_fields"):
+        return type(first)(*_collate_named(dict(zip(first._fields, zip(*samples)))).values())
+    return type(first)([_collate(column) for column in zip(*samples)])
+
+
+def _collate_named(columns: dict[Any, Sequence[Any]]) -> dict[Any, Any]:
+    batch = {name: _collate(column) for name, column in columns.items()}
+    voxels, rows = Voxelized._fields
+    if rows in batch and isinstance(batch.get(voxels), SparseTensor):
+        starts = itertools.accumulate((len(x.feats) for x in columns[voxels]), initial=0)
+        own = (torch.as_tensor(part).long() for part in batch[rows])
+        batch[rows] = _collate([r.where(r < 0, r + start) for r, start in zip(own, starts)])
+    elif rows in batch and any(isinstance(value, SparseTensor) for value in batch.values()):
+        warn(f"{rows} stays rows of each sample; beside a field {voxels!r} it gives the batch's")
+    return batch
 
 
 def _holds_voxels(value: Any) -> bool:

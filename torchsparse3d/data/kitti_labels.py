@@ -5,14 +5,21 @@ import csv
 import math
 import os
 import re
+import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 _CLASSES = ("Car", "Van", "Truck", "Pedestrian", "Person_sitting", "Cyclist", "Tram", "Misc")
-_SPELLINGS = {name.lower(): name for name in (*_CLASSES, "DontCare")}
+KITTI_NAMES = (*_CLASSES, "DontCare")
+_SPELLINGS = {name.lower(): name for name in KITTI_NAMES}
 _LABEL_FIELDS = 15
+_LABEL_COLUMNS = (
+    *("left", "top", "right", "bottom"),
+    *("height|h", "width|w", "length|l", "x", "y", "z"),
+)
 _COMMENT = re.compile(r"(^|\s)#.*")
 _PUNCTUATION = re.compile("[,;\"']")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
@@ -45,6 +52,7 @@ def read_kitti_labels(path: str | os.PathLike[str]) -> KittiLabels:
         # Text with no table after it is not a title: it would read as a frame without objects.
         could_head_a_table = number < lines[-1][0] or len(fields) >= _LABEL_FIELDS
         if not rows and could_head_a_table and _is_header(text, fields):
+            check_header(path, number, fields, _LABEL_COLUMNS)
             continue
         allowed = (len(rows[0]) + 1,) if rows else (_LABEL_FIELDS, _LABEL_FIELDS + 1)
         if len(fields) not in allowed:
@@ -52,7 +60,8 @@ def read_kitti_labels(path: str | os.PathLike[str]) -> KittiLabels:
             raise ValueError(f"{path}, line {number}: expected {wanted}, got {len(fields)}")
         if _is_number(fields[0]):
             raise ValueError(f"{path}, line {number}: expected a class name, got {fields[0]!r}")
-        names.append(_SPELLINGS.get(fields[0].lower(), fields[0]))
+        name = unicodedata.normalize("NFKC", fields[0])
+        names.append(_SPELLINGS.get(name.lower(), name))
         rows.append([parse_number(field, path, number) for field in fields[1:]])
     table = np.array(rows) if rows else np.empty((0, _LABEL_FIELDS - 1))
     return KittiLabels(
@@ -98,6 +107,7 @@ def text_lines(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
 
 def split_fields(text: str) -> list[str]:
     """Splits at semicolons, commas or white space, and turns decimal commas into points."""
+    text = text.rstrip(",; \t")
     if not _PUNCTUATION.search(text):
         return text.split()
     words = [word.strip("\"'") for word in text.split()]
@@ -120,6 +130,16 @@ def split_fields(text: str) -> list[str]:
             "without thousands separators"
         )
     return [f.replace(",", ".") if _DECIMAL_COMMA.fullmatch(f) else f for f in fields]
+
+
+def check_header(
+    path: str | os.PathLike[str], line_number: int, fields: list[str], columns: Sequence[str]
+) -> None:
+    """Columns are read by position, so a header must not put those that it names otherwise."""
+    named = [c for field in fields for c in columns if field.lower() in c.split("|")]
+    if len(named) == len(set(named)) and named != sorted(named, key=columns.index):
+        order = ", ".join(column.partition("|")[0] for column in columns)
+        raise ValueError(f"{path}, line {line_number}: the columns must be in the order {order}")
 
 
 def parse_number(field: str, path: str | os.PathLike[str], line_number: int) -> float:

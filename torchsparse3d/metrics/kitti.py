@@ -15,7 +15,8 @@ import numpy as np
 import torch
 
 from .._warn import warn
-from ..data.kitti_labels import KittiLabels, read_kitti_labels, read_true_labels
+from ..data._folders import listing
+from ..data.kitti_labels import KITTI_NAMES, KittiLabels, read_kitti_labels, read_true_labels
 from ..nn import functional as F
 
 __all__ = ["kitti_ap"]
@@ -71,6 +72,7 @@ def kitti_ap(
         raise ValueError(f"recall_points must be 40 or 11, got {recall_points!r}")
     ids = _checked_ids(frame_ids)
     labels, found = _read(label_dir, ids, "label"), _read(result_dir, ids, "result")
+    _warn_of_unscored(labels.fields, found.fields, label_dir, result_dir)
     overlaps, dont_care = _overlaps(labels, found)
     slots = slice(1, None) if recall_points == 40 else slice(None, None, 4)
     has_alpha = not (found.fields.alpha == _UNKNOWN_ALPHA).any()
@@ -132,13 +134,32 @@ def _read(folder: str | os.PathLike[str], ids: list[str], kind: str) -> _Objects
         files.append(file)
     columns = [np.concatenate(column) for column in zip(*files)]
     frames = np.repeat(np.arange(len(ids)), [len(file.names) for file in files])
-    fields = KittiLabels(*columns)
-    if len(frames) and (fields.image_boxes[:, 1] == fields.image_boxes[:, 3]).all():
-        warn(
-            f"no {kind} in {folder} has an image box. KITTI ignores objects under 25 pixels high, "
-            f"in BEV and 3D too, so every AP is 0. write_kitti_{kind}s projects the boxes"
-        )
-    return _Objects(fields, columns[-1], frames)
+    return _Objects(KittiLabels(*columns), columns[-1], frames)
+
+
+def _warn_of_unscored(labels: KittiLabels, found: KittiLabels, *folders: object) -> None:
+    """Names the causes of an AP of 0 that lie in the files and not in the detector."""
+    roles = [_roles(labels, found, name, _LEVELS["hard"]) for name in _CLASSES]
+    valid = ([own.valid_label for own in roles], [own.valid_detection for own in roles])
+    for kind, fields, counted, folder in zip(("label", "result"), (labels, found), valid, folders):
+        names = fields.names.tolist()
+        if kind == "result" and not names:
+            continue
+        if set(names) - set(KITTI_NAMES) or not set(names) & set(_CLASSES):
+            warn(
+                f"kitti_ap scores only {', '.join(_CLASSES)}, and the classes of the {kind}s in "
+                f"{folder} are: {listing(names)}"
+            )
+        elif (fields.image_boxes[:, 1] == fields.image_boxes[:, 3]).all():
+            warn(
+                f"no {kind} in {folder} has an image box. KITTI ignores objects under 25 pixels "
+                f"high, in BEV and 3D too, so every AP is 0. write_kitti_{kind}s projects the boxes"
+            )
+        elif not np.any(counted):
+            warn(
+                f"no {kind} in {folder} counts, so every AP is 0. KITTI ignores objects under 25 "
+                "pixels high, and labels with an occlusion over 2 or a truncation over 0.5"
+            )
 
 
 class _Pairs(NamedTuple):

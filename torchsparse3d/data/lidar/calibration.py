@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from ..._checks import as_int, check_tensor
+from ..._warn import warn
 from ..kitti_labels import KittiLabels, parse_number, split_fields, text_lines
 from .augment import check_points
 
 USUAL_IMAGE_SIZE = (1242, 375)
-_LARGEST_TURN = math.radians(5)  # KITTI's own is under one degree
+_LARGEST_TILT = math.radians(45)
 _SHAPES = {"P2": (3, 4), "R0_rect": (3, 3), "Tr_velo_to_cam": (3, 4)}
 # The tracking benchmark has other names for the same matrices.
 _KEYS = {key.lower(): key for key in _SHAPES} | {
@@ -30,32 +31,33 @@ class KittiCalibration:
 
     Args:
         projection: `[3, 4]`, from the rectified camera frame to pixels (P2).
-        lidar_to_camera: `[3, 4]`, from the LiDAR frame to the rectified camera frame. Headings
-            are converted by KITTI's rule, so the camera must look along the LiDAR's x axis.
-        image_size: (width, height).
+        lidar_to_camera: `[3, 4]`, from the LiDAR frame to the rectified camera frame. The camera
+            may face any way, and be tilted by up to 45 degrees.
+        image_size: (width, height); by default KITTI's 1242 x 375.
     """
 
     def __init__(
-        self, projection: Any, lidar_to_camera: Any, image_size: Sequence[int] = USUAL_IMAGE_SIZE
+        self, projection: Any, lidar_to_camera: Any, image_size: Sequence[int] | None = None
     ) -> None:
         self.projection = _matrix("projection", projection)
         self.lidar_to_camera = _matrix("lidar_to_camera", lidar_to_camera)
         rotation = self.lidar_to_camera[:, :3]
         if np.abs(rotation @ rotation.T - np.eye(3)).max() > 0.05:
             raise ValueError(f"lidar_to_camera must start with a rotation, got {rotation.tolist()}")
-        right, down, forward = -rotation[0, 1], -rotation[1, 2], rotation[2, 0]
-        if min(right, down, forward) < math.cos(_LARGEST_TURN):
+        if -rotation[1, 2] < math.cos(_LARGEST_TILT) or np.linalg.det(rotation) < 0:
             raise ValueError(
-                "lidar_to_camera must have KITTI's axes, with the camera's x, y and z near the "
-                f"LiDAR's -y, -z and x, or headings would be wrong; got {rotation.tolist()}"
+                "lidar_to_camera must have KITTI's axes: not mirrored, and with the camera's y "
+                f"within 45 degrees of the LiDAR's -z; got {rotation.tolist()}"
             )
+        if image_size is None:
+            image_size = _assumed_size(self.projection)
         if len(image_size) != 2:
             raise ValueError(f"image_size must be (width, height), got {image_size!r}")
         self.image_size = tuple(as_int("image_size", size) for size in image_size)
 
     @staticmethod
     def read(
-        path: str | os.PathLike[str], image_size: Sequence[int] = USUAL_IMAGE_SIZE
+        path: str | os.PathLike[str], image_size: Sequence[int] | None = None
     ) -> "KittiCalibration":
         """From a file of `calib/`, by its keys P2, R0_rect and Tr_velo_to_cam."""
         found: dict[str, np.ndarray] = {}
@@ -103,13 +105,36 @@ class KittiCalibration:
 
 
 def lidar_boxes(labels: KittiLabels, calibration: KittiCalibration) -> Tensor:
-    """float32 `[N, 7]`. By custom, the calibration's slight rotation leaves headings alone."""
+    """float32 `[N, 7]`, upright in the LiDAR frame."""
     rotation, shift = calibration.lidar_to_camera[:, :3], calibration.lidar_to_camera[:, 3]
     centres = np.linalg.solve(rotation, (labels.locations - shift).T).T
     centres[:, 2] += labels.sizes[:, 0] / 2
     height, width, length = labels.sizes.T
-    columns = [centres, length, width, height, wrapped(-labels.rotation_y - math.pi / 2)]
+    forward = np.stack([np.cos(labels.rotation_y), -np.sin(labels.rotation_y)])
+    x, y = np.linalg.solve(_ground_to_camera(calibration), forward)
+    columns = [centres, length, width, height, wrapped(np.arctan2(y, x))]
     return torch.from_numpy(np.column_stack(columns)).float()
+
+
+def camera_angles(calibration: KittiCalibration, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The rotation_y of each level direction (x, y) of the LiDAR frame."""
+    right, forward = _ground_to_camera(calibration) @ np.stack([x, y])
+    return wrapped(np.arctan2(-forward, right))
+
+
+def _ground_to_camera(calibration: KittiCalibration) -> np.ndarray:
+    """`[2, 2]`, from the LiDAR's x and y to the camera's x and z."""
+    return calibration.lidar_to_camera[::2, :2]
+
+
+def _assumed_size(projection: np.ndarray) -> tuple[int, int]:
+    centre = projection[:2, 2]
+    if (np.abs(centre / USUAL_IMAGE_SIZE - 0.5) > 0.05).any():
+        warn(
+            "the image is taken to be KITTI's 1242 x 375 pixels, but this camera's centre, "
+            f"({centre[0]:.0f}, {centre[1]:.0f}), suggests another size: pass image_size="
+        )
+    return USUAL_IMAGE_SIZE
 
 
 def transformed(matrix: np.ndarray, xyz: np.ndarray) -> np.ndarray:

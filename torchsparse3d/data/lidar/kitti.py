@@ -2,7 +2,6 @@
 
 import operator
 import os
-import re
 import struct
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,16 +13,20 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..._checks import as_int
-from ..kitti_labels import read_true_labels, text_lines
-from ._scan import read_scan
-from .calibration import USUAL_IMAGE_SIZE, KittiCalibration, lidar_boxes
+from ..._optional import require
+from ..._warn import warn
+from .._folders import NEARLY_NONE, Names, files_in, listing, read_split
+from ..kitti_labels import KITTI_NAMES, read_true_labels
+from ._scan import ScanColumns, ScanReader
+from .calibration import KittiCalibration, lidar_boxes
 
 CLASS_NAMES = ("Car", "Pedestrian", "Cyclist")
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
 class KittiFrame(NamedTuple):
-    points: Tensor  # float32 [P, 4]: x, y, z, reflectance
+    points: Tensor  # float32 [P, 4]: x, y, z, reflectance, and any more of `columns`
     boxes: Tensor  # float32 [M, 7] in the LiDAR frame: every label but DontCare
     classes: Tensor  # int64 [M], into `class_names`; -1 for any other class
     frame_id: str
@@ -38,8 +41,10 @@ class Kitti(Dataset[KittiFrame]):
         split: the name of a list in `ImageSets`, or the frame ids themselves. None is every scan.
         class_names: the classes to number.
         camera_view: keeps only the points that the camera sees; nothing else is labelled.
+        columns: the number of the scans' float32 columns or their names, as for `read_points`.
+        image_size: (width, height), in place of that of the images in `image_2`.
 
-    Images are optional: only their size is read, and without them it is 1242 x 375. `frame_ids`
+    Images are optional: only their size is read, and without any it is 1242 x 375. `frame_ids`
     and `label_dir` are what `kitti_ap` takes. Without that folder, frames have no boxes.
     """
 
@@ -50,38 +55,96 @@ class Kitti(Dataset[KittiFrame]):
         *,
         class_names: Sequence[str] = CLASS_NAMES,
         camera_view: bool = True,
+        columns: ScanColumns = None,
+        image_size: Sequence[int] | None = None,
     ) -> None:
         if not isinstance(split, Iterable | None):
             raise TypeError(f"split must be a name like 'val', or frame ids, got {split!r}")
         self.class_names, self.camera_view = checked_names(class_names), camera_view
-        self._folder = Path(root) / (
-            "testing" if isinstance(split, str) and split == "test" else "training"
-        )
+        self._reader, self._image_size = ScanReader(columns), image_size
+        testing = isinstance(split, str) and split == "test"
+        self._folder = Path(root) / ("testing" if testing else "training")
         self.label_dir = self._folder / "label_2"
-        scans = {path.stem for path in self._folder.glob("velodyne/[!.]*.bin")}
-        if not scans:
-            raise FileNotFoundError(f"there are no scans in {self._folder / 'velodyne'}")
+        self._scans = {path.stem: path for path in files_in(self._folder / "velodyne", (".bin",))}
+        if not self._scans:
+            raise FileNotFoundError(f"there are no .bin scans in {self._folder / 'velodyne'}")
+        self._images = {p.stem: p for p in files_in(self._folder / "image_2", _IMAGE_SUFFIXES)}
+        names = Names(self._scans)
         if isinstance(split, str):
-            self.frame_ids = read_split(Path(root) / "ImageSets" / f"{split}.txt")
+            self.frame_ids = read_split(Path(root) / "ImageSets" / f"{split}.txt", names)
+        elif split is None:
+            self.frame_ids = sorted(self._scans)
         else:
-            self.frame_ids = sorted(scans) if split is None else list(map(_frame_id, split))
-        if missing := [name for name in self.frame_ids if name not in scans]:
+            given = (i if isinstance(i, str) else str(as_int("split", i, 0)) for i in split)
+            self.frame_ids = list(map(names.spelled, given))
+        if missing := [name for name in self.frame_ids if name not in names]:
             raise FileNotFoundError(
                 f"{self._folder / 'velodyne'} lacks {len(missing)} of the split's scans, "
                 f"such as {missing[0]}.bin"
             )
+        self._warned_of_view = False
+        if not self.frame_ids:
+            warn("split names no frame, so the data set is empty")
+        elif self.label_dir.is_dir():
+            self._warn_of_missing_classes()
+        elif not testing:
+            warn(f"there is no {self.label_dir}, so no frame has a box")
 
     def __len__(self) -> int:
         return len(self.frame_ids)
 
     def __getitem__(self, index: int) -> KittiFrame:
         name = self.frame_ids[operator.index(index)]
-        size = _image_size(self._folder / "image_2" / f"{name}.png")
-        calibration = KittiCalibration.read(self._folder / "calib" / f"{name}.txt", size)
-        points = read_scan(self._folder / "velodyne" / f"{name}.bin")
+        calibration = self._calibration(name)
+        points = self._reader.read(self._scans[name])
         if self.camera_view:
-            points = points[calibration.in_view(points)]
+            points = self._seen(points, calibration, name)
         return KittiFrame(points, *self._objects(name, calibration), name, calibration)
+
+    def _check_files(self) -> None:
+        """Raises what reading would, as far as that is known without reading the scans."""
+        for name in self.frame_ids:
+            self._objects(name, self._calibration(name))
+            self._reader.count(self._scans[name])
+
+    def _calibration(self, name: str) -> KittiCalibration:
+        size = self._image_size
+        if size is None and self._images:
+            size = _size_of_image(self._images.get(name) or next(iter(self._images.values())))
+        return KittiCalibration.read(self._folder / "calib" / f"{name}.txt", size)
+
+    def _seen(self, points: Tensor, calibration: KittiCalibration, name: str) -> Tensor:
+        seen = points[calibration.in_view(points)]
+        if len(seen) < NEARLY_NONE * len(points) and not self._warned_of_view:
+            self._warned_of_view = True
+            width, height = calibration.image_size
+            warn(
+                f"only {len(seen):,} of the {len(points):,} points of {self._scans[name]} are in "
+                f"the camera's view of {width} x {height} pixels. Check the calibration and "
+                "image_size=, or pass camera_view=False"
+            )
+        return seen
+
+    def _warn_of_missing_classes(self) -> None:
+        """Reads labels until each class has been seen, which on KITTI takes a few files."""
+        wanted = {name.lower() for name in self.class_names}
+        missing, found = set(wanted), []
+        for name in self.frame_ids:
+            try:
+                names = read_true_labels(self.label_dir / f"{name}.txt").names.tolist()
+            except (ValueError, OSError):
+                return  # reading that frame raises it
+            found += names
+            missing -= {name.lower() for name in names}
+            if not missing:
+                return
+        foreign = any(name not in KITTI_NAMES and name.lower() not in wanted for name in found)
+        if foreign or missing == wanted:
+            absent = " or ".join(name for name in self.class_names if name.lower() in missing)
+            warn(
+                f"no label of this split in {self.label_dir} is a {absent}. The classes found "
+                f"are: {listing(found)}; class_names= chooses among them"
+            )
 
     def _objects(self, name: str, calibration: KittiCalibration) -> tuple[Tensor, Tensor]:
         if not self.label_dir.is_dir():
@@ -95,6 +158,9 @@ class Kitti(Dataset[KittiFrame]):
             )
         numbers = {name.lower(): number for number, name in enumerate(self.class_names)}
         classes = [numbers.get(name.lower(), -1) for name in labels.names[real]]
+        if self.class_names == CLASS_NAMES:
+            for other in sorted(set(labels.names.tolist()) - set(KITTI_NAMES)):
+                warn(f"{self.label_dir} has labels named {other}, which class_names= lacks")
         return lidar_boxes(labels, calibration)[real], torch.tensor(classes, dtype=torch.int64)
 
 
@@ -104,34 +170,14 @@ def checked_names(class_names: Sequence[str]) -> tuple[str, ...]:
     return tuple(class_names)
 
 
-def _frame_id(given: str | int) -> str:
-    return (given if isinstance(given, str) else str(as_int("split", given, 0))).zfill(6)
-
-
-def read_split(path: Path) -> list[str]:
-    """One frame id a line. A spreadsheet's lost leading zeros are put back."""
-    if not path.is_file():
-        present = ", ".join(sorted(other.stem for other in path.parent.glob("*.txt"))) or "none"
-        raise FileNotFoundError(f"there is no split {path}; that folder has: {present}")
-    lines: dict[str, int] = {}
-    for number, text in text_lines(path):
-        match = re.fullmatch(r"([0-9]+)(\.(bin|txt|png))?", text.strip(",;\"' \t"))
-        if match is None:
-            raise ValueError(
-                f"{path}, line {number}: expected a frame id like 000123, got {text!r}"
-            )
-        if (first := lines.setdefault(match[1].zfill(6), number)) != number:
-            raise ValueError(f"{path}, line {number}: frame {match[1]} is on line {first} too")
-    if not lines:
-        raise ValueError(f"{path} lists no frames")
-    return list(lines)
-
-
-def _image_size(path: Path) -> tuple[int, ...]:
-    if not path.exists():
-        return USUAL_IMAGE_SIZE
+def _size_of_image(path: Path) -> tuple[int, ...]:
     with path.open("rb") as file:
         header = file.read(24)
-    if len(header) < 24 or not header.startswith(_PNG_SIGNATURE):
-        raise ValueError(f"{path} is not a PNG image")
-    return struct.unpack(">II", header[16:])
+    if len(header) == 24 and header.startswith(_PNG_SIGNATURE):  # KITTI's own need no package
+        return struct.unpack(">II", header[16:])
+    images = require("PIL.Image", f"Reading the size of {path}", "pillow")
+    try:
+        with images.open(path) as image:
+            return image.size
+    except OSError:
+        raise ValueError(f"{path} is not a PNG image, nor one of another known format") from None

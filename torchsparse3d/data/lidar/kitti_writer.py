@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._checks import INTEGERS, check_tensor, require_all
 from ...nn import functional as F
-from .calibration import KittiCalibration, as_array, transformed, wrapped
+from .calibration import KittiCalibration, as_array, camera_angles, transformed, wrapped
 from .kitti import CLASS_NAMES, checked_names
 
 _NEAREST_DEPTH = 0.05  # a corner behind the camera is moved here, or it would project mirrored
@@ -80,7 +80,7 @@ def _camera_fields(
         raise ValueError(f"boxes[{row}] must have no negative size, got {values[row].tolist()}")
     x, y, z, length, width, height, heading = values.T
     bottom = transformed(calibration.lidar_to_camera, np.column_stack([x, y, z - height / 2]))
-    rotation = wrapped(-heading - math.pi / 2)
+    rotation = camera_angles(calibration, np.cos(heading), np.sin(heading))
 
     corners = transformed(
         calibration.lidar_to_camera, F.box_corners(torch.from_numpy(values)).numpy()
@@ -95,7 +95,7 @@ def _camera_fields(
     visible = in_front & (shown_area > 0)
     image_boxes = np.where(visible[:, None], shown.reshape(-1, 4), 0)
 
-    alpha = wrapped(rotation - np.arctan2(-y, x))
+    alpha = wrapped(rotation - camera_angles(calibration, x, y) - math.pi / 2)
     table = np.column_stack([alpha, image_boxes, height, width, length, bottom, rotation])
     return (
         [class_names[number] for number in classes.tolist()],

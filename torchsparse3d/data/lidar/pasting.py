@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from ..._checks import INTEGERS, as_int, check_tensor
+from ..._warn import warn
 from ...nn import functional as F
+from .._folders import NEARLY_NONE
 from .augment import check_scan
 
 _GROUND_CELL, _GROUND_CELLS = 2.0, 128  # the ground is known within 128 m of the sensor
@@ -30,7 +32,9 @@ class ObjectBank:
     def __init__(self, frames: Iterable[Any], *, min_points: int = 5) -> None:
         min_points = as_int("min_points", min_points)
         clouds, boxes, classes = [], [torch.zeros(0, 7)], [torch.zeros(0, dtype=torch.int64)]
+        offered = 0
         for frame in frames:
+            offered += len(frame.boxes)
             _check_frame(frame.points, frame.boxes, frame.classes)
             owner = F.points_in_boxes(frame.points[:, :3], frame.boxes)
             counts = torch.bincount(owner + 1, minlength=len(frame.boxes) + 1)[1:]
@@ -43,6 +47,11 @@ class ObjectBank:
         self._points = torch.cat(clouds) if clouds else torch.zeros(0, 0)
         self._offsets = torch.tensor([0, *map(len, clouds)]).cumsum(0)
         self._boxes, self._classes = torch.cat(boxes), torch.cat(classes)
+        if len(self) < NEARLY_NONE * offered:
+            warn(
+                f"only {len(self):,} of {offered:,} objects can be pasted: the others have a "
+                f"negative class or fewer than {min_points} points in their boxes"
+            )
 
     def __len__(self) -> int:
         return len(self._boxes)

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ._scan import read_scan
+from ..._warn import warn
+from .._folders import NEARLY_NONE, Names, files_in, listing
+from ._scan import ScanColumns, ScanReader
 
 # The benchmark's 19 classes, each with the ids that the files use for it.
 _RAW_IDS = {
@@ -36,6 +38,7 @@ _RAW_IDS = {
 }
 _IGNORED_IDS = (0, 1, 52, 99)
 _UNKNOWN = -2
+_TEST_SEQUENCES = tuple(map(str, range(11, 22)))
 
 
 def _label_table() -> np.ndarray:
@@ -50,7 +53,7 @@ _LABEL_OF = _label_table()
 
 
 class SemanticScan(NamedTuple):
-    points: Tensor  # float32 [P, 4]: x, y, z, remission
+    points: Tensor  # float32 [P, 4]: x, y, z, remission, and any more of `columns`
     labels: Tensor  # int64 [P], into `SemanticKitti.label_names`; -1 is unlabelled
 
 
@@ -59,13 +62,18 @@ class SemanticKitti(Dataset[SemanticScan]):
 
     `root` is `sequences` or a folder that holds it. `sequences` are names or numbers; by default,
     all that have labels. In a sequence without a `labels` folder every point is unlabelled.
+    `columns` is the number of the scans' float32 columns or their names, as for `read_points`.
     `paths` has the scans' files.
     """
 
     label_names = tuple(_RAW_IDS)
 
     def __init__(
-        self, root: str | os.PathLike[str], sequences: Iterable[str | int] | None = None
+        self,
+        root: str | os.PathLike[str],
+        sequences: Iterable[str | int] | None = None,
+        *,
+        columns: ScanColumns = None,
     ) -> None:
         folders = (Path(root) / "dataset" / "sequences", Path(root) / "sequences", Path(root))
         folder = next((f for f in folders if any(f.glob("*/velodyne"))), None)
@@ -77,35 +85,63 @@ class SemanticKitti(Dataset[SemanticScan]):
                 raise FileNotFoundError(f"no sequence in {folder} has a labels folder")
         elif isinstance(sequences, str | int):
             sequences = [sequences]
-        self.sequences = tuple(str(name).zfill(2) for name in sequences)
+        present = sorted(path.parent.name for path in folder.glob("*/velodyne"))
+        self.sequences = tuple(Names(present).spelled(str(name), 2) for name in sequences)
+        if not self.sequences:
+            warn("sequences names none, so the data set is empty")
         self.paths: list[Path] = []
+        self._reader, self._warned_of_labels = ScanReader(columns), False
         for name in self.sequences:
-            scans = sorted((folder / name / "velodyne").glob("[!.]*.bin"))
+            scans = files_in(folder / name / "velodyne", (".bin",))
             if not scans:
-                present = ", ".join(sorted(p.parent.name for p in folder.glob("*/velodyne")))
                 raise FileNotFoundError(
-                    f"{folder} has no scans of sequence {name}; it has {present}"
+                    f"{folder} has no scans of sequence {name}; it has {', '.join(present)}"
                 )
+            if name not in _TEST_SEQUENCES and not (folder / name / "labels").is_dir():
+                warn(f"there is no {folder / name / 'labels'}, so no point there has a label")
             self.paths += scans
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> SemanticScan:
-        scan = self.paths[index]
-        points = read_scan(scan)
-        path = scan.parent.parent / "labels" / f"{scan.stem}.label"
-        if not path.parent.is_dir():
+        points = self._reader.read(self.paths[index])
+        path = _label_file(self.paths[index], len(points))
+        if path is None:
             return SemanticScan(points, torch.full((len(points),), -1))
-        if path.stat().st_size != 4 * len(points):
-            raise ValueError(
-                f"{path} must have 4 bytes for each of its scan's {len(points)} points, "
-                f"but has {path.stat().st_size}"
-            )
         raw = np.fromfile(path, "<u4") & 0xFFFF  # the high half is the instance
         labels = _LABEL_OF[raw]
         if (labels == _UNKNOWN).any():
             raise ValueError(
-                f"{path} has {raw[labels.argmin()]}, which is no SemanticKITTI class id"
+                f"{path} has {raw[labels.argmin()]}, which is no SemanticKITTI class id. "
+                f"The ids found are: {listing(raw.tolist())}"
+            )
+        if (labels >= 0).sum() < NEARLY_NONE * len(labels) and not self._warned_of_labels:
+            self._warned_of_labels = True
+            warn(
+                f"{path} labels nearly no point, as SemanticKITTI ignores the ids 0, 1, 52 and 99. "
+                f"The ids found are: {listing(raw.tolist())}"
             )
         return SemanticScan(points, torch.from_numpy(labels).long())
+
+    def _check_files(self) -> None:
+        """Raises what reading would, as far as the files' sizes tell."""
+        for index, scan in enumerate(self.paths):
+            try:
+                _label_file(scan, self._reader.count(scan))
+            except ValueError:
+                self[index]  # the scan itself may be at fault
+
+
+def _label_file(scan: Path, points: int) -> Path | None:
+    path = scan.parent.parent / "labels" / f"{scan.stem}.label"
+    if not path.parent.is_dir():
+        return None
+    if (size := path.stat().st_size) != 4 * points:
+        width, rest = divmod(scan.stat().st_size, size or 1)
+        hint = f"; if the scan has {width} columns, pass columns={width}"
+        raise ValueError(
+            f"{path} must have 4 bytes for each of its scan's {points} points, but has {size}"
+            + hint * (size > 0 and not rest and width >= 3)
+        )
+    return path

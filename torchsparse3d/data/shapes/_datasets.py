@@ -1,5 +1,6 @@
 """Data sets for completion. A sample depends on the data set's arguments and its index alone."""
 
+import functools
 import operator
 import os
 import re
@@ -12,6 +13,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..._checks import as_int, check_choice
+from ..._warn import warn
+from .._folders import files_below
 from ..files import read_mesh, read_points
 from ._families import FAMILIES
 from ._solids import turned
@@ -19,7 +22,11 @@ from ._surface import bounding_sphere, corners_of, sample_surface, scan_surface
 
 _MESH_SUFFIXES = (".ply", ".obj", ".off", ".stl", ".glb", ".gltf")
 _CLOUD_SUFFIXES = (".pcd", ".ply", ".npy", ".npz", ".xyz", ".pts", ".txt", ".las", ".laz")
+# These are often a folder's notes, so they count only where they pair up.
+_TABLE_SUFFIXES = (".bin", ".csv", ".tsv", ".asc", ".xyzn", ".xyzrgb")
+_UNREAD_MESH_SUFFIXES = (".fbx", ".dae", ".3ds", ".3mf", ".step", ".stp", ".usd", ".usdz", ".wrl")
 _HELD_OUT_EVERY = 4
+_LARGEST_ROUNDING = 1e-5  # of a shape's extent
 
 
 class Shape(NamedTuple):
@@ -29,6 +36,8 @@ class Shape(NamedTuple):
 
 
 class _Shapes(Dataset[Shape]):
+    _dtype = torch.float32
+
     def __init__(self, count: int, partial_size: int, complete_size: int, seed: int) -> None:
         self._count = count
         self.partial_size = as_int("partial_size", partial_size)
@@ -45,8 +54,8 @@ class _Shapes(Dataset[Shape]):
         random = np.random.default_rng([self.seed, index])
         partial, complete, name = self._make(index, random)
         return Shape(
-            _resized(partial, self.partial_size, random),
-            _resized(complete, self.complete_size, random),
+            _resized(partial, self.partial_size, random).to(self._dtype),
+            _resized(complete, self.complete_size, random).to(self._dtype),
             name,
         )
 
@@ -115,9 +124,16 @@ class MeshShapes(_Shapes):
     ) -> None:
         check_choice("split", split, ("train", "val", "all"))
         self.folder = Path(folder)
-        paths = [path for path in _files(self.folder, _MESH_SUFFIXES) if _may_have_faces(path)]
+        found = files_below(self.folder, _MESH_SUFFIXES + _UNREAD_MESH_SUFFIXES)
+        paths = list(filter(_may_be_read, found))
         if not paths:
             raise ValueError(f"{folder} holds no meshes ({', '.join(_MESH_SUFFIXES)})")
+        read = {path.with_suffix("") for path in paths}
+        if passed := [path for path in found if path.with_suffix("") not in read]:
+            warn(
+                f"{len(passed):,} files, such as {passed[0]}, are left out: they have no faces, or "
+                f"are not one of {', '.join(_MESH_SUFFIXES)}"
+            )
         if split == "train" and len(paths) == 1:
             raise ValueError(f"{folder} holds only one mesh, which is held out; training needs two")
         self.paths = [
@@ -143,6 +159,10 @@ class PairedShapes(_Shapes):
     `folder/complete/<name>.<suffix>` belongs to `folder/partial/<name>.<suffix>`, or to every file
     in `folder/partial/<name>/`. Names may have folders of their own, so `PCN/train`, `PCN/val` and
     `PCN/test` have this layout. Non-finite points are left out.
+
+    Args:
+        dtype: by default float32, or float64 if the first pair lies too far from the origin for
+            that, as survey coordinates do. A pair that float32 would blur is refused.
     """
 
     def __init__(
@@ -152,50 +172,68 @@ class PairedShapes(_Shapes):
         partial_size: int = 2048,
         complete_size: int = 16384,
         seed: int = 0,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        self.folder = Path(folder)
+        if dtype not in (None, torch.float32, torch.float64):
+            raise ValueError(f"dtype must be torch.float32 or torch.float64, got {dtype!r}")
+        self.folder, self._given_dtype = Path(folder), dtype
         scans, shapes = self.folder / "partial", self.folder / "complete"
-        by_name = {_name(path, shapes): path for path in _files(shapes, _CLOUD_SUFFIXES)}
+        by_name: dict[str, Path] = {}
+        for path in files_below(shapes, _TABLE_SUFFIXES) + files_below(shapes, _CLOUD_SUFFIXES):
+            other = by_name.get(_name(path, shapes))
+            if other and other.suffix.lower() in _CLOUD_SUFFIXES:
+                warn(f"{other} is left out, because {path.name} has the same name")
+            by_name[_name(path, shapes)] = path
         self.paths: list[tuple[Path, Path]] = []
-        for path in _files(scans, _CLOUD_SUFFIXES):
+        for path in files_below(scans, _CLOUD_SUFFIXES + _TABLE_SUFFIXES):
             name = _name(path, scans)
-            complete = by_name.get(name) or by_name.get(name.rpartition("/")[0])
-            if complete is None:
+            if complete := by_name.get(name) or by_name.get(name.rpartition("/")[0]):
+                self.paths.append((path, complete))
+            elif path.suffix.lower() in _CLOUD_SUFFIXES:
                 raise ValueError(f"{path} has no complete shape in {shapes}")
-            self.paths.append((path, complete))
+            else:
+                warn(f"{path} is left out: it has no complete shape in {shapes}")
         if not self.paths:
             raise ValueError(f"{scans} holds no point clouds ({', '.join(_CLOUD_SUFFIXES)})")
+        if unused := set(by_name.values()) - {complete for _, complete in self.paths}:
+            warn(f"{len(unused):,} complete shapes, such as {min(unused)}, have no scan in {scans}")
         super().__init__(len(self.paths), partial_size, complete_size, seed)
 
+    @functools.cached_property
+    def _dtype(self) -> torch.dtype:  # type: ignore[override]
+        """One for all samples, because a loader would round a mixed batch to its first one's."""
+        if self._given_dtype:
+            return self._given_dtype
+        return torch.float32 if _fits_float32(_finite_points(self.paths[0][1])) else torch.float64
+
     def _make(self, index: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, str]:
-        partial, complete = self.paths[index]
-        name = _name(partial, self.folder / "partial")
-        return _finite_points(partial), _finite_points(complete), name
+        partial, complete = map(_finite_points, self.paths[index])
+        if not _fits_float32(complete) and self._dtype == torch.float32:
+            raise ValueError(
+                f"{self.paths[index][1]} lies too far from the origin for float32: pass "
+                "dtype=torch.float64"
+            )
+        return partial, complete, _name(self.paths[index][0], self.folder / "partial")
+
+
+def _fits_float32(points: np.ndarray) -> bool:
+    rounding, extent = np.abs(points.astype(np.float32) - points).max(), np.ptp(points, 0).max()
+    return bool(rounding <= _LARGEST_ROUNDING * (extent or 1))
 
 
 def _resized(points: np.ndarray, size: int, random: np.random.Generator) -> Tensor:
     rows = np.resize(random.permutation(len(points)), size)
-    return torch.from_numpy(points.astype(np.float32).take(rows, axis=0))
-
-
-def _files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    if not folder.is_dir():
-        raise FileNotFoundError(f"{folder} is not a folder")
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in suffixes and not path.name.startswith(".") and path.is_file()
-    )
+    return torch.from_numpy(points.take(rows, axis=0))
 
 
 def _name(path: Path, folder: Path) -> str:
     return path.relative_to(folder).with_suffix("").as_posix()
 
 
-def _may_have_faces(path: Path) -> bool:
-    """False for a PLY whose header shows it to be a point cloud."""
+def _may_be_read(path: Path) -> bool:
+    """False for an unknown format, and for a PLY whose header shows it to be a point cloud."""
     if path.suffix.lower() != ".ply":
-        return True
+        return path.suffix.lower() in _MESH_SUFFIXES
     with path.open("rb") as file:
         header, ended, _ = file.read(1 << 14).partition(b"end_header")
     return not ended or re.search(rb"element\s+(face|tristrips)\s+0*[1-9]", header) is not None
