@@ -25,7 +25,7 @@ void pad(const Context& context, const void* rows, int64_t runs, int channels, i
 }
 
 ConvKernel choose_kernel(const Context& context, const ConvShape& p, bool allow_tf32) {
-  if (!suits_tensor_cores(p.dtype, allow_tf32, p.weight)) return scalar_conv();
+  if (!suits_tensor_cores(context, p.dtype, allow_tf32, p.weight)) return scalar_conv();
   if (is_narrow(p)) return narrow_conv(p);
 
   const bool wide = p.weight.inputs >= 48 && p.weight.outputs >= 48;

@@ -7,6 +7,7 @@
 
 #include "conv/conv.h"
 #include "conv/conv_table.cuh"
+#include "core/mma.cuh"
 #include "core/vector.cuh"
 
 namespace ts3d {
@@ -132,7 +133,7 @@ struct ConvKernel {
 };
 
 ConvKernel scalar_conv();                        // any dtype and shape, without tensor cores
-ConvKernel mma_conv();                           // sm_80 and newer
+ConvKernel mma_conv();                           // if suits_tensor_cores
 ConvKernel narrow_conv(const ConvShape& shape);  // if is_narrow
 bool is_narrow(const ConvShape& shape);
 ConvKernel hopper_conv();  // sm_90, 16-bit, one group
@@ -154,8 +155,9 @@ inline int element_bytes(DType dtype) {
 }
 
 // Tensor cores pay from 8 channels a group, and take float32 only as TF32.
-inline bool suits_tensor_cores(DType dtype, bool allow_tf32, const Weight& weight) {
-  const bool typed = element_bytes(dtype) == 2 || (dtype == DType::Float32 && allow_tf32);
+inline bool suits_tensor_cores(const Context& context, DType dtype, bool allow_tf32,
+                               const Weight& weight) {
+  const bool typed = has_tensor_cores(context, dtype) && (dtype != DType::Float32 || allow_tf32);
   return typed && (weight.groups == 1 || smaller(weight.inputs, weight.outputs) >= 8) &&
          weight.groups < 4096;
 }

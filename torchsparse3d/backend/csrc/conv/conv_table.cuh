@@ -5,7 +5,7 @@
 // bundle lacks; on LiDAR scans that leaves about 8 taps of 27.
 #pragma once
 
-#include "core/launch.cuh"
+#include "core/block.cuh"
 
 namespace ts3d {
 
@@ -55,7 +55,7 @@ class TapCursor {
       const int lane = threadIdx.x & 31;
       own_ = lane < count_ ? __ldg(masks_ + (word_ + 1) * table.bundles + lane) : 0;
       ++word_;
-      pending_ = __reduce_or_sync(kFullWarp, own_);
+      pending_ = warp_or(own_);
     }
     const int bit = __ffs(pending_) - 1;
     pending_ &= pending_ - 1;

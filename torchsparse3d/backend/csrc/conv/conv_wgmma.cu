@@ -117,7 +117,7 @@ class Producer {
     while (last_word > 0 && !__any_sync(kFullWarp, bundle_mask(last_word))) --last_word;
 
     for (int word = 0; word <= last_word; ++word) {
-      const uint32_t own = bundle_mask(word), taps = __reduce_or_sync(kFullWarp, own);
+      const uint32_t own = bundle_mask(word), taps = warp_or(own);
       const int rank = taps >> lane & 1 ? __popc(taps & ((1u << lane) - 1)) : -1;
       const int count = taps == 0 && last_word == 0 ? 1 : __popc(taps) * steps;
       for (; turn_ < count; turn_ += p_.stages) {

@@ -70,7 +70,7 @@ void conv_weight_grad(const Context& context, Array x, Array out_grad, Array tab
                       transposed ? weight.inputs : weight.outputs,
                       transposed ? weight.outputs : weight.inputs,
                       ConvTable::view(table, rows, weight.taps)};
-  const bool tensor_cores = suits_tensor_cores(x.dtype, allow_tf32, weight);
+  const bool tensor_cores = suits_tensor_cores(context, x.dtype, allow_tf32, weight);
   const WeightGradKernel kernel = choose_kernel(context, p, tensor_cores);
   // Slices of under about 16 bundles cost more in partials than they gain.
   const int64_t worthwhile = p.table.bundles * smaller(weight.taps, 8) / 16;

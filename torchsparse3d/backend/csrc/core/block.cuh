@@ -1,4 +1,4 @@
-// Sums and scans over a warp or a block, always in the same order.
+// Reductions and scans over a warp or a block, always in the same order.
 #pragma once
 
 #include "core/launch.cuh"
@@ -11,6 +11,37 @@ template <typename T>
 __device__ __forceinline__ T warp_sum(T value) {
   for (int offset = 16; offset; offset >>= 1) value += __shfl_xor_sync(kFullWarp, value, offset);
   return value;
+}
+
+// Every lane gets the result. From sm_80 on, each of these three is one instruction.
+template <typename T>
+__device__ __forceinline__ T warp_min(T value) {
+  static_assert(std::is_integral_v<T> && sizeof(T) == 4);
+#if __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(kFullWarp, value);
+#else
+  for (int offset = 16; offset; offset >>= 1)
+    value = min(value, __shfl_xor_sync(kFullWarp, value, offset));
+  return value;
+#endif
+}
+
+template <typename T>
+__device__ __forceinline__ T warp_max(T value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kFullWarp, value);
+#else
+  return ~warp_min(~value);
+#endif
+}
+
+__device__ __forceinline__ unsigned warp_or(unsigned value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_or_sync(kFullWarp, value);
+#else
+  for (int offset = 16; offset; offset >>= 1) value |= __shfl_xor_sync(kFullWarp, value, offset);
+  return value;
+#endif
 }
 
 template <typename T>

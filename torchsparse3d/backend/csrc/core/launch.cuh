@@ -12,7 +12,15 @@ constexpr unsigned kFullWarp = 0xffffffffu;
 // Throws, naming the cause and its remedy, unless `status` is success.
 void check_cuda(cudaError_t status);
 
-// Raises a kernel's limit on dynamic shared memory, once per device.
+// What the code that runs on this device was compiled for, as 75 for sm_75. It is older than the
+// card if the build has nothing newer.
+int architecture(const Context& context);
+
+// The most shared memory that a block may have, static and dynamic together: 64 KB on sm_75.
+// Code for an old architecture keeps to that one's limit on any card, so any card can test it.
+int shared_memory_limit(const Context& context);
+
+// Raises a kernel's limit on dynamic shared memory, once per device. Throws if it is too much.
 void allow_shared_memory(const Context& context, const void* kernel, int bytes);
 
 // How many blocks of a kernel the device can run at once. Cached.
@@ -21,7 +29,7 @@ int resident_blocks(const Context& context, const void* kernel, int threads, int
 // Whether the wgmma kernels may run: on sm_90, unless the sm_80 path is forced.
 bool use_hopper(const Context& context);
 
-// Whether this device runs code that was compiled for sm_90 or newer.
+// Whether the code is for sm_90 or newer, and the driver can put such a launch in a graph.
 bool can_launch_early(const Context& context);
 
 inline cudaStream_t stream_of(const Context& context) {

@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 #include <tuple>
+#include <vector>
 
 #include "core/launch.cuh"
 
@@ -35,9 +36,10 @@ std::string remedy(cudaError_t status) {
     cudaGetDevice(&device);
     const int capability = capability_of(device);
     const std::string card = ". This GPU is sm_" + std::to_string(capability);
-    if (capability < 80) return card + ", and torchsparse3d needs sm_80 or newer";
-    return card + ", which torchsparse3d was not built for. Rebuild: TORCH_CUDA_ARCH_LIST=" +
-           dotted(capability / 10, capability % 10) + " " + reinstall;
+    if (capability < 70) return card + ", and torchsparse3d needs sm_70 or newer";
+    const std::string toolkit = capability < 75 ? " with nvcc 12" : "";
+    return card + ", which torchsparse3d was not built for. Rebuild" + toolkit +
+           ": TORCH_CUDA_ARCH_LIST=" + dotted(capability / 10, capability % 10) + " " + reinstall;
   }
   if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
     int driver = 0;
@@ -50,18 +52,27 @@ std::string remedy(cudaError_t status) {
   return "";
 }
 
-void describe_device(Context& context) {
-  static std::map<int, std::pair<int, int>> known;
-  const std::lock_guard<std::mutex> lock(cache_mutex);
-  auto found = known.find(context.device);
-  if (found == known.end()) {
-    const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount, context.device);
-    found = known.try_emplace(context.device, multiprocessors, capability_of(context.device)).first;
-  }
-  std::tie(context.multiprocessors, context.capability) = found->second;
-}
-
 __global__ void probe_kernel() {}
+
+struct Device {
+  int multiprocessors = 0, capability, architecture, shared_bytes, driver;
+};
+
+// The device must be current.
+Device describe(int device) {
+  static thread_local std::vector<Device> known;  // one for each thread needs no lock
+  if (device >= int(known.size())) known.resize(device + 1);
+  if (known[device].multiprocessors == 0) {
+    cudaFuncAttributes probe;
+    check_cuda(cudaFuncGetAttributes(&probe, probe_kernel));
+    int driver;
+    check_cuda(cudaDriverGetVersion(&driver));
+    known[device] = {device_attribute(cudaDevAttrMultiProcessorCount, device),
+                     capability_of(device), probe.ptxVersion,
+                     device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device), driver};
+  }
+  return known[device];
+}
 
 class DeviceGuard {
  public:
@@ -81,6 +92,12 @@ class DeviceGuard {
 void force_sm80_path(const Context&, bool forced) { sm80_path_forced = forced; }
 TS3D_EXPORT(force_sm80_path);
 
+// For the device of a tensor: `architecture` and `shared_memory_limit`.
+Ints code_in_use(const Context& context, Array) {
+  return {architecture(context), shared_memory_limit(context)};
+}
+TS3D_EXPORT(code_in_use);
+
 }  // namespace
 
 void check_cuda(cudaError_t status) {
@@ -90,19 +107,24 @@ void check_cuda(cudaError_t status) {
                            remedy(status));
 }
 
-bool use_hopper(const Context& context) { return context.capability == 90 && !sm80_path_forced; }
+int architecture(const Context& context) { return describe(context.device).architecture; }
+
+int shared_memory_limit(const Context& context) {
+  const Device device = describe(context.device);
+  if (device.architecture == 75) return 64 * 1024;
+  const bool modest = device.architecture < 75 || sm80_path_forced;
+  return modest ? smaller(device.shared_bytes, 96 * 1024) : device.shared_bytes;
+}
+
+bool use_hopper(const Context& context) {
+  return context.capability == 90 && architecture(context) >= 80 && !sm80_path_forced;
+}
 
 bool can_launch_early(const Context& context) {
-  if (CUDART_VERSION < 12030 || sm80_path_forced) return false;  // graphs need 12.3 to capture it
-  static std::map<int, int> versions;
-  const std::lock_guard<std::mutex> lock(cache_mutex);
-  int& version = versions[context.device];
-  if (version == 0) {
-    cudaFuncAttributes attributes;
-    check_cuda(cudaFuncGetAttributes(&attributes, probe_kernel));
-    version = attributes.ptxVersion;
-  }
-  return version >= 90;
+  const Device device = describe(context.device);
+  // Graphs capture such a launch from CUDA 12.3 on, and the driver may be older than the toolkit.
+  return device.architecture >= 90 && smaller(CUDART_VERSION, device.driver) >= 12030 &&
+         !sm80_path_forced;
 }
 
 void allow_shared_memory(const Context& context, const void* kernel, int bytes) {
@@ -110,6 +132,14 @@ void allow_shared_memory(const Context& context, const void* kernel, int bytes) 
   const std::lock_guard<std::mutex> lock(cache_mutex);
   int& limit = allowed[{kernel, context.device}];
   if (limit >= bytes) return;
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  const int needed = bytes + int(attributes.sharedSizeBytes), most = shared_memory_limit(context);
+  if (needed > most) {
+    throw std::runtime_error("a kernel needs " + std::to_string(needed) +
+                             " bytes of shared memory, and this GPU allows " +
+                             std::to_string(most));
+  }
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
   limit = bytes;
 }
@@ -135,7 +165,9 @@ bool runs_eagerly_on_gpu(const Context& context) {
 Ints run_on_device(const Export& function, Context context, const Argument* arguments) {
   if (context.device < 0) return function.call(context, arguments);
   const DeviceGuard guard(context.device);
-  describe_device(context);
+  const Device device = describe(context.device);
+  context.multiprocessors = device.multiprocessors;
+  context.capability = device.capability;
   return function.call(context, arguments);
 }
 

@@ -32,7 +32,7 @@ __device__ Survey merge_in_block(Survey own) {
   if (threadIdx.x == 0) merged.reset();
   __syncthreads();
   for (int i = 0; i < Survey::kFields; ++i) {
-    const int32_t lowest = __reduce_min_sync(kFullWarp, own.fields[i]);
+    const int32_t lowest = warp_min(own.fields[i]);
     if (lane_id() == 0) atomicMin(&merged.fields[i], lowest);
   }
   __syncthreads();

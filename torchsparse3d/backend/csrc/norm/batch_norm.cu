@@ -1,7 +1,8 @@
 // Batch norm + residual + ReLU, forward and backward, each in one cooperative launch: column sums,
 // a warp a channel to settle them, then the elementwise pass. A thread keeps the same 16 bytes of
 // channels throughout, so their constants stay in registers. The last pass runs backwards through
-// the rows, to find the most recent ones still in L2. Sums are added in a fixed order.
+// the rows, to find the most recent ones still in L2. Sums are added in a fixed order,
+// and in float32 unless the rows are float64, which most cards compute at 1/64 of the rate.
 #include <cooperative_groups.h>
 
 #include "core/block.cuh"
@@ -14,11 +15,43 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kMaxBlocks = 264;
 
-template <typename Problem>
+// What the forward pass gathers of some rows of a channel. Unlike sums of squares, these merge
+// without cancelling. The mean is relative to the first row of all.
+template <typename Sum>
+struct Spread {
+  Sum count, mean, squares;  // the squares are about the mean
+
+  __device__ Spread merged(const Spread& other) const {
+    const Sum both = count + other.count, gap = other.mean - mean;
+    const Sum share = quick_quotient(other.count, larger(both, Sum(1)));
+    return {both, fma(gap, share, mean), fma(gap * share, gap * count, squares + other.squares)};
+  }
+  __device__ Spread of_lane(int lane) const {
+    return {__shfl_sync(kFullWarp, count, lane), __shfl_sync(kFullWarp, mean, lane),
+            __shfl_sync(kFullWarp, squares, lane)};
+  }
+  static __device__ float quick_quotient(float a, float b) { return __fdividef(a, b); }
+  static __device__ double quick_quotient(double a, double b) { return a / b; }
+};
+
+// What the backward pass gathers: the sums of the gradient g and of g * (x - mean).
+template <typename Sum>
+struct alignas(2 * sizeof(Sum)) GradientSums {
+  Sum plain, products;
+
+  __device__ GradientSums merged(const GradientSums& other) const {
+    return {plain + other.plain, products + other.products};
+  }
+  __device__ GradientSums of_lane(int lane) const {
+    return {__shfl_sync(kFullWarp, plain, lane), __shfl_sync(kFullWarp, products, lane)};
+  }
+};
+
+template <typename Problem, typename Partial>
 struct Parameters {
   Problem problem;
-  double2* partials;  // [channels, blocks]: both sums
-  void* constants;    // [2, channels]: the backward pass's offset and slope
+  Partial* partials;                 // [channels, blocks]
+  typename Problem::Sum* constants;  // [2, channels]: the backward pass's offset and slope
 };
 
 TS3D_HD int64_t blocks_wanted(int64_t rows, int channels) {
@@ -47,17 +80,18 @@ struct Share {
     return (first_row + i * row_step) * channels + channel;
   }
 
-  // Adds up the block's sums of each channel into partials[channel][block].
-  __device__ void publish(const double2 (&sums)[kWidth], double2* partials) const {
-    extern __shared__ double2 staged[];  // [lanes, band], with gaps against bank conflicts
-    const auto at = [](int i) -> double2& { return staged[i + i / 8]; };
+  // Merges the block's sums of each channel into partials[channel][block].
+  template <typename Partial>
+  __device__ void publish(const Partial (&sums)[kWidth], Partial* partials) const {
+    extern __shared__ uint4 staged[];  // [lanes, band], with gaps against bank conflicts
+    const auto at = [](int i) -> Partial& { return reinterpret_cast<Partial*>(staged)[i + i / 8]; };
     if (first_channel) __syncthreads();
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) at(threadIdx.x * kWidth + i) = sums[i];
     const auto add_every = [&](int first, int step, int end) {
-      double2 total = {};
+      Partial total = {};
 #pragma unroll 4
-      for (int i = first; i < end; i += step) total = {total.x + at(i).x, total.y + at(i).y};
+      for (int i = first; i < end; i += step) total = total.merged(at(i));
       return total;
     };
     const int band = columns * kWidth, parts = smaller(larger(kThreads / band, 1), lanes);
@@ -74,27 +108,26 @@ struct Share {
   }
 };
 
-// Calls `settle(job, channel, first sum, second sum)` for each of a channel's jobs, each in a warp
+// Calls `settle(job, channel, total)` for each of a channel's jobs, each in a warp
 // of its own, then lets the whole grid see the results.
-template <int kJobs, typename Settle>
-__device__ void settle_channels(const double2* partials, int channels, bool summed,
+template <int kJobs, typename Partial, typename Settle>
+__device__ void settle_channels(const Partial* partials, int channels, bool summed,
                                 Settle&& settle) {
   const auto grid = cooperative_groups::this_grid();
   if (summed) grid.sync();
   for (int64_t task = threadIdx.x / 32 * gridDim.x + blockIdx.x; task < int64_t(kJobs) * channels;
        task += kThreads / 32 * gridDim.x) {
     const int64_t c = task / kJobs;
-    double first = 0, second = 0;
+    Partial total = {};
 #pragma unroll
     for (int base = 0; base < kMaxBlocks; base += 32) {
       const int block = base + lane_id();
-      const double2 own = summed && block < gridDim.x ? partials[c * gridDim.x + block] : double2{};
-      first += own.x;
-      second += own.y;
+      total =
+          total.merged(summed && block < gridDim.x ? partials[c * gridDim.x + block] : Partial{});
     }
-    first = warp_sum(first);
-    second = warp_sum(second);
-    if (lane_id() == 0) settle(int(task % kJobs), int(c), first, second);
+    for (int offset = 16; offset; offset >>= 1)
+      total = total.merged(total.of_lane(lane_id() ^ offset));
+    if (lane_id() == 0) settle(int(task % kJobs), int(c), total);
   }
   grid.sync();
 }
@@ -109,7 +142,7 @@ __device__ void prefetch_channels(const AnyFloats& values, int channels) {
 
 template <typename T, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1)
-    forward_kernel(const Parameters<NormForward<T>> all) {
+    forward_kernel(const Parameters<NormForward<T>, Spread<Accumulator<T>>> all) {
   using Sum = Accumulator<T>;
   using Values = Vector<T, kWidth>;
   constexpr int kBatch = 8;  // loads in flight
@@ -123,7 +156,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   for (int band = 0; p.from_batch && band < channels; band += kThreads * kWidth) {
     const Share<kWidth> share(band, channels, count);
-    // A thread sums about its own first row, then moves to the common origin in float64.
+    // A thread sums about its own first row, which keeps its few squares from cancelling.
     Sum origin[kWidth] = {}, sums[kWidth] = {}, squares[kWidth] = {};
     const Values common = share.rows ? load_vector<kWidth>(p.x + share.channel) : Values{};
     for (int64_t i = 0; i < share.rows; i += kBatch) {
@@ -144,17 +177,23 @@ __global__ void __launch_bounds__(kThreads, 1)
         }
       }
     }
-    double2 totals[kWidth];
+    Spread<Sum> totals[kWidth];
+    const Sum rows = Sum(share.rows), per_row = share.rows ? 1 / rows : 0;
 #pragma unroll
     for (int c = 0; c < kWidth; ++c) {
-      const double move = double(origin[c]) - Sum(common.at[c]);
-      const double sum = sums[c] + share.rows * move;
-      totals[c] = {sum, squares[c] + move * (sums[c] + sum)};
+      const Sum mean = sums[c] * per_row;
+      totals[c] = {rows, origin[c] - Sum(common.at[c]) + mean,
+                   relu(fma(-mean, sums[c], squares[c]))};
     }
     share.publish(totals, all.partials);
   }
-  const auto settle = [&](int job, int c, double sum, double squares) {
-    const auto moments = p.moments(c, count, sum, squares);
+  const auto settle = [&](int job, int c, const Spread<Sum>& total) {
+    Moments<Sum> moments = {};
+    if (!p.from_batch) {
+      moments = p.template running_moments<Sum>(c);
+    } else if (count > 0) {
+      moments = {Sum(p.x[c]) + total.mean, total.squares / Sum(count)};
+    }
     job ? p.track_channel(c, count, moments) : p.save_channel(c, moments);
   };
   settle_channels<2>(all.partials, channels, p.from_batch, settle);
@@ -232,12 +271,12 @@ __device__ __forceinline__ void for_each_gated_row(const NormBackward<T>& p,
 
 template <typename T, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1)
-    backward_kernel(const Parameters<NormBackward<T>> all) {
+    backward_kernel(const Parameters<NormBackward<T>, GradientSums<Accumulator<T>>> all) {
   using Sum = Accumulator<T>;
   const NormBackward<T>& p = all.problem;
   const int64_t count = p.rows.count();
   const int channels = p.channels;
-  Sum* constants = static_cast<Sum*>(all.constants);
+  Sum* constants = all.constants;
 
   for (int band = 0; band < channels; band += kThreads * kWidth) {
     const Share<kWidth> share(band, channels, count);
@@ -249,13 +288,13 @@ __global__ void __launch_bounds__(kThreads, 1)
         products[c] = fma(gated[c], centred[c], products[c]);
       }
     });
-    double2 totals[kWidth];
+    GradientSums<Sum> totals[kWidth];
 #pragma unroll
     for (int c = 0; c < kWidth; ++c) totals[c] = {sums[c], products[c]};
     share.publish(totals, all.partials);
   }
-  settle_channels<1>(all.partials, channels, true, [&](int, int c, double sum, double products) {
-    p.settle_channel(c, count, sum, products, constants[c], constants[channels + c]);
+  settle_channels<1>(all.partials, channels, true, [&](int, int c, GradientSums<Sum> total) {
+    p.settle_channel(c, count, total.plain, total.products, constants[c], constants[channels + c]);
   });
 
   for (int band = 0; band < channels; band += kThreads * kWidth) {
@@ -275,20 +314,20 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 // Takes the kernel with 16-byte accesses if the channel count and every pointer allow it.
-template <typename T, typename Problem>
+template <typename T, typename Problem, typename Partial>
 void run(const Context& context, const Problem& problem,
-         std::initializer_list<const void*> pointers, void (*wide)(Parameters<Problem>),
-         void (*narrow)(Parameters<Problem>)) {
+         std::initializer_list<const void*> pointers, void (*wide)(Parameters<Problem, Partial>),
+         void (*narrow)(Parameters<Problem, Partial>)) {
   const auto lay_out = [&](Workspace& space) {
     const int64_t channels = problem.channels;
-    return Parameters<Problem>{problem, space.take<double2>(channels * kMaxBlocks),
-                               space.take<double2>(channels)};
+    return Parameters<Problem, Partial>{problem, space.take<Partial>(channels * kMaxBlocks),
+                                        space.take<Accumulator<T>>(2 * channels)};
   };
   bool aligned = problem.channels * sizeof(T) % 16 == 0;
   for (const void* pointer : pointers) aligned &= is_aligned(pointer);
   const auto kernel = aligned ? wide : narrow;
   const int width = aligned ? 16 / sizeof(T) : 1;
-  const int shared_bytes = kThreads * width * 9 / 8 * sizeof(double2);
+  const int shared_bytes = kThreads * width * 9 / 8 * sizeof(Partial);
   const int most = smaller(
       kMaxBlocks,
       resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, shared_bytes));

@@ -18,6 +18,12 @@ struct NormStatistics {
         beta(mean + 3 * channels) {}
 };
 
+// A channel's arithmetic is done in the type of these.
+template <typename Real>
+struct Moments {
+  Real mean, variance;
+};
+
 template <typename T>
 struct NormForward {
   using Sum = Accumulator<T>;
@@ -54,37 +60,40 @@ struct NormForward {
     TS3D_REQUIRE(channels > 0 && bool(mean) == bool(variance) && (from_batch || mean));
   }
 
-  struct Moments {
-    double mean, variance;
-  };
+  template <typename Real>
+  TS3D_HD Moments<Real> running_moments(int c) const {
+    return {running_mean.get<Real>(c), running_variance.get<Real>(c)};
+  }
 
   // `sum` and `squares` are those of x minus its first row, which keeps them from cancelling.
-  TS3D_HD Moments moments(int c, int64_t count, double sum, double squares) const {
-    if (!from_batch) return {running_mean.get<double>(c), running_variance.get<double>(c)};
+  TS3D_HD Moments<double> moments(int c, int64_t count, double sum, double squares) const {
+    if (!from_batch) return running_moments<double>(c);
     if (count == 0) return {0, 0};
     return {double(Sum(x[c])) + sum / count,
             ts3d::relu(squares / count - (sum / count) * (sum / count))};
   }
 
-  TS3D_HD void save_channel(int c, Moments moments) const {
-    const double inverse = 1 / std::sqrt(moments.variance + epsilon);
-    const double factor = gamma.get_or(c, 1.0);
+  template <typename Real>
+  TS3D_HD void save_channel(int c, Moments<Real> moments) const {
+    const Real inverse = 1 / std::sqrt(moments.variance + Real(epsilon));
+    const Real factor = gamma.get_or(c, Real(1));
     saved.beta[c] = beta.get_or(c, Sum(0));
     saved.mean[c] = Sum(moments.mean);
     saved.inverse_deviation[c] = Sum(inverse);
     saved.scale[c] = Sum(inverse * factor);
   }
 
-  TS3D_HD void track_channel(int c, int64_t count, Moments moments) const {
+  template <typename Real>
+  TS3D_HD void track_channel(int c, int64_t count, Moments<Real> moments) const {
     if (!from_batch || !running_mean || count <= 1) return;
-    const double rate = momentum >= 0 ? momentum : batches ? 1.0 / (*batches + 1) : 0;
-    const double unbiased = moments.variance * count / (count - 1);
-    running_mean.set(c, (1 - rate) * running_mean.get<double>(c) + rate * moments.mean);
-    running_variance.set(c, (1 - rate) * running_variance.get<double>(c) + rate * unbiased);
+    const Real rate = momentum >= 0 ? Real(momentum) : batches ? Real(1) / (*batches + 1) : 0;
+    const Real unbiased = moments.variance * count / (count - 1);
+    running_mean.set(c, (1 - rate) * running_mean.get<Real>(c) + rate * moments.mean);
+    running_variance.set(c, (1 - rate) * running_variance.get<Real>(c) + rate * unbiased);
   }
 
   TS3D_HD void settle_channel(int c, int64_t count, double sum, double squares) const {
-    const Moments found = moments(c, count, sum, squares);
+    const Moments<double> found = moments(c, count, sum, squares);
     save_channel(c, found);
     track_channel(c, count, found);
   }
@@ -128,9 +137,10 @@ struct NormBackward {
   }
 
   // From the sums of g and of g * (x - mean): x_grad = scale * (g - offset - slope * (x - mean)).
-  TS3D_HD void settle_channel(int c, int64_t count, double sum, double products, Sum& offset,
+  template <typename Real>
+  TS3D_HD void settle_channel(int c, int64_t count, Real sum, Real products, Sum& offset,
                               Sum& slope) const {
-    const double inverse = saved.inverse_deviation[c];
+    const Real inverse = saved.inverse_deviation[c];
     if (beta_grad) beta_grad.set(c, sum);
     if (gamma_grad) gamma_grad.set(c, products * inverse);
     const bool through_statistics = from_batch && count > 0;

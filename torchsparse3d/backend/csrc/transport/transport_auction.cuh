@@ -60,8 +60,8 @@ struct alignas(8) Ranking {
   }
 
   TS3D_LANES Ranking of_warp() const {
-    const int best = __reduce_max_sync(kFullWarp, first);
-    return {best, __reduce_max_sync(kFullWarp, first == best ? second : max(first, second))};
+    const int best = warp_max(first);
+    return {best, warp_max(first == best ? second : max(first, second))};
   }
 };
 

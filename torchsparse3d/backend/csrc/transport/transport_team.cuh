@@ -11,14 +11,14 @@ constexpr int kTeamThreads = 1024;
 __device__ __forceinline__ float warp_least(float value) {
   // Flipping a negative float's other bits makes floats sort as integers.
   const auto flip = [](int bits) { return bits ^ ((bits >> 31) & 0x7fffffff); };
-  return __int_as_float(flip(__reduce_min_sync(kFullWarp, flip(__float_as_int(value)))));
+  return __int_as_float(flip(warp_min(flip(__float_as_int(value)))));
 }
 
 __device__ __forceinline__ double warp_least(double value) {
   const auto flip = [](int64_t bits) { return bits ^ ((bits >> 63) & INT64_MAX); };
   const int64_t key = flip(__double_as_longlong(value));
-  const int high = __reduce_min_sync(kFullWarp, int(key >> 32));
-  const unsigned low = __reduce_min_sync(kFullWarp, int(key >> 32) == high ? unsigned(key) : ~0u);
+  const int high = warp_min(int(key >> 32));
+  const unsigned low = warp_min(int(key >> 32) == high ? unsigned(key) : ~0u);
   return __longlong_as_double(flip(int64_t(uint64_t(high) << 32 | low)));
 }
 
@@ -55,10 +55,10 @@ struct Block {
     __shared__ int of_warp[32];
     int best = 0;
     for (int i = threadIdx.x; i < count; i += kTeamThreads) best = max(best, value_of(i));
-    best = __reduce_max_sync(kFullWarp, best);
+    best = warp_max(best);
     if (lane_id() == 0) of_warp[threadIdx.x / 32] = best;
     __syncthreads();
-    best = __reduce_max_sync(kFullWarp, of_warp[lane_id()]);
+    best = warp_max(of_warp[lane_id()]);
     __syncthreads();
     return best;
   }
@@ -114,7 +114,7 @@ struct Block {
  private:
   TS3D_LANES static Minimum warp_minimum(Minimum own) {
     const double value = warp_least(own.value);
-    return {value, __reduce_min_sync(kFullWarp, own.value == value ? own.index : INT_MAX)};
+    return {value, warp_min(own.value == value ? own.index : INT_MAX)};
   }
 
   TS3D_LANES static Minimum block_minimum(Minimum own) {
