@@ -317,6 +317,15 @@ FUNCTIONS = [
         "x",
     ),
     Case(
+        "interpolate_points",
+        lambda d: {
+            "feats": d.normal(2, d.n, d.c),
+            "indices": d.rows(d.n, 2, d.m, 4),
+            "weights": d.normal(2, d.m, 4),
+        },
+        "feats weights",
+    ),
+    Case(
         "three_interpolate",
         lambda d: {**d.clouds("query", "x"), "feats": d.normal(2, d.m, d.c)},
         "feats",
@@ -352,9 +361,11 @@ FUNCTIONS = [
     ),
     *iou_cases("box_iou_bev"),
     *iou_cases("box_iou3d"),
+    *iou_cases("box_intersection_bev"),
     nms_case("nms_bev", lambda boxes: boxes),
     nms_case("nms3d", lambda b: torch.cat([b[:, :3] - b[:, 3:6] / 2, b[:, :3] + b[:, 3:6] / 2], 1)),
     Case("points_in_boxes", Sizes.scene),
+    Case("points_in_boxes_mask", Sizes.scene),
     Case("box_corners", lambda d: {"boxes": d.boxes()}, "boxes", "wide"),
     Case("roi_grid_points", lambda d: {"boxes": d.boxes(), "grid_size": 2}, "boxes", "wide"),
     Case(

@@ -56,3 +56,13 @@ def test_coder(device):
     assert F.decode_boxes(boxes.half(), anchors.half()).dtype == torch.float32
     with pytest.raises(ValueError, match="broadcast"):
         F.encode_boxes(boxes, anchors[:2])
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_mask_has_every_box_that_holds_a_point(device, batched):
+    scene = {"points": 2 * torch.randn(400, 3).double(), "boxes": random_boxes(40)}
+    if batched:
+        scene |= {"point_batch": torch.randint(3, (400,)), "box_batch": torch.randint(3, (40,))}
+    expected = membership(**scene)[0].T
+    mask = F.points_in_boxes_mask(**{name: part.to(device) for name, part in scene.items()})
+    assert expected.sum(1).max() > 1 and torch.equal(mask.cpu(), expected)

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from helpers import FLOATS, assert_near, short_name
-from reference.box import outline, paired_iou, random_boxes
+from reference.box import clipped_area, outline, paired_iou, random_boxes
 
 import torchsparse3d.nn as spnn
 import torchsparse3d.nn.functional as F
@@ -122,3 +122,16 @@ def test_errors(device):
 def test_devices_agree_bit_for_bit():
     boxes = random_boxes(500, dtype=torch.float32)
     assert torch.equal(F.box_iou3d(boxes, boxes), F.box_iou3d(boxes.cuda(), boxes.cuda()).cpu())
+
+
+def test_intersection_area(device):
+    a, b = random_boxes(30, spread=2), random_boxes(30, spread=2)
+    a[0, 3], b[1] = -1, a[1]
+    expected = a.new_tensor([[clipped_area(p, q) for q in b.tolist()] for p in a[1:].tolist()])
+    expected = torch.cat([a.new_zeros(1, 30), expected])
+    a, b = a.to(device).requires_grad_(), b.to(device).requires_grad_()
+    torch.testing.assert_close(F.box_intersection_bev(a, b).cpu(), expected)
+    torch.testing.assert_close(F.box_intersection_bev(a, b, paired=True).cpu(), expected.diag())
+    assert torch.autograd.gradcheck(
+        lambda a, b: F.box_intersection_bev(a, b, paired=True), (a[2:8], b[2:8])
+    )

@@ -1,7 +1,14 @@
 """Box geometry and RoI pooling."""
 
-from .geometry import box_corners, decode_boxes, encode_boxes, points_in_boxes, roi_grid_points
-from .iou import box_iou3d, box_iou_bev
+from .geometry import (
+    box_corners,
+    decode_boxes,
+    encode_boxes,
+    points_in_boxes,
+    points_in_boxes_mask,
+    roi_grid_points,
+)
+from .iou import box_intersection_bev, box_iou3d, box_iou_bev
 from .neighbors import voxel_query
 from .nms import nms3d, nms_bev
 from .roi_pool import roi_align3d, roi_pool3d
@@ -11,6 +18,7 @@ from .roipoint_pool import RoIPoints, roipoint_pool3d
 __all__ = [
     "RoIPoints",
     "box_corners",
+    "box_intersection_bev",
     "box_iou3d",
     "box_iou_bev",
     "decode_boxes",
@@ -18,6 +26,7 @@ __all__ = [
     "nms3d",
     "nms_bev",
     "points_in_boxes",
+    "points_in_boxes_mask",
     "roi_align3d",
     "roi_grid_points",
     "roi_pool3d",

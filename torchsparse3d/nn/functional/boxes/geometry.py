@@ -8,6 +8,7 @@ from torch import Tensor
 from ...._checks import Size3, as_triple, check_fits_in_memory, check_same_device, check_tensor
 from ....backend import accumulator_dtype
 from ....backend import boxes as native
+from ....backend.pairs import box_pairs
 from ._arguments import check_box_rows, checked_scene, geometry_dtype
 
 
@@ -24,6 +25,22 @@ def points_in_boxes(
     of its own sample.
     """
     return native.points_in_boxes(*checked_scene(points, boxes, point_batch, box_batch))
+
+
+def points_in_boxes_mask(
+    points: Tensor,
+    boxes: Tensor,
+    *,
+    point_batch: Tensor | None = None,
+    box_batch: Tensor | None = None,
+) -> Tensor:
+    """bool `[P, R]`: every box that holds each point, by the rules of `points_in_boxes`."""
+    scene = checked_scene(points, boxes, point_batch, box_batch)
+    shape = (points.shape[0], boxes.shape[0])
+    check_fits_in_memory("the mask", math.prod(shape), points.device)
+    _, holders, rows = box_pairs(*scene, (1, 1, 1))
+    mask = points.new_zeros(shape, dtype=torch.bool)
+    return mask.index_put_((rows.long(), holders.long()), mask.new_ones(()))
 
 
 def box_corners(boxes: Tensor) -> Tensor:

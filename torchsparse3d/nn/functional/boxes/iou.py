@@ -25,6 +25,14 @@ def box_iou3d(a: Tensor, b: Tensor, *, paired: bool = False) -> Tensor:
     return _iou(a, b, True, paired)
 
 
+def box_intersection_bev(a: Tensor, b: Tensor, *, paired: bool = False) -> Tensor:
+    """As `box_iou_bev`, for the area that the footprints share."""
+    iou = _iou(a, b, False, paired)
+    first, second = (boxes[:, 3].to(iou.dtype) * boxes[:, 4] for boxes in (a, b))
+    both = first + second if paired else first.detach()[:, None] + second.detach()
+    return both * (iou / (1 + iou))
+
+
 class _PairedIoU:
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, solid: bool) -> Tensor:

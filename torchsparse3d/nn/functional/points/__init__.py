@@ -1,8 +1,8 @@
-"""Distances, losses and sampling on padded point clouds."""
+"""Distances, losses and sampling on point clouds."""
 
 from .chamfer import chamfer_distance, density_aware_chamfer, nn_distance
 from .cosine import cosine_embedding_criterion
-from .grouping import gather_points, pad_points, three_interpolate
+from .grouping import gather_points, interpolate_points, pad_points, three_interpolate
 from .search import ball_query, farthest_point_sample, knn
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "density_aware_chamfer",
     "farthest_point_sample",
     "gather_points",
+    "interpolate_points",
     "knn",
     "nn_distance",
     "pad_points",

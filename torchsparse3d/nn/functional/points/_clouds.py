@@ -8,6 +8,7 @@ from torch import Tensor
 from ...._checks import INTEGERS, check_choice, check_same_device, check_tensor
 from ...._torch import is_jit_tracing
 from ....backend.points import cloud_lengths
+from ._flat import Layout, layout_of, sample_count
 
 MAX_POINTS = 2**30
 REDUCTIONS = ("mean", "sum", "none")
@@ -17,9 +18,17 @@ class Clouds(NamedTuple):
     points: Tensor  # [B, N, D], float32 or float64
     lengths: Tensor | None  # int64 [B]
     batched: bool  # False if the caller gave one cloud, [N, D]
+    layout: Layout | None = None  # if the caller gave flat clouds with a batch vector
 
     def as_given(self, result: Tensor) -> Tensor:
+        """`[B, N, ...]`, with the leading dimensions of the caller's points."""
+        if self.layout is not None:
+            return self.layout.flat(result)
         return result if self.batched else result[0]
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """Indices `[B, ...]` into these clouds, counted as the caller counts the points."""
+        return indices if self.layout is None else self.layout.rows(indices)
 
     def counts(self) -> Tensor:
         if self.lengths is not None:
@@ -94,6 +103,41 @@ def as_pair(
         first = Clouds(first.points.double(), first.lengths, first.batched)
         second = Clouds(second.points.double(), second.lengths, second.batched)
     return first, second
+
+
+def as_flat(clouds: Clouds, batch: Tensor, count: int) -> Clouds:
+    """Cuts one cloud into the `count` samples of a checked batch vector."""
+    layout = layout_of(batch, count)
+    return Clouds(layout.padded(clouds.points[0]), layout.lengths, False, layout)
+
+
+def check_flat(name: str, points: Tensor, lengths: Tensor | None, prefix: str) -> None:
+    if lengths is not None:
+        raise ValueError(f"give {prefix}lengths or {prefix}batch, not both")
+    check_tensor(f"with {prefix}batch, {name}", points, ("P", "D"))
+
+
+def as_search(
+    query: Tensor,
+    x: Tensor,
+    query_lengths: Tensor | None,
+    x_lengths: Tensor | None,
+    query_batch: Tensor | None,
+    x_batch: Tensor | None,
+) -> tuple[Clouds, Clouds]:
+    """As `as_pair`, for padded or flat clouds."""
+    if query_batch is None and x_batch is None:
+        return as_pair(query, x, query_lengths, x_lengths, ("query", "x"))
+    if query_batch is None or x_batch is None:
+        given = "x_batch" if query_batch is None else "query_batch"
+        raise ValueError(f"query_batch and x_batch must be given together, got only {given}")
+    check_flat("query", query, query_lengths, "query_")
+    check_flat("x", x, x_lengths, "x_")
+    queries, points = as_pair(query, x, None, None, ("query", "x"))
+    count = max(
+        sample_count("query_batch", query_batch, query), sample_count("x_batch", x_batch, x)
+    )
+    return as_flat(queries, query_batch, count), as_flat(points, x_batch, count)
 
 
 def reduced(values: Tensor, reduction: str, clouds: Clouds) -> Tensor:

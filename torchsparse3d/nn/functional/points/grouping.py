@@ -14,8 +14,10 @@ from ...._checks import (
     check_same_device,
     check_tensor,
 )
+from ....backend import widened
 from ....backend.points import point_indices
-from ._clouds import as_pair
+from .._amp import wants_grad
+from ._clouds import as_search
 from ._rows import gather_rows, weighted_rows
 from .search import nearest_k
 
@@ -69,6 +71,32 @@ def gather_points(x: Tensor, indices: Tensor) -> Tensor:
     return gather_rows(x, indices) if batched else gather_rows(x[None], indices[None])[0]
 
 
+def interpolate_points(feats: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+    """`[B, Q, C]`: the sum over k of `weights[b, q, k] * feats[b, indices[b, q, k]]`.
+
+    An index of -1 adds nothing. Gradients reach `feats` and `weights`.
+
+    Args:
+        feats: `[B, N, C]`, or `[N, C]` for one cloud or flat clouds. The result has its dtype.
+        indices: `[B, Q, K]` or `[Q, K]`, as `knn` gives them.
+        weights: the same shape. They are not normalised.
+    """
+    batched = not isinstance(feats, Tensor) or feats.dim() != 2
+    check_tensor("feats", feats, ("B", "N", "C") if batched else ("N", "C"))
+    check_tensor("indices", indices, (*feats.shape[:-2], "Q", "K"), INTEGERS)
+    check_tensor("weights", weights, indices.shape)
+    check_same_device(feats=feats, indices=indices, weights=weights)
+    indices = point_indices(indices, feats.shape[-2])
+    if not batched:
+        feats, indices, weights = feats[None], indices[None], weights[None]
+    if wants_grad(weights):  # their gradient needs the gathered rows
+        terms = gather_rows(widened(feats), indices) * weights.where(indices >= 0, 0)[..., None]
+        out = terms.sum(2).to(feats.dtype)
+    else:
+        out = weighted_rows(feats, indices, weights.detach())
+    return out if batched else out[0]
+
+
 def three_interpolate(
     query: Tensor,
     x: Tensor,
@@ -76,6 +104,8 @@ def three_interpolate(
     *,
     query_lengths: Tensor | None = None,
     x_lengths: Tensor | None = None,
+    query_batch: Tensor | None = None,
+    x_batch: Tensor | None = None,
 ) -> Tensor:
     """`[B, Q, C]`: the features of each query's three nearest points, weighted by inverse distance.
 
@@ -86,12 +116,16 @@ def three_interpolate(
         query: `[B, Q, D]`, or one cloud `[Q, D]`.
         x: `[B, N, D]` or `[N, D]`.
         feats: `[B, N, C]` or `[N, C]`. The result has its dtype.
+        query_batch, x_batch: for flat clouds, as in `knn`.
     """
-    queries, points = as_pair(query, x, query_lengths, x_lengths, ("query", "x"))
+    queries, points = as_search(query, x, query_lengths, x_lengths, query_batch, x_batch)
     check_tensor("feats", feats, (*x.shape[:-1], "C"))
     check_same_device(x=x, feats=feats)
     distances, indices = nearest_k(queries, points, 3)
+    if points.layout is not None:  # back to one cloud, so that the features need no padding
+        distances, indices = (queries.as_given(t)[None] for t in (distances, points.rows(indices)))
     weights = torch.where(indices >= 0, 1 / (distances.sqrt() + 1e-8), 0)
     weights = weights / weights.sum(2, keepdim=True)
     out = weighted_rows(feats if points.batched else feats[None], indices, weights)
-    return queries.as_given(out.masked_fill(distances[..., :1].isnan(), math.nan))
+    out = out.masked_fill(distances[..., :1].isnan(), math.nan)
+    return out if points.batched else out[0]
