@@ -108,7 +108,7 @@ def test_what_cannot_fit_is_refused_before_allocating(device):
     block = ts3.SparseTensor(torch.ones(100_000, 1), random_coords(100_000, (50, 50, 50)))
     block, boxes = block.to(device), torch.zeros(1000, 7, device=device)
     boxed = ts3.SparseTensor(block.feats, block.coords, spatial_shape=50)
-    generate = spnn.Conv3d(1, 1, 16, 16, padding=0, transposed=True, generative=True).to(device)
+    generate = spnn.Conv3d(1, 1, 32, 32, padding=0, transposed=True, generative=True).to(device)
     for call in [
         wide.dense,
         on_x_axis([2**31 - 1], device=device).replace_feats(many.feats).dense,
@@ -118,7 +118,6 @@ def test_what_cannot_fit_is_refused_before_allocating(device):
         lambda: F.group_norm(many, 1),
         many.unbind,
         lambda: F.upsample(block, 32, generative=True),
-        lambda: F.upsample(block, 16, generative=True),
         lambda: generate(block),
         lambda: generate(boxed),
         lambda: F.roi_grid_points(boxes, 1024),

@@ -102,6 +102,14 @@ def as_real(
     return float(value)
 
 
+def check_not_values_and_indices(name: str, value: Any) -> None:
+    if isinstance(value, torch.return_types.max):
+        raise TypeError(
+            f"{name} got the values and indices that Tensor.max(dim) returns. For the size that "
+            "holds coordinates, use coords[:, 1:].amax(0) + 1"
+        )
+
+
 def per_axis(name: str, value: Any) -> tuple[Any, ...]:
     """One value for each of the three axes, from one value or three."""
     if isinstance(value, Tensor | np.ndarray):
@@ -109,6 +117,7 @@ def per_axis(name: str, value: Any) -> tuple[Any, ...]:
     if not isinstance(value, tuple | list):
         return (value,) * 3
     if len(value) != 3:
+        check_not_values_and_indices(name, value)
         raise ValueError(f"{name} must be one number or three, got {value!r}")
     return tuple(value)
 

@@ -6,7 +6,14 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ._torch import CAN_SKIP_FRAMES, disable_compiler, has_dispatch_mode, skip_frames
+from ._torch import (
+    CAN_SKIP_FRAMES,
+    disable_compiler,
+    has_dispatch_mode,
+    is_recording,
+    skip_frames,
+    without_dispatch_modes,
+)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -16,6 +23,11 @@ is_compiling = torch.compiler.is_compiling
 def is_eager() -> bool:
     """Whether tensors are real, and neither the compiler nor a dispatch mode is watching."""
     return not is_compiling() and not has_dispatch_mode()
+
+
+def is_traced() -> bool:
+    """Whether export or make_fx runs this Python. Their tensors must be left in no cache."""
+    return not torch.compiler.is_dynamo_compiling() and bool(has_dispatch_mode()) and is_recording()
 
 
 def is_captured(tensor: torch.Tensor) -> bool:
@@ -43,5 +55,21 @@ def never_compiled(function: _Function) -> _Function:
     @whole_or_eager
     def call(*args: Any, **kwargs: Any) -> Any:
         return (disabled if is_compiling() else function)(*args, **kwargs)
+
+    return cast(_Function, call)
+
+
+def outside_modes(function: _Function) -> _Function:
+    """Hides work that fills a cache from dispatch modes, other than tracers.
+
+    Selective checkpointing must see the same ops on its second pass, when the cache is full.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not has_dispatch_mode() or is_recording():
+            return function(*args, **kwargs)
+        with without_dispatch_modes():
+            return function(*args, **kwargs)
 
     return cast(_Function, call)

@@ -66,6 +66,9 @@ def _is_in_make_fx() -> bool:
 
 
 has_dispatch_mode: Callable[[], object] = _find("_C._len_torch_dispatch_stack") or _is_in_make_fx
+without_dispatch_modes = (
+    _find("utils._python_dispatch._disable_current_modes") or contextlib.nullcontext
+)
 _mode_of = _find("_C._get_dispatch_mode")
 _RECORDERS = [_find(f"_C._TorchDispatchModeKey.{key}") for key in ("PROXY", "FAKE")]
 

@@ -1,5 +1,6 @@
 import importlib
 import importlib.util
+import pickle
 import sys
 import types
 
@@ -115,3 +116,15 @@ def test_strict_refuses_duplicates(device):
         compat.torchsparse.nn.Conv3d(1, 1).to(device)(
             compat.torchsparse.SparseTensor(feats, coords)
         )
+
+
+def test_spconv_1_names_give_the_remedy():
+    compat.install("spconv")
+    import spconv
+
+    with pytest.raises(AttributeError, match=r"import spconv\.pytorch as spconv"):
+        spconv.SubMConv3d(1, 1, 3)
+    with pytest.raises(ImportError, match="spconv1"):
+        from spconv.modules import SparseModule  # noqa: F401
+    with pytest.raises(ImportError, match="spconv1"):
+        pickle.loads(b"cspconv.conv\nSubMConv3d\n.")

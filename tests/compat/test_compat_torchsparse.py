@@ -168,7 +168,8 @@ def test_dilation_can_be_applied():
 def test_the_global_config(monkeypatch):
     F, layer = new.nn.functional, with_taps(new, [1, 1], (2, 1, 1))
     assert layer(line(new, [0, 4], [1, 2])).F.tolist() == [[1]]  # an even last voxel is dropped
-    assert layer(line(new, [0], [1])).F.shape == (0, 1)
+    with pytest.warns(UserWarning, match="no voxel"):
+        assert layer(line(new, [0], [1])).F.shape == (0, 1)
     with pytest.warns(UserWarning, match="set_global_conv_config"):
         F.set_kmap_mode("hashmap")
     F.conv_config.set_global_conv_config(hashmap_config(dataflow=F.Dataflow.GatherScatter))

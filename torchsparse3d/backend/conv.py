@@ -1,17 +1,22 @@
 """Convolution over a neighbour table, and its weight gradient."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from .._torch import convolutions_use_tf32
 from ._native import cpu, cuda
 from ._precision import widened
 from ._registry import map_tensors, operator
 
+_SLOT_MULTIPLE = 256
 
-def _out_channels(weight: Tensor, groups: int, transposed: bool) -> int:
+
+def out_channels(weight: Tensor, groups: int, transposed: bool) -> int:
     """A weight has torch's five dimensions, or is channels-last: `[leading, taps, trailing]`."""
     shape = weight.shape
     return shape[2 if len(shape) == 3 else 1] * groups if transposed else shape[0]
@@ -20,7 +25,7 @@ def _out_channels(weight: Tensor, groups: int, transposed: bool) -> int:
 def _empty_output(
     x: Tensor, weight: Tensor, table: Tensor, rows: int, groups: int, transposed: bool, *_: Any
 ) -> Tensor:
-    return x.new_empty(rows, _out_channels(weight, groups, transposed))
+    return x.new_empty(rows, out_channels(weight, groups, transposed))
 
 
 @operator(fake=_empty_output)
@@ -43,7 +48,7 @@ def conv(
 ) -> Tensor:
     """relu(batch_norm(conv(x) + bias) + residual), in x's dtype, to which the weight is rounded."""
     if x.is_cuda:
-        shape = (rows, _out_channels(weight, groups, transposed))
+        shape = (rows, out_channels(weight, groups, transposed))
         epilogue = (gamma, beta, mean, variance, epsilon, residual, relu)
         return conv_on_cuda(x, weight, bias, shape, (table, groups, transposed, mirrored), epilogue)
     wide = widened(x)
@@ -99,3 +104,28 @@ def conv_weight_grad(
     operands = (x.contiguous(), out_grad.contiguous())
     cuda.conv_weight_grad(*operands, table, groups, transposed, tf32, grad)
     return grad
+
+
+def _flops(table: Tensor, rows: int, weight_shape: Sequence[int]) -> int:
+    """Each linked pair of rows multiplies by one tap of the weight."""
+    taps = weight_shape[1] if len(weight_shape) == 3 else math.prod(weight_shape[2:])
+    if type(table) is not Tensor:  # the compiler's estimate, which has no values to count
+        pairs = taps * rows
+    elif table.dtype == torch.uint8:  # it starts with [taps, slots]; see conv_table.cuh
+        slots = -(-rows // _SLOT_MULTIPLE) * _SLOT_MULTIPLE
+        pairs = int((table[: 4 * taps * slots].view(torch.int32) >= 0).count_nonzero())
+    else:
+        pairs = int((table >= 0).count_nonzero())
+    return 2 * pairs * (math.prod(weight_shape) // taps)
+
+
+@register_flop_formula(torch.ops.torchsparse3d.conv, get_raw=True)
+def _conv_flops(x: Tensor, weight: Tensor, table: Tensor, rows: int, *_: Any, **__: Any) -> int:
+    return _flops(table, rows, weight.shape)
+
+
+@register_flop_formula(torch.ops.torchsparse3d.conv_weight_grad, get_raw=True)
+def _weight_grad_flops(
+    x: Tensor, out_grad: Tensor, table: Tensor, shape: list[int], *_: Any, **__: Any
+) -> int:
+    return _flops(table, out_grad.shape[0], shape)

@@ -118,6 +118,20 @@ def conv_table(
     return table
 
 
+def refill_conv_table(
+    table: Tensor, queries: Tensor, window: tuple[int, ...], index: Index
+) -> Tensor:
+    """A transposed layer's `conv_table`, in the memory of an earlier one of no fewer rows."""
+    rows, taps = queries.shape[0], window[0] * window[1] * window[2]
+    if queries.is_cuda:
+        table = table[: cuda.conv_table_bytes(rows, taps)]
+        cuda.conv_table(queries, None, window, False, *index, table)
+    else:
+        table = table.view(-1)[: taps * rows].view(taps, rows)
+        kernels(queries).neighbors(queries, None, window, False, *index, table)
+    return table
+
+
 def _empty_table(queries: Tensor, window: Sequence[int], *_: Any) -> Tensor:
     if queries.is_cuda:
         return queries.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)

@@ -5,8 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from .._eager import is_traced, outside_modes
 from .._torch import edit_mark, is_unedited
 from ._rows import Frame, Rows, index_rows
+
+_is_unedited = outside_modes(is_unedited)
 
 
 class Coordinates:
@@ -31,6 +34,8 @@ class Coordinates:
 
     def tensor(self) -> Any:
         if self._tensor is None and self._rows is not None:
+            if is_traced():
+                return self._rows.shown()
             self._tensor = self._rows.shown()
             self._remember()
             _BY_TENSOR[id(self._tensor)] = self
@@ -39,7 +44,7 @@ class Coordinates:
     def current(self) -> Rows | None:
         """The indexed form, unless there is none yet or the tensor has been edited since."""
         tensor = self._tensor
-        if tensor is not None and self._rows is not None and not is_unedited(tensor, self._seen):
+        if tensor is not None and self._rows is not None and not _is_unedited(tensor, self._seen):
             self._rows = None
         return self._rows
 
@@ -50,6 +55,7 @@ class Coordinates:
             self._remember()
         return rows
 
+    @outside_modes
     def _remember(self) -> None:
         # NumPy edits a CPU tensor without torch's knowledge.
         tensor = self._tensor

@@ -70,7 +70,7 @@ def _spconv() -> dict[str, ModuleType]:
     modules = outer_modules() | _public_tree("spconv", "spconv.pytorch")
     for name, module in modules.items():
         module.__spec__ = module.__spec__ or ModuleSpec(name, None)  # for importlib.util.find_spec
-        if name.count(".") == 1:
+        if name.rpartition(".")[0] == "spconv":
             setattr(modules["spconv"], name.removeprefix("spconv."), module)
     return modules
 

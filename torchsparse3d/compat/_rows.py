@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from .._checks import INTEGERS, Triple, check_tensor
+from .._eager import outside_modes
 from .._warn import warn
+from ..backend.index import Header
 from ..geometry import CoordinateSet
 from ..geometry.coordinate_set import UNIT
-from ..geometry.sites import distinct_sites
+from ..geometry.sites import distinct_sites, shape_advice
 from ..nn.functional._links import Links
 
 
@@ -23,6 +25,7 @@ class Frame(NamedTuple):
     batch_last: bool = False
     unit: Triple = UNIT  # the stored size of one voxel
     negative: bool = False  # whether coordinates may be, where there is no shape
+    swapped: str = ""  # what to say if the batch seems to be at the other end of the rows
 
     def native_shape(self) -> Any:
         return None if self.shape is None else self.shape + (1,) * (3 - self.axes)
@@ -60,6 +63,7 @@ class Rows:
     def per_row(self, feats: Tensor) -> Tensor:
         return feats if self.spread is None else self.spread.gather(feats)
 
+    @outside_modes
     def shown(self) -> Tensor:
         """A new int32 tensor in the peer's form."""
         frame = self.frame
@@ -76,6 +80,7 @@ class Rows:
         return index_rows, (self.shown(), self.frame, False)
 
 
+@outside_modes
 def index_rows(given: Tensor, frame: Frame, report_duplicates: bool = True) -> Rows:
     """Checks and indexes a peer's coordinates."""
     check_tensor(frame.name, given, ("N", 1 + frame.axes), INTEGERS)
@@ -90,17 +95,34 @@ def index_rows(given: Tensor, frame: Frame, report_duplicates: bool = True) -> R
     except ValueError:
         pass  # stray or repeated rows, told apart below
     else:
-        if frame.shape is None and not frame.negative and min(index.read_header().low) < 0:
-            _check_bounds(coords, given, frame)
+        if frame.shape is None:
+            header = index.read_header()
+            if not frame.negative and min(header.low) < 0:
+                _check_bounds(coords, given, frame)
+            _warn_if_swapped(coords, header, frame)
         return Rows(voxels, frame)
     _check_bounds(coords, given, frame)
     sites = distinct_sites(voxels.sites.coords)
+    _warn_if_swapped(coords, sites.index().read_header(), frame)
     samples = sites.samples() if frame.batch_size is None else frame.batch_size
     distinct = CoordinateSet(sites, given.device, UNIT, voxels.spatial_shape, samples)
     rows = Rows(distinct, frame, distinct.rows_of(voxels.sites.coords))
     if report_duplicates:
         _report_duplicates(rows, given)
     return rows
+
+
+def _warn_if_swapped(coords: Tensor, header: Header, frame: Frame) -> None:
+    """torchsparse moved the batch from the last column to the first. Either order is valid input.
+
+    A batch column starts at 0, has fewer values than an axis, and is usually in order.
+    """
+    other = 1 if frame.batch_last else 3
+    samples, extent = header.high[0] + 1, header.high[other] + 1
+    if not frame.swapped or header.low[other] != 0 or samples <= max(extent, 4):
+        return
+    if (samples > 8 and samples >= 4 * extent) or (coords[:, 0].diff() < 0).any():
+        warn(f"{frame.name} gives {samples} samples, and an axis of size {extent}. {frame.swapped}")
 
 
 def _per_column(unit: Triple, like: Tensor) -> Tensor | int:
@@ -116,25 +138,32 @@ def _in_own_units(coords: Tensor, given: Tensor, frame: Frame) -> Tensor:
 
 def _check_bounds(coords: Tensor, given: Tensor, frame: Frame) -> None:
     batch, space = coords[:, 0].long(), coords[:, 1 : 1 + frame.axes].long()
-    _refuse_first(batch < 0, given, frame, "has a negative batch index")
+    swapped = frame.swapped and f". {frame.swapped}"
+    _refuse_first(batch < 0, given, frame, "has a negative batch index" + swapped)
     if frame.batch_size is not None:
         problem = f"has a batch index outside the batch size {frame.batch_size}"
         _refuse_first(batch >= frame.batch_size, given, frame, problem)
     if frame.shape is not None:
         outside = ((space < 0) | (space >= space.new_tensor(frame.shape))).any(1)
         problem = f"is out of bounds for the spatial shape {list(frame.shape)}"
+        problem += shape_advice(space, frame.shape) if len(space) else ""
         _refuse_first(outside, given, frame, problem)
     elif not frame.negative:
         problem = (
             "is negative; shift the scene, or call tensor.set_allow_negative_coordinates(True)"
         )
-        _refuse_first((space < 0).any(1), given, frame, problem)
+        _refuse_first((space < 0).any(1), given, frame, problem + swapped)
 
 
 def _refuse_first(wrong: Tensor, given: Tensor, frame: Frame, problem: str) -> None:
     if wrong.any():
         row = int(wrong.nonzero()[0])
         raise ValueError(f"{frame.name} row {row}, {given[row].tolist()}, {problem}")
+
+
+def warn_if_emptied(source: Rows, target: Rows, remedy: str) -> None:
+    if source.count and not target.count:
+        warn(f"this layer's border rule leaves no voxel of its input: {remedy}")
 
 
 def _report_duplicates(rows: Rows, given: Tensor) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._checks import Triple
-from .._eager import never_compiled
+from .._eager import is_traced, never_compiled, outside_modes
 from .._torch import edit_mark, is_unedited
 from .._warn import warn
 from .kernel_map import KernelMap
@@ -79,13 +79,20 @@ class CoordinateSet:
     def shown_coords(self) -> Tensor:
         """The copy that users see. Kernels never read it, so no edit can corrupt a map."""
         if self._shown is None:
-            with torch.inference_mode(False):  # inference tensors do not count their edits
-                copy = self.sites.coords.to(self.device, copy=True)
-                if (used := self.used_rows()) is not None:
-                    # Padding repeats the first row: it indexes in bounds and moves no extreme.
-                    copy = copy.where(used[:, None], copy[:1] * used[0])
-                self._shown = (copy, edit_mark(copy))
+            shown = self._copy_coords()
+            if is_traced():
+                return shown[0]
+            self._shown = shown
         return self._shown[0]
+
+    @outside_modes
+    def _copy_coords(self) -> tuple[Tensor, int | Tensor]:
+        with torch.inference_mode(False):  # inference tensors do not count their edits
+            copy = self.sites.coords.to(self.device, copy=True)
+            if (used := self.used_rows()) is not None:
+                # Padding repeats the first row: it indexes in bounds and moves no extreme.
+                copy = copy.where(used[:, None], copy[:1] * used[0])
+            return copy, edit_mark(copy)
 
     def storage(self) -> list[Tensor]:
         """The coordinates and their index. Tables look after their own streams."""

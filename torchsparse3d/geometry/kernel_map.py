@@ -1,15 +1,17 @@
 """The links of a layer from its input's rows to its output's."""
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._eager import is_compiling, never_compiled
+from .._eager import is_compiling, never_compiled, outside_modes
 from .._torch import current_stream_handle
 from ..backend import index as native
 from .sites import Sites
-from .window import Window
+from .window import POINTWISE, Window
 
 
 class Table(NamedTuple):
@@ -34,10 +36,33 @@ class KernelMap(NamedTuple):
         """The table that the convolution kernels read."""
         table = self.outputs.tables_toward(self.inputs).get((self.window, self.transposed))
         if table is None:
-            return self._table_in_graph() if self._was_used_backwards() else self._build_table()
+            return self._table_in_graph() if self._is_left_to_graph() else self._build_table()
         if not is_compiling() and table.stream != _stream_of(table.entries):
             _share_with_current_stream(table)
         return table
+
+    def comes_in_pieces(self) -> bool:
+        """Whether to read `pieces` in place of a `table` that is large and mostly empty."""
+        return not is_compiling() and self._is_mostly_empty()
+
+    def pieces(self) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of output rows, each with a table that the next one overwrites."""
+        self.outputs.index()
+        count = self.outputs.coords.shape[0]
+        self.window.check_table_fits(count, True, self.outputs.coords.device)
+        step, table = self.window.piece_rows(count, True), None
+        for begin in range(0, count, step):
+            rows = slice(begin, min(begin + step, count))
+            table = self._piece(rows, table)
+            yield rows, table
+
+    def parents(self) -> Tensor:
+        """int64 [outputs, 1]: the input row that holds each fine voxel, or -1."""
+        outputs, index = self.outputs, self.inputs.index()
+        outputs.index()
+        columns = zip(outputs.coords.unbind(1), (1, *self.window.stride))
+        coarse = torch.stack([column // step for column, step in columns], 1)
+        return native.neighbors(coarse, outputs.count, POINTWISE.flat(), True, index).t().long()
 
     def neighbors(self) -> Tensor:
         """int64 [outputs, taps]: the input row of each tap, or -1."""
@@ -48,10 +73,25 @@ class KernelMap(NamedTuple):
         )
         return table.t().to(torch.int64, memory_format=torch.contiguous_format)
 
-    def _was_used_backwards(self) -> bool:
-        """In a trace: an eager forward pass has run, but nothing needed this direction yet."""
+    def _is_left_to_graph(self) -> bool:
+        """In a trace: an eager pass has run, but kept no table for this direction."""
+        if not is_compiling():
+            return False
         opposite = (self.window, not self.transposed)
-        return is_compiling() and opposite in self.inputs.tables_toward(self.outputs)
+        return opposite in self.inputs.tables_toward(self.outputs) or self._is_mostly_empty()
+
+    def _is_mostly_empty(self) -> bool:
+        window, outputs = self.window, self.outputs
+        if not self.transposed or math.prod(window.stride) <= 8 or outputs.count is not None:
+            return False
+        return window.piece_rows(outputs.coords.shape[0], True) < outputs.coords.shape[0]
+
+    @outside_modes
+    def _piece(self, rows: slice, last: Tensor | None) -> Tensor:
+        coords, index = self.outputs.coords[rows], self.inputs.index()
+        if last is None:
+            return native.conv_table(coords, None, self.window.flat(), False, index)
+        return native.refill_conv_table(last, coords, self.window.flat(), index)
 
     def _table_in_graph(self) -> Table:
         window, index = self.window.flat(), self.inputs.index()
@@ -59,11 +99,12 @@ class KernelMap(NamedTuple):
         return Table(entries, False, 0)
 
     @never_compiled
+    @outside_modes
     def _build_table(self) -> Table:
         inputs, outputs, window, transposed, _ = self
         index = inputs.index()
         outputs.index()
-        window.check_table_fits(outputs.coords.shape[0], outputs.coords.device)
+        window.check_table_fits(outputs.coords.shape[0], False, outputs.coords.device)
         both_ways = inputs is outputs and window.is_symmetric()
         is_identity = both_ways and window.kernel == (1, 1, 1)
 

@@ -1,6 +1,7 @@
 """A list of distinct voxels, its index, and the neighbour tables whose rows it numbers."""
 
 import functools
+import math
 import weakref
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._checks import Triple, check_fits_in_memory
-from .._eager import is_compiling, never_compiled
+from .._eager import is_compiling, never_compiled, outside_modes
 from ..backend import index as native
 from ..backend.index import Header, Index, Status
 from .budget import Budget
@@ -19,6 +20,8 @@ _POINTWISE = POINTWISE.flat()
 _MOST_ROWS = 2**31 - 2048
 # A scan takes under two index nodes a voxel. Scattered voxels take up to ten, after a retry.
 _NODES_PER_VOXEL = 3
+_BYTES_PER_VOXEL = 80  # its coordinates, index nodes, links and a few features
+_MOST_OVERLAP = 125  # past a kernel of 5, three passes over the voxels are faster than one
 _MOST_SPARE_ROWS = 2**16  # a MiB of unused coordinates is worth the copy that frees it
 
 
@@ -81,9 +84,26 @@ class Sites:
     def reach(self, window: Window, toward_fine: bool, clip: Triple | None) -> "Sites":
         """The sorted sites that a window links these to."""
         self.index()
+        if self.count is None and window.most_overlap(toward_fine) > _MOST_OVERLAP:
+            return self._reach_by_axis(window, toward_fine, clip)
         return distinct_sites(self.coords, window, toward_fine, clip, self.count, self.budget)
 
+    def _reach_by_axis(self, window: Window, toward_fine: bool, clip: Triple | None) -> "Sites":
+        """A wide window costs its side, not its volume, and a hopeless one is refused early."""
+        sites = self
+        # For each axis, the most sites that it can merge into one.
+        centred = clip is None or window.padding == window.centred_padding()
+        merged = window.kernel if not centred else (1, 1, 1) if toward_fine else window.stride
+        for axis in range(3):
+            fewest = sites.coords.shape[0] // math.prod(merged[axis:])
+            window.check_table_fits(fewest, toward_fine, self.coords.device)
+            x, y, z = (size * (i == axis) for i, size in enumerate(clip or _NO_CLIP))
+            step = (window.along(axis), toward_fine, None if clip is None else (x, y, z))
+            sites = distinct_sites(sites.coords, *step, budget=self.budget if axis == 2 else None)
+        return sites
+
     @never_compiled
+    @outside_modes
     def _build_index(self) -> Index:
         rows = self.coords.shape[0]
         arguments = (self.coords, self.count, _POINTWISE, True, _NO_CLIP)
@@ -113,6 +133,7 @@ def _forget_tables(holder: "weakref.ref[Sites]", gone: "weakref.ref[Sites]") -> 
 
 
 @never_compiled
+@outside_modes
 def distinct_sites(
     coords: Tensor,
     window: Window = POINTWISE,
@@ -138,7 +159,9 @@ def distinct_sites(
     if toward_fine and clip is None and most > _MOST_ROWS:
         raise ValueError(f"this layer could make {most:,} voxels; the limit is {_MOST_ROWS:,}")
     if toward_fine and (clip is None or not any(window.padding)):
-        window.check_table_fits(coords.shape[0] * window.fewest_children(), coords.device)
+        fewest = coords.shape[0] * window.fewest_children()
+        window.check_table_fits(fewest, True, coords.device)
+        check_fits_in_memory("this layer's voxels", _BYTES_PER_VOXEL * fewest, coords.device)
     rows = min(most, coords.shape[0] * (8 if toward_fine else 2), _MOST_ROWS)
     nodes = 2 * (rows if toward_fine else coords.shape[0])
     while True:
@@ -181,6 +204,13 @@ def _raise_for_status(header: Header) -> None:
         raise ValueError(f"too many voxels: the limit is {_MOST_ROWS:,}")
 
 
+def shape_advice(space: Tensor, shape: tuple[int, ...] | None) -> str:
+    """For coordinates `[N, axes]` outside a shape that was taken to be their maximum."""
+    if shape is None or space.min() < 0 or (space > space.new_tensor(shape)).any():
+        return ""
+    return ". A shape is a size: add 1 to the highest coordinate of each axis"
+
+
 def _describe_stray_row(coords: Tensor, shape: Triple | None, batch_size: int | None) -> str:
     batch, space = coords[:, 0], coords[:, 1:]
     stray = batch < 0
@@ -190,7 +220,7 @@ def _describe_stray_row(coords: Tensor, shape: Triple | None, batch_size: int | 
         problem = f"has a batch index outside batch_size {batch_size}"
     if not stray.any():
         stray = ((space < 0) | (space >= coords.new_tensor(shape))).any(1)
-        problem = f"is out of bounds for spatial_shape {shape}"
+        problem = f"is out of bounds for spatial_shape {shape}{shape_advice(space, shape)}"
     row = int(stray.nonzero()[0])
     return f"coords row {row}, (batch, x, y, z) = {tuple(coords[row].tolist())}, {problem}"
 

@@ -9,6 +9,7 @@ from .._checks import ALWAYS_FITS, Size3, Triple, as_triple, check_fits_in_memor
 
 _LARGEST = 2**20
 _MOST_TAPS = 2**15
+_SMALL_TABLE = 2**20  # entries
 
 
 class Window(NamedTuple):
@@ -49,8 +50,29 @@ class Window(NamedTuple):
             most *= k if toward_fine else min(k, d * (k - 1) // s + 1)
         return most
 
-    def check_table_fits(self, rows: int, device: torch.device) -> None:
+    def most_overlap(self, toward_fine: bool) -> int:
+        """How many voxels of a solid block reach each site, at most."""
+        return self.fan_out(toward_fine) // (self.fewest_children() if toward_fine else 1)
+
+    def along(self, axis: int) -> "Window":
+        """This window on one axis, and pointwise on the others."""
+        return Window._make(
+            (*other[:axis], own[axis], *other[axis + 1 :]) for own, other in zip(self, POINTWISE)
+        )
+
+    def piece_rows(self, rows: int, transposed: bool) -> int:
+        """How many of a layer's output rows one neighbour table should hold.
+
+        A fine voxel uses only one tap in each stride^3, so past stride 2 a transposed table is
+        mostly empty. It is then made in pieces, each as large as the whole would be at stride 2.
+        """
         taps = math.prod(self.kernel)
+        if not transposed or taps * rows <= _SMALL_TABLE:
+            return rows
+        return min(rows, max(8 * self.fan_out(False) * rows, _SMALL_TABLE) // taps)
+
+    def check_table_fits(self, rows: int, transposed: bool, device: torch.device) -> None:
+        taps, rows = math.prod(self.kernel), self.piece_rows(rows, transposed)
         if (size := 4 * taps * rows) >= ALWAYS_FITS:  # the message takes longer than the check
             check_fits_in_memory(f"a map of {taps:,} taps for {rows:,} voxels", size, device)
 

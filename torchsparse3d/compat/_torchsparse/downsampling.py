@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._checks import Triple
+from ..._eager import outside_modes
 from ...geometry import CoordinateSet, Sites, Window
 from ...geometry.coordinate_set import UNIT
 from ...geometry.sites import distinct_sites
-from .._rows import Frame, Rows
+from .._rows import Frame, Rows, warn_if_emptied
 
 _INT32_MAX = 2**31 - 1
 
@@ -34,6 +35,7 @@ def tiles_space(window: Window) -> bool:
     return all(s in (1, k) for k, s in zip(window.kernel, window.stride))
 
 
+@outside_modes
 def downsample(source: Rows, rule: Rule, frame: Frame) -> Rows:
     """`frame` is the output's."""
     voxels, (window, bounds) = source.voxels, rule
@@ -55,7 +57,9 @@ def downsample(source: Rows, rule: Rule, frame: Frame) -> Rows:
     else:
         sites = voxels.sites.reach(window, False, None)
         sites = sites if bounds is Bounds.NONE else _within(sites, low, high)
-    return rows_on(sites, voxels, frame)
+    coarse = rows_on(sites, voxels, frame)
+    warn_if_emptied(source, coarse, "the scene is too thin for it, unless it is padded")
+    return coarse
 
 
 def rows_on(sites: Sites, source: CoordinateSet, frame: Frame) -> Rows:

@@ -11,7 +11,7 @@ from ..._checks import Triple
 from ...geometry import Window
 from ...nn.functional.conv import ConvSettings
 from .._coordinates import Coordinates, showing
-from .._rows import Frame, Rows
+from .._rows import Frame, Rows, warn_if_emptied
 from .._unsupported import refuse
 from .core import ConvAlgo, IndiceData, SparseConvTensor, per_axis
 
@@ -36,6 +36,7 @@ class WindowLayer(SparseModule):
 
     transposed = False
     inverse = False
+    record_voxel_count = False
     output_padding: Sequence[int] = ()
 
     def __init__(
@@ -121,6 +122,7 @@ class WindowLayer(SparseModule):
             rows = Rows(voxels, Frame("indices", ndim, shape, rows.frame.batch_size))
             out._coordinates, out.spatial_shape = Coordinates(None, rows), list(shape)
             target = (out._coordinates, rows)
+            warn_if_emptied(source[1], rows, "widen the spatial_shape or the padding")
             if self.record_voxel_count:
                 self._buffers[VOXEL_COUNT].clamp_(min=rows.count)  # type: ignore[union-attr]
         if key is not None:

@@ -1,6 +1,7 @@
 """The modules beside `spconv.pytorch` that model code reaches into."""
 
-from collections.abc import Sequence
+import importlib.util
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from .._unsupported import unsupported
+from . import __all__ as _LAYERS
 from .core import ConvAlgo
 from .utils import PointToVoxel
 
@@ -45,6 +47,34 @@ class VoxelGeneratorV2:
         }
 
 
+class _Pickled:
+    """Holds the state of a timer or an enum that spconv leaves in its pickles."""
+
+    def __setstate__(self, state: Any) -> None:
+        self._state = state
+
+    def __int__(self) -> int:
+        return int(self._state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Pickled, (), self._state
+
+
+def _version_1_names(module: str, error: type[Exception]) -> Callable[[str], Any]:
+    """A module's `__getattr__`. Callers that try both versions catch `error`."""
+
+    def missing(name: str) -> Any:
+        if name not in _LAYERS:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        raise error(
+            f"{module}.{name} is spconv 1's. Write `import spconv.pytorch as spconv`, and "
+            "`x = x.replace_feature(f)` for `x.features = f`. Load its state_dict() through "
+            'torchsparse3d.compat.convert_state_dict(state_dict, model, "spconv1")'
+        )
+
+    return missing
+
+
 def outer_modules() -> dict[str, ModuleType]:
     """By import name, parents first."""
     advice = "it takes cumm tensors; use spconv.pytorch.utils.PointToVoxel"
@@ -55,7 +85,13 @@ def outer_modules() -> dict[str, ModuleType]:
             "__version__": _VERSION,
             "SPCONV_VERSION_NUMBERS": [int(part) for part in _VERSION.split(".")],
             "ConvAlgo": ConvAlgo,
+            "__getattr__": _version_1_names("spconv", AttributeError),
         },
+        **{
+            name: {"__getattr__": _version_1_names(name, ImportError)}
+            for name in ("spconv.conv", "spconv.modules", "spconv.pool")
+        },
+        "spconv.tools": {"CUDAKernelTimer": _Pickled},
         "spconv.core": {"ConvAlgo": ConvAlgo},
         # Scripts set these to tune spconv. Nothing reads them.
         "spconv.constants": {"SPCONV_ALLOW_TF32": False, "SPCONV_USE_DIRECT_TABLE": True},
@@ -64,6 +100,9 @@ def outer_modules() -> dict[str, ModuleType]:
             **{name: unsupported(name, advice) for name in voxelisers},
         },
     }
+    if importlib.util.find_spec("cumm") is None:
+        contents["cumm"], contents["cumm.core_cc"] = {"__path__": []}, {"__path__": []}
+        contents["cumm.core_cc.tensorview_bind"] = {"Activation": _Pickled}
     modules = {name: ModuleType(name) for name in contents}
     for name, module in modules.items():
         vars(module).update(contents[name])

@@ -148,6 +148,23 @@ class SparseConvolution(WindowLayer):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_weight_view": (None, None)}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also takes a layer that spconv itself pickled."""
+        super().__setstate__(state)
+        activation = state.get("act_type")
+        if activation is not None and int(activation):
+            refuse(f"act_type={activation}", "save the model before it is fused")
+        weight = self._parameters.get("weight")
+        shape = (self.out_channels, *self.kernel_size, self.in_channels)
+        if weight is not None and weight.shape != shape and sorted(weight.shape) == sorted(shape):
+            raise ValueError(
+                "this layer was saved by an spconv before 2.2, in another layout: "
+                "save its state_dict() there, and see torchsparse3d.compat.convert_state_dict"
+            )
+
+    def _load_weight_different_layout(self, *_: Any) -> None:
+        """spconv's pickles name this hook, which does nothing in its default settings."""
+
     def extra_repr(self) -> str:
         shown = f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}"
         return shown + ", bias=False" * (self.bias is None)

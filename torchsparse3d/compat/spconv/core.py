@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..._checks import INTEGERS, as_int, check_tensor
+from ..._checks import INTEGERS, as_int, check_not_values_and_indices, check_tensor
 from ..._eager import never_compiled
 from ...geometry import Window
 from .._coordinates import Coordinates, check_rows
@@ -101,9 +101,7 @@ class SparseConvTensor:
         enable_timer: bool = False,
         force_algo: ConvAlgo | None = None,
     ) -> None:
-        self.spatial_shape = [int(size) for size in spatial_shape]
-        if not 1 <= len(self.spatial_shape) <= 3:
-            refuse(f"a spatial_shape of {len(self.spatial_shape)} axes", "use one, two or three")
+        self.spatial_shape = _checked_shape(spatial_shape)
         check_tensor("indices", indices, ("N", 1 + len(self.spatial_shape)), INTEGERS)
         self._features = _checked_features(features)
         self._coordinates = Coordinates.of(indices)
@@ -194,13 +192,21 @@ class SparseConvTensor:
         rows = self._coordinates.current()
         shape, samples = tuple(self.spatial_shape), self.batch_size
         if rows is None or rows.frame.shape != shape or rows.frame.batch_size != samples:
-            shape = tuple([as_int("spatial_shape", int(size)) for size in shape])
-            if not 1 <= len(shape) <= 3:
-                refuse(f"a spatial_shape of {len(shape)} axes", "use one, two or three")
+            shape = tuple(
+                [as_int("spatial_shape", size) for size in _checked_shape(self.spatial_shape)]
+            )
             samples = as_int("batch_size", int(samples))
             rows = self._coordinates.rows(Frame("indices", len(shape), shape, samples))
         check_rows("features", self._features, rows)
         return rows
+
+
+def _checked_shape(shape: Any) -> list[int]:
+    check_not_values_and_indices("spatial_shape", shape)
+    if not 1 <= len(shape) <= 3:
+        advice = "use one, two or three, with no entry for the batch column"
+        refuse(f"a spatial_shape of {len(shape)} axes", advice)
+    return [int(size) for size in shape]
 
 
 def _checked_features(features: Tensor) -> Tensor:

@@ -80,9 +80,12 @@ class _Maximum(torch.autograd.Function):
         feats, out = ctx.saved_tensors
         total = torch.zeros_like(feats, dtype=accumulator_dtype(feats.dtype))
         if out.shape[0]:
-            for rows in ctx.kernel_map.reversed().neighbors().to(feats.device).unbind(1):
-                wins = (out[rows] == feats) & (rows >= 0)[:, None]
-                total = total + grad[rows].where(wins, 0)
+            # No two windows have the same row at one tap. Absent ones add 0, each somewhere else.
+            spare = torch.arange(out.shape[0], device=feats.device) % feats.shape[0]
+            for rows in _windows(feats, ctx.kernel_map).members.unbind(1):
+                wins = (feats[rows] == out) & (rows >= 0)[:, None]
+                shares = grad.where(wins, 0).to(total.dtype)
+                total.index_add_(0, rows.where(rows >= 0, spare), shares)
         return total.to(feats.dtype), None
 
 

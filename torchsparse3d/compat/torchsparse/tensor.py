@@ -20,6 +20,11 @@ __all__ = [
     "set_allow_negative_coordinates",
 ]
 
+FOR_VERSION_14 = (
+    "Code for torchsparse 1.4 or 2.0, whose columns are x, y, z, batch, needs "
+    'torchsparse3d.compat.install("torchsparse14")'
+)
+
 _allow_negative = False
 
 
@@ -58,12 +63,16 @@ class SparseTensor(TensorBase):
             raise ValueError(f"dense() found coords outside the spatial_range {self.spatial_range}")
         return as_native(self.feats, rows).dense().movedim(1, -1).contiguous()
 
+    def __getattr__(self, name: str) -> Any:
+        advice = f". {FOR_VERSION_14}" if name in ("cmaps", "kmaps") else ""
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{advice}")
+
     def _unrelated(self, feats: Any, coords: Any) -> "SparseTensor":
         return SparseTensor(feats, coords, self.stride)
 
     def _frame(self) -> Frame:
         if self.spatial_range is None:
-            return Frame("coords", negative=_allow_negative)
+            return Frame("coords", negative=_allow_negative, swapped=FOR_VERSION_14)
         samples, *shape = make_ntuple(self.spatial_range, 4)
         return Frame(
             "coords", 3, as_triple("spatial_range", shape), as_int("spatial_range", samples)

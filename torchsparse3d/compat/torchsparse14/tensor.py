@@ -8,6 +8,11 @@ from .._torchsparse.tensors import PointTensor, TensorBase
 
 __all__ = ["PointTensor", "SparseTensor"]
 
+FOR_VERSION_21 = (
+    "Code for torchsparse 2.1, whose columns are batch, x, y, z, needs "
+    'torchsparse3d.compat.install("torchsparse")'
+)
+
 
 class SparseTensor(TensorBase):
     """`feats` `[N, C]` at `coords` `[N, 4]`: (x, y, z, batch), in multiples of `stride`.
@@ -26,6 +31,5 @@ class SparseTensor(TensorBase):
         return SparseTensor(feats, coords, self.stride)
 
     def _frame(self) -> Frame:
-        return Frame(
-            "coords", batch_last=True, unit=as_triple("stride", self.stride), negative=True
-        )
+        unit = as_triple("stride", self.stride)
+        return Frame("coords", batch_last=True, unit=unit, negative=True, swapped=FOR_VERSION_21)

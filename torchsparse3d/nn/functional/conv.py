@@ -1,16 +1,18 @@
 """Sparse convolution."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._checks import FLOATS, Size3, Triple, as_int, as_triple, check_same_device, check_tensor
-from ..._eager import whole_or_eager
+from ..._eager import is_compiling, whole_or_eager
 from ...backend import accumulator_dtype
-from ...backend.conv import conv, conv_weight_grad
+from ...backend.conv import conv, conv_weight_grad, out_channels
 from ...geometry import CoordinateSet, KernelMap, Window
 from ...geometry.coordinate_set import UNIT
+from ...geometry.unread import warn_of_unread_voxels
 from ...tensor import SparseTensor, on_voxels, voxels_of
 from ._amp import autocast_dtype, wants_grad
 
@@ -25,12 +27,18 @@ class ConvSettings(NamedTuple):
     transposed: bool
     generative: bool
     output_padding: Triple
+    default_padding: bool
     off_centre: bool  # such padding is refused unless the layer leaves its input's voxels
     keeps_voxels: bool
 
     @staticmethod
     def checked(
-        window: Window, groups: int, transposed: bool, generative: bool, output_padding: Size3
+        window: Window,
+        groups: int,
+        transposed: bool,
+        generative: bool,
+        output_padding: Size3,
+        default_padding: bool = False,
     ) -> "ConvSettings":
         extra = as_triple("output_padding", output_padding, 0)
         if any(extra) and not transposed:
@@ -45,6 +53,7 @@ class ConvSettings(NamedTuple):
             bool(transposed),
             bool(generative),
             extra,
+            default_padding,
             off_centre,
             same_level and not off_centre,
         )
@@ -52,7 +61,7 @@ class ConvSettings(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickled layer holds its arguments alone, so that the other fields are free to change.
-        return ConvSettings.checked, self[:5]
+        return ConvSettings.checked, self[:6]
 
     def route(
         self, voxels: CoordinateSet, target: SparseTensor | None
@@ -76,6 +85,8 @@ class ConvSettings(NamedTuple):
                 f"{self.window.centred_padding()}, got {self.window.padding}; use generative=True "
                 "or target= for another"
             )
+        elif self.default_padding and not self.transposed and not is_compiling():
+            warn_of_unread_voxels(voxels, self.window)
         return voxels.through(
             self.window, self.transposed, self.generative, self.output_padding, wanted
         )
@@ -115,7 +126,9 @@ def conv3d(
     """
     check_tensor("weight", weight, ("C_out", "C_in / groups", "Kx", "Ky", "Kz"))
     window = Window.checked(tuple(weight.shape[2:]), stride, padding, dilation)
-    settings = ConvSettings.checked(window, groups, transposed, generative, output_padding)
+    settings = ConvSettings.checked(
+        window, groups, transposed, generative, output_padding, padding is None
+    )
     return apply_conv(x, weight, bias, settings, target)
 
 
@@ -196,11 +209,32 @@ def convolve_and_finish(
     epilogue: tuple[Any, ...],
 ) -> Tensor:
     """No gradient. `epilogue` is (gamma, beta, mean, variance, epsilon, residual, relu)."""
+    if kernel_map.comes_in_pieces():
+        return _convolve_in_pieces(feats, weight, bias, kernel_map, groups, epilogue)
     entries, mirrored, _ = kernel_map.table()
     rows = kernel_map.outputs.coords.shape[0]
     return conv(
         feats, weight, entries, rows, groups, kernel_map.transposed, mirrored, bias, *epilogue
     )
+
+
+def _convolve_in_pieces(
+    feats: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    kernel_map: KernelMap,
+    groups: int,
+    epilogue: tuple[Any, ...],
+) -> Tensor:
+    gamma, beta, mean, variance, epsilon, residual, relu = epilogue
+    norm = (gamma, beta, mean, variance, epsilon)
+    feats = feats.contiguous()
+    out = feats.new_empty(kernel_map.outputs.coords.shape[0], out_channels(weight, groups, True))
+    for rows, entries in kernel_map.pieces():
+        layout = (entries, rows.stop - rows.start, groups, True, False)
+        added = None if residual is None else residual[rows].clone()  # a slice may be misaligned
+        out[rows] = conv(feats, weight, *layout, bias, *norm, added, relu)
+    return out
 
 
 class _Convolve(torch.autograd.Function):
@@ -247,6 +281,11 @@ def weight_grad(
     feats: Tensor, grad: Tensor, like: Tensor, kernel_map: KernelMap, groups: int
 ) -> Tensor:
     """In the shape and dtype of `like`."""
+    if kernel_map.comes_in_pieces():
+        layout = (list(like.shape), accumulator_dtype(like.dtype), groups, True)
+        pieces = kernel_map.pieces()
+        parts = (conv_weight_grad(feats, grad[rows].clone(), t, *layout) for rows, t in pieces)
+        return functools.reduce(torch.add, parts).to(like.dtype)
     entries, mirrored, _ = kernel_map.table()
     result = conv_weight_grad(
         feats, grad, entries, list(like.shape), like.dtype, groups, kernel_map.transposed

@@ -84,7 +84,7 @@ def _windows(
     window = Window.checked(
         kernel_size, kernel_size if stride is None else stride, padding, dilation
     )
-    settings = ConvSettings.checked(window, 1, False, False, 0)
+    settings = ConvSettings.checked(window, 1, False, False, 0, padding is None)
     out, kernel_map = settings.route(_floating_voxels(x), None)
     check_fits_in_memory("these windows", 12 * out.rows * math.prod(window.kernel), x.device)
     return out, kernel_map.neighbors().to(x.device)

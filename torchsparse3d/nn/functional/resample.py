@@ -63,8 +63,7 @@ def _upsampling_links(
     settings = ConvSettings.checked(Window.checked(scale, scale, 0, 1), 1, True, generative, 0)
     out, kernel_map = settings.route(voxels, target)
     if mode == "nearest":
-        holders = kernel_map.neighbors().amax(1, keepdim=True)
-        return out, Links(holders.to(voxels.device), voxels.rows)
+        return out, Links(kernel_map.parents().to(voxels.device), voxels.rows)
     coords = out.checked_coords().to(voxels.sites.coords.device)
     position = (coords[:, 1:].double() + 0.5) / constant(scale, coords) - 0.5
     corner = torch.cat([coords[:, :1], position.floor().long()], 1).int()

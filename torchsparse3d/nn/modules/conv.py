@@ -42,7 +42,7 @@ class Conv3d(nn.Module):
         self.out_channels = as_int("out_channels", out_channels)
         window = Window.checked(kernel_size, stride, padding, dilation)
         self._settings = ConvSettings.checked(
-            window, groups, transposed, generative, output_padding
+            window, groups, transposed, generative, output_padding, padding is None
         )
         if in_channels % groups or out_channels % groups:
             raise ValueError(

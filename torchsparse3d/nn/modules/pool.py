@@ -1,5 +1,7 @@
 """Pooling and resampling layers."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 from ..._checks import Size3, as_triple, check_choice
@@ -9,6 +11,8 @@ from .. import functional as F
 
 
 class _WindowPool(nn.Module):
+    _default: Window | None = None  # the layer's window, if it was made with the default padding
+
     def __init__(
         self,
         kernel_size: Size3,
@@ -22,6 +26,12 @@ class _WindowPool(nn.Module):
             kernel_size, kernel_size if stride is None else stride, padding, dilation
         )
         self.kernel_size, self.stride, self.padding, self.dilation = window
+        self._default = window if padding is None else None
+
+    def _pool(self, pool: Callable[..., SparseTensor], x: SparseTensor) -> SparseTensor:
+        is_default = self._default == (self.kernel_size, self.stride, self.padding, self.dilation)
+        padding = None if is_default else self.padding
+        return pool(x, self.kernel_size, self.stride, padding=padding, dilation=self.dilation)
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation")
@@ -32,18 +42,14 @@ class MaxPool3d(_WindowPool):
     """See `functional.max_pool3d`."""
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return F.max_pool3d(
-            x, self.kernel_size, self.stride, padding=self.padding, dilation=self.dilation
-        )
+        return self._pool(F.max_pool3d, x)
 
 
 class AvgPool3d(_WindowPool):
     """See `functional.avg_pool3d`."""
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return F.avg_pool3d(
-            x, self.kernel_size, self.stride, padding=self.padding, dilation=self.dilation
-        )
+        return self._pool(F.avg_pool3d, x)
 
 
 class GlobalAvgPool(nn.Module):

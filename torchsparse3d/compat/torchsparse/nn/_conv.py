@@ -4,7 +4,7 @@ from typing import Any
 
 from ...._checks import Size3, as_triple
 from ..._torchsparse.convolution import ConvBase
-from ..tensor import SparseTensor
+from ..tensor import FOR_VERSION_14, SparseTensor
 from .functional import conv3d
 
 
@@ -32,6 +32,11 @@ class Conv3d(ConvBase):
         self.padding = tuple(k // 2 if k % 2 and s == 1 else p for k, s, p in axes)
         self.generative = generative
         self._config = config
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "generative" not in state:
+            raise ValueError(f"this layer was saved by an older torchsparse. {FOR_VERSION_14}")
+        super().__setstate__(state)
 
     def forward(self, input: SparseTensor) -> SparseTensor:
         window = (self.stride, self.padding, self.dilation)

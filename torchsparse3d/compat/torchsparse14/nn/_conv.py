@@ -4,7 +4,7 @@ from typing import Any
 
 from ...._checks import Size3
 from ..._torchsparse.convolution import ConvBase
-from ..tensor import SparseTensor
+from ..tensor import FOR_VERSION_21, SparseTensor
 from .functional import conv3d
 
 
@@ -30,6 +30,11 @@ class Conv3d(ConvBase):
     ) -> None:
         sizes = (in_channels, out_channels, kernel_size, stride, dilation)
         super().__init__(*sizes, bias, transposed, flat_if_strided=True)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        if "generative" in state:
+            raise ValueError(f"this layer was saved by a newer torchsparse. {FOR_VERSION_21}")
+        super().__setstate__(state)
 
     def forward(self, input: SparseTensor) -> SparseTensor:
         options = (self.stride, self.dilation, self.transposed)
