@@ -47,10 +47,12 @@ def test_fields_survive(tmp_path, suffix, encoding, rows):
     cloud = read_points(written(tmp_path, suffix, encoding, xyz, fields))
     assert torch.allclose(cloud.xyz.float(), xyz, rtol=0, atol=3e-7 * (suffix in (".las", ".laz")))
     for name, values in fields.items() if rows else ():
-        assert cloud[name].float().equal(values.float())
+        is_16_bit = suffix in (".las", ".laz") and values.dtype == torch.uint8
+        assert cloud[name].float().equal(values.float() * (256 if is_16_bit else 1))
 
 
 @pytest.mark.parametrize(("suffix", "encoding"), FORMATS)
+@pytest.mark.filterwarnings("ignore:float32 would move")
 def test_survey_coordinates_keep_their_millimetres(tmp_path, suffix, encoding):
     millimetres = torch.arange(30).reshape(10, 3)
     xyz = ORIGIN + (millimetres.double() + 0.5) / 1000
@@ -98,8 +100,9 @@ HEADERS_THAT_SAY_TOO_LITTLE = {
 
 @pytest.mark.parametrize("suffix", [".ply", ".pcd"])
 @pytest.mark.parametrize("fault", HEADERS_THAT_SAY_TOO_LITTLE)
+@pytest.mark.filterwarnings("ignore:float32 would move")
 def test_bytes_that_the_header_does_not_describe_are_refused(tmp_path, suffix, fault):
-    xyz = torch.randn(777, 3, dtype=torch.float64)
+    xyz = ORIGIN + torch.randn(777, 3, dtype=torch.float64)
     path = written(tmp_path, suffix, "binary", xyz)
     data = path.read_bytes()
     path.write_bytes(data + bytes(100) + b"\n")  # padding, as PCL leaves it

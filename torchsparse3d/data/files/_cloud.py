@@ -1,20 +1,17 @@
-"""The record that readers return, and the named columns that the formats exchange."""
+"""The record that `read_points` returns."""
 
-import contextlib
+import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..._stored import stored_in
+from ._columns import XYZ, Columns, Header, xyz_of
 
-Columns = dict[str, np.ndarray]
-XYZ = ("x", "y", "z")
-RGB = ("red", "green", "blue")
+Rows = Tensor | np.ndarray | slice | list[int] | list[bool]
 
 
 @stored_in("torchsparse3d.data")
@@ -22,13 +19,17 @@ RGB = ("red", "green", "blue")
 class PointCloud:
     """Points and their fields. `cloud["name"]` and `cloud.name` are `cloud.fields["name"]`.
 
+    `cloud[rows]`, with a mask, row numbers or a slice, is a cloud of those points.
+
     Attributes:
         xyz: `[P, 3]`; float32 where the file stores that in binary, else float64.
         fields: `[P]` or `[P, K]` tensors by lower-case name. A column of words is a NumPy array.
+        header: what the file said of itself, as plain data, for `write_points` to say again.
     """
 
     xyz: Tensor
     fields: dict[str, Any] = dataclasses.field(default_factory=dict)
+    header: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def stack(self, *names: str) -> Tensor:
         """float32 `[P, C]`: these fields side by side, as features. "x", "y" and "z" count too."""
@@ -38,107 +39,66 @@ class PointCloud:
         return self.xyz.shape[0]
 
     def __contains__(self, name: str) -> bool:
+        name = self._own_name(name)
         return name in XYZ or name in self.fields
 
-    def __getitem__(self, name: str) -> Any:
-        if name not in self:
-            raise KeyError(f"no field {name!r}; this cloud has {', '.join([*XYZ, *self.fields])}")
+    @overload
+    def __getitem__(self, key: str) -> Any: ...
+    @overload
+    def __getitem__(self, key: Rows) -> "PointCloud": ...
+    def __getitem__(self, key: str | Rows) -> Any:
+        if not isinstance(key, str):
+            return self._select(key)
+        if key not in self:
+            raise KeyError(f"no field {key!r}; this cloud has {', '.join([*XYZ, *self.fields])}")
+        name = self._own_name(key)
         return self.xyz[:, XYZ.index(name)] if name in XYZ else self.fields[name]
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("xyz", "fields"):  # not set yet, while unpickling
+        if name in ("xyz", "fields", "header"):  # not set yet, while unpickling
             raise AttributeError(name)
         try:
             return self[name]
         except KeyError as error:
             raise AttributeError(*error.args) from None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "header" or value}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"header": {}, **state})
+
     def __repr__(self) -> str:
         return f"PointCloud(points={len(self)}, dtype={self.xyz.dtype}, fields={list(self.fields)})"
 
+    def _own_name(self, name: str) -> str:
+        return name if name in self.fields else field_name(str(name), self.header)
 
-@contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Puts the file's name before each complaint about it."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
-
-
-def named(names: Iterable[str], arrays: Iterable[np.ndarray]) -> Columns:
-    """Columns under lower-case names; a missing or repeated name gets its position."""
-    columns: Columns = {}
-    for position, (name, array) in enumerate(zip(names, arrays, strict=True)):
-        name = name.lower() or f"column_{position}"
-        if name in columns and name in XYZ:
-            raise ValueError(f"two columns are called {name!r}")
-        while name in columns:
-            name += f"_{position}"
-        columns[name] = array
-    return columns
+    def _select(self, key: Rows) -> "PointCloud":
+        index = key.cpu().numpy() if isinstance(key, Tensor) else key
+        if getattr(index, "dtype", None) == np.uint8:
+            raise TypeError("uint8 may be a mask or row numbers: convert it to bool or int64")
+        rows = np.arange(len(self))[index].copy()
+        if rows.ndim != 1:
+            raise TypeError("a cloud takes a field's name, a [P] mask, [K] row numbers or a slice")
+        fields = {
+            name: (values if isinstance(values, Tensor) else np.asarray(values))[rows]
+            for name, values in self.fields.items()
+        }
+        return PointCloud(self.xyz[rows], fields, copy.deepcopy(self.header))
 
 
-def column_names(given: Sequence[str] | None, width: int, usual: Sequence[str] = ()) -> list[str]:
-    """The names of a table that has none of its own: the user's, else xyz and `usual`."""
-    if given is None:
-        if width < 3:
-            raise ValueError(f"it has no xyz: its rows hold {width} values")
-        return [*XYZ, *usual, *[""] * width][:width]
-    if len(given) != width:
-        raise ValueError(f"columns= gives {len(given)} columns, but its rows hold {width} values")
-    return list(given)
+def field_name(name: str, header: Header) -> str:
+    """The lower-case name for one in any letter case, or spelled as in the file."""
+    names = header.get("names", {})
+    if name.lower() in names:
+        return name.lower()
+    return next((own for own in names if names[own].lower() == name.lower()), name.lower())
 
 
-def chosen_names(
-    given: int | Sequence[str] | None, own: Sequence[str] | None = None
-) -> Sequence[str] | None:
-    """What `columns=` asks for. A mere count keeps the file's `own` names."""
-    if not isinstance(given, int):
-        return given
-    if own is not None and len(own) != given:
-        raise ValueError(f"columns= gives {given} columns, but its header names {len(own)}")
-    return own or column_names(None, given)
-
-
-def check_has_xyz(names: Iterable[str]) -> None:
-    names = list(names)
-    missing = [axis for axis in XYZ if axis not in names]
-    if missing:
-        raise ValueError(
-            f"it has no xyz coordinates ({', '.join(missing)} missing); "
-            f"its fields are: {', '.join(names) or 'none'}"
-        )
-
-
-def check_count(claimed: int, held: int, what: str = "points") -> None:
-    if not 0 <= claimed <= held:
-        raise ValueError(
-            f"its header claims {claimed:,} {what}, but it holds {max(held, 0):,}: "
-            "the file is truncated or damaged"
-        )
-
-
-def check_nothing_follows(rest: bytes) -> None:
-    """Wrong types or counts in a header would otherwise give garbage or lose points."""
-    if rest.strip(b"\0\x1a \t\r\n"):
-        raise ValueError(
-            f"it holds {len(rest):,} bytes more than its header describes: the header's counts or "
-            "types are wrong, or the file was written or copied in text mode"
-        )
-
-
-def xyz_of(columns: Columns) -> np.ndarray:
-    check_has_xyz(columns)
-    if any(columns[axis].ndim != 1 or columns[axis].dtype.kind not in "iuf" for axis in XYZ):
-        raise ValueError("x, y and z must each be one number a point")
-    narrow = all(columns[axis].dtype.str[1:] in ("f2", "f4") for axis in XYZ)
-    return np.stack([columns[axis] for axis in XYZ], 1).astype("f4" if narrow else "f8", copy=False)
-
-
-def cloud_of(columns: Columns) -> PointCloud:
+def cloud_of(columns: Columns, header: Header) -> PointCloud:
     fields = {name: _field(array) for name, array in columns.items() if name not in XYZ}
-    return PointCloud(torch.from_numpy(xyz_of(columns)), fields)
+    return PointCloud(torch.from_numpy(xyz_of(columns)), fields, header)
 
 
 def _field(array: np.ndarray) -> Any:
@@ -148,22 +108,3 @@ def _field(array: np.ndarray) -> Any:
     if dtype.kind == "u" and dtype.itemsize > 1 and int(array.max(initial=0)) < 2**63:
         dtype = np.dtype("i4" if dtype.itemsize == 2 else "i8")  # torch has few unsigned ops
     return torch.from_numpy(np.array(array, dtype, order="C"))
-
-
-def flattened(columns: Columns) -> Columns:
-    """One column for each number: a `[P, K]` field becomes name_0, name_1, ..."""
-    names: list[str] = []
-    arrays: list[np.ndarray] = []
-    for name, array in columns.items():
-        names += [name] if array.ndim == 1 else [f"{name}_{k}" for k in range(array.shape[1])]
-        arrays += [array] if array.ndim == 1 else list(array.T)
-    return named(names, arrays)
-
-
-def as_records(columns: Columns) -> np.ndarray:
-    """Packed little-endian rows."""
-    layout = [(name, a.dtype.newbyteorder("<"), a.shape[1:]) for name, a in columns.items()]
-    records = np.empty(len(columns["x"]), layout)
-    for name, array in columns.items():
-        records[name] = array
-    return records

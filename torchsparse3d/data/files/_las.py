@@ -1,85 +1,91 @@
-"""LAS and LAZ, through laspy."""
+"""Reading LAS and LAZ, through laspy."""
 
-import math
+import io
 import struct
 from pathlib import Path
 from types import ModuleType
-from typing import BinaryIO
 
 import numpy as np
 
 from ..._optional import require
-from ._cloud import RGB, XYZ, Columns, check_count, flattened, named, xyz_of
+from ..._warn import warn
+from ._columns import XYZ, Columns, Header, check_count, spelled
+from ._las_header import DATE_AT, read_header
 
-_CHUNK = 1_000_000  # reading in parts keeps a false count from allocating
-_SMALLEST_HEADER, _SMALLEST_RECORD = 227, 54
+_BYTES_AT_ONCE = 2**25  # reading in parts keeps a false count from allocating
 
 
-def read_las(path: Path) -> Columns:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(_SMALLEST_HEADER)
-    if not start.startswith(b"LASF") or len(start) < _SMALLEST_HEADER:
-        raise ValueError("it is not a LAS file, or is truncated: it has no whole 'LASF' header")
-    points_start, records, point_format = struct.unpack_from("<IIB", start, 96)
-    check_count(points_start, size, "bytes before its points")
-    check_count(records, points_start // _SMALLEST_RECORD, "variable-length records")
-    compressed = point_format >= 128
-    laspy = _laspy(compressed)
+def read_las(path: Path) -> tuple[Columns, Header]:
     try:
-        with laspy.open(path, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False) as reader:
-            header = reader.header
-            held = min(size, header.start_of_first_evlr or size) - points_start
-            if not compressed:
-                check_count(header.point_count, held // header.point_format.size)
-            if not header.point_count and held >= header.point_format.size:
-                raise ValueError(
-                    f"its header counts no points, but {held:,} bytes follow it: "
-                    "the writer may not have finished"
-                )
-            parts = list(reader.chunk_iterator(_CHUNK))
-    except (laspy.LaspyException, RuntimeError, struct.error) as error:
+        return _read(path)
+    except BaseException as error:
+        # A panic of lazrs is no Exception, and its class cannot be imported.
+        damage = isinstance(error, RuntimeError | ArithmeticError | struct.error)
+        if not damage and type(error).__module__ not in ("pyo3_runtime", "laspy.errors"):
+            raise
         raise ValueError(
-            f"it is truncated or damaged, or its header claims too many points ({error})"
+            f"it is truncated or damaged, or its header claims too many points ({error!r})"
         ) from error
-    check_count(header.point_count, sum(map(len, parts)))
-    parts = parts or [laspy.ScaleAwarePointRecord.zeros(0, header=header)]
-    names = [*XYZ, *(n for n in header.point_format.dimension_names if n not in ("X", "Y", "Z"))]
-    return named(names, (np.concatenate([np.asarray(p[name]) for p in parts]) for name in names))
 
 
-def write_las(file: BinaryIO, columns: Columns, compressed: bool) -> None:
-    laspy = _laspy(compressed)
-    xyz = xyz_of(columns).astype(np.float64)
-    if not np.isfinite(xyz).all():
-        raise ValueError("LAS cannot hold NaN or infinite coordinates: drop them, or use .ply")
-    fields = {name: array for name, array in flattened(columns).items() if name not in XYZ}
-    header = laspy.LasHeader(version="1.4", point_format=7 if {*RGB} & {*fields} else 6)
-    low, high = (xyz.min(0), xyz.max(0)) if len(xyz) else (np.zeros(3), np.zeros(3))
-    header.offsets = ((low + high) / 2).round()
-    # The finest power of ten at which the coordinates fit 32 bits.
-    header.scales = [10.0 ** math.ceil(math.log10((span / 2 + 1) / 2e9)) for span in high - low]
-    standard = {dimension.name: dimension for dimension in header.point_format.dimensions}
-    for name, array in fields.items():
-        if name not in standard:
-            header.add_extra_dim(laspy.ExtraBytesParams(name, array.dtype))
-        elif name != "gps_time":
-            lowest, highest = standard[name].min, standard[name].max
-            if not ((array >= lowest) & (array <= highest) & (array % 1 == 0)).all():
-                raise ValueError(
-                    f"LAS stores {name} as integers from {lowest} to {highest}, got "
-                    f"{array.min()} to {array.max()}: scale and round it, or give it another name"
-                )
-            fields[name] = array.astype(standard[name].dtype or np.uint8)
-    las = laspy.LasData(header, laspy.ScaleAwarePointRecord.zeros(len(xyz), header=header))
-    if len(xyz):
-        las.x, las.y, las.z = xyz.T
-        for name, array in fields.items():
-            las[name] = array
-    las.write(file, do_compress=compressed)
-
-
-def _laspy(compressed: bool) -> ModuleType:
+def import_laspy(compressed: bool) -> ModuleType:
     if compressed:
         require("lazrs", "LAZ", "laspy[lazrs]")
     return require("laspy", "LAS", "laspy[lazrs]")
+
+
+def _read(path: Path) -> tuple[Columns, Header]:
+    data = path.read_bytes()
+    header, points_end, laszip = read_header(data)
+    if not np.isfinite([*header["scales"], *header["offsets"]]).all():
+        raise ValueError("it is damaged: its scale or offset is not finite")
+    laspy = import_laspy(laszip is not None)
+    stream = io.BytesIO(data)
+    stream.getbuffer()[DATE_AT : DATE_AT + 4] = bytes(4)  # laspy overflows on day 0 of year 1
+    with laspy.open(stream, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False) as reader:
+        own = reader.header
+        held, size = points_end - own.offset_to_point_data, own.point_format.size
+        if laszip is None:
+            check_count(own.point_count, held // size)
+        elif own.point_count:
+            _check_compression(data, laszip, own.offset_to_point_data, size)
+        if not own.point_count and held >= size:
+            raise ValueError(
+                f"its header counts no points, but {held:,} bytes follow it: "
+                "the writer may not have finished"
+            )
+        del data
+        parts = list(reader.chunk_iterator(_BYTES_AT_ONCE // size))
+    check_count(own.point_count, sum(map(len, parts)))
+    parts = parts or [laspy.ScaleAwarePointRecord.zeros(0, header=own)]
+    names = [*XYZ, *(n for n in own.point_format.dimension_names if n not in ("X", "Y", "Z"))]
+    arrays = [np.concatenate([np.asarray(part[name]) for part in parts]) for name in names]
+    if laszip is not None and own.point_count:
+        _check_bounds(path, arrays[:3], own.mins - own.scales, own.maxs + own.scales)
+    columns, spellings = spelled(names, arrays)
+    extra = list(columns)[len(names) - len(list(own.point_format.extra_dimensions)) :]
+    return columns, {**spellings, **header, "extra_bytes": extra}
+
+
+def _check_compression(data: bytes, laszip: bytes, start: int, point_size: int) -> None:
+    """lazrs panics on these, or ends the process when it allocates for a false count."""
+    (compressor,), (count,) = struct.unpack_from("<H", laszip), struct.unpack_from("<H", laszip, 32)
+    items = [struct.unpack_from("<3H", laszip, 34 + 6 * k) for k in range(count)]
+    if sum(size for _, size, _ in items) != point_size or compressor not in (1, 2, 3):
+        raise ValueError("it is damaged: the record of its compression does not fit its points")
+    if compressor > 1:
+        (table,) = struct.unpack_from("<q", data, start)
+        if table == -1:  # written to a stream
+            (table,) = struct.unpack_from("<q", data, len(data) - 8)
+        if start < table <= len(data) - 8:
+            check_count(struct.unpack_from("<I", data, table + 4)[0], table - start, "chunks")
+
+
+def _check_bounds(path: Path, xyz: list[np.ndarray], lows: np.ndarray, highs: np.ndarray) -> None:
+    """LAZ has no checksum, and a damaged chunk decodes to points that wander off."""
+    outside = np.any([(v < low) | (v > high) for v, low, high in zip(xyz, lows, highs)], 0)
+    if outside.any() and not outside[0]:  # else the writer left the bounds unset
+        warn(
+            f"{path}: {outside.sum():,} points lie outside the bounds in its header, from point "
+            f"{outside.argmax():,} on: the file may be damaged"
+        )

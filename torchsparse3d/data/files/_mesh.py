@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._optional import require
-from ._cloud import naming, xyz_of
+from ._columns import naming, xyz_of
 from ._ply import Lists, read_ply
 from ._polygons import read_obj, read_off
 
@@ -32,7 +32,7 @@ def read_mesh(path: str | os.PathLike[str]) -> Mesh:
     suffix = path.suffix.lower()
     with naming(path):
         if suffix in POLYGON_READERS:
-            columns, faces = POLYGON_READERS[suffix](path, True)
+            columns, _, faces = POLYGON_READERS[suffix](path, True)
             vertices = xyz_of(columns)
         elif suffix in _TRIMESH_SUFFIXES:
             vertices, faces = _read_with_trimesh(path)

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ._cloud import Columns, flattened
+from ._columns import Columns, flattened
 
 Line = tuple[int, str]  # its number in the file, and its text
 

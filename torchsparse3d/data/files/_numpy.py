@@ -11,12 +11,25 @@ from typing import IO, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from ._cloud import XYZ, Columns, check_count, chosen_names, column_names, flattened, named, xyz_of
+from ._columns import (
+    XYZ,
+    Columns,
+    Header,
+    as_records,
+    check_count,
+    chosen_names,
+    column_names,
+    flattened,
+    named,
+    spelled,
+    spelling,
+    xyz_of,
+)
 
 _POINT_KEYS = ("xyz", "points", "point_cloud", "pos", "positions", "coord", "coords", "vertices")
 
 
-def read_npy(path: Path, given: int | Sequence[str] | None) -> Columns:
+def read_npy(path: Path, given: int | Sequence[str] | None) -> tuple[Columns, Header]:
     with path.open("rb") as file:
         array = _read_array(file, path.stat().st_size)
     if array is None:
@@ -24,13 +37,16 @@ def read_npy(path: Path, given: int | Sequence[str] | None) -> Columns:
     return _columns(array, given)
 
 
-def read_npz(path: Path, given: int | Sequence[str] | None) -> Columns:
-    found = {}
+def read_npz(path: Path, given: int | Sequence[str] | None) -> tuple[Columns, Header]:
+    found: dict[str, np.ndarray | None] = {}
+    spellings = {}
     try:
         with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():
                 with archive.open(member) as file:
-                    name = member.filename.removesuffix(".npy").lower()
+                    own = member.filename.removesuffix(".npy")
+                    name = own.lower() + f"_{len(found)}" * (own.lower() in found)
+                    spellings[name] = own
                     found[name] = _read_array(file, member.file_size)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise ValueError(f"it is not an .npz archive, or is truncated ({error})") from error
@@ -38,8 +54,11 @@ def read_npz(path: Path, given: int | Sequence[str] | None) -> Columns:
     key = next((key for key in _POINT_KEYS if key in arrays), None)
     if {*XYZ} <= {*arrays} and arrays["x"].ndim == 1:
         columns = {axis: arrays.pop(axis) for axis in XYZ}
+        header: Header = {}
     elif key or len(arrays) == len(found) == 1:
-        columns = _columns(arrays.pop(key or next(iter(arrays))), given)
+        key = key or next(iter(arrays))
+        columns, _ = _columns(arrays.pop(key), given)
+        header = {"table": spellings[key], "table_columns": list(columns)}
     else:
         names = [name if name in arrays else f"{name} (pickled, never loaded)" for name in found]
         raise ValueError(
@@ -48,10 +67,16 @@ def read_npz(path: Path, given: int | Sequence[str] | None) -> Columns:
         )
     rows = (len(xyz_of(columns)),)
     fields = {name: array for name, array in arrays.items() if array.shape[:1] == rows}
-    return named([*columns, *fields], [*columns.values(), *fields.values()])
+    names = [spellings.get(name, name) for name in (*columns, *fields)]
+    columns, described = spelled(names, [*columns.values(), *fields.values()])
+    return columns, described | header
 
 
-def write_npy(file: BinaryIO, columns: Columns) -> None:
+def write_npy(file: BinaryIO, columns: Columns, header: Header) -> None:
+    if "names" in header:  # a structured array
+        records = as_records(columns)
+        records.dtype.names = tuple(spelling(columns, header))
+        return np.save(file, records, allow_pickle=False)
     columns = flattened(columns)
     for name, array in columns.items():
         if array.dtype.kind in "iu" and np.abs(array.astype(float)).max(initial=0) >= 2**53:
@@ -59,8 +84,19 @@ def write_npy(file: BinaryIO, columns: Columns) -> None:
     np.save(file, np.stack(list(columns.values()), 1), allow_pickle=False)
 
 
-def write_npz(file: BinaryIO, columns: Columns) -> None:
-    arrays = {"xyz": xyz_of(columns), **{k: v for k, v in columns.items() if k not in XYZ}}
+def write_npz(file: BinaryIO, columns: Columns, header: Header) -> None:
+    arrays = {}
+    if "table" in header or not header:
+        # Other columns stay in the table if they follow xyz, and none would lose a name or a type.
+        joined = header.get("table_columns", XYZ)
+        unnamed = named(column_names(None, len(joined)), joined)
+        kinds = {columns[name].dtype if name in columns else None for name in joined}
+        joined = joined if list(unnamed) == joined and len(kinds) == 1 else XYZ
+        key = header.get("table", "xyz")
+        key = key if key.lower() in _POINT_KEYS or len(joined) == len(columns) else "xyz"
+        arrays[key] = np.stack([columns[name] for name in joined], 1)
+        columns = {name: array for name, array in columns.items() if name not in joined}
+    arrays.update(zip(spelling(columns, header), columns.values()))
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -81,15 +117,15 @@ def _read_array(file: IO[bytes], size: int) -> np.ndarray | None:
     return npy.read_array(file, allow_pickle=False)
 
 
-def _columns(array: np.ndarray, given: int | Sequence[str] | None) -> Columns:
+def _columns(array: np.ndarray, given: int | Sequence[str] | None) -> tuple[Columns, Header]:
     if array.dtype.names:
         names = array.dtype.names
         given = chosen_names(given, names) or names
-        return named(column_names(given, len(names)), (array.ravel()[n] for n in names))
+        return spelled(column_names(given, len(names)), (array.ravel()[n] for n in names))
     if array.ndim == 3 and len(array) == 1:
         array = array[0]
     if array.ndim != 2:
         raise ValueError(f"it has no xyz: expected shape [P, 3 or more], got {list(array.shape)}")
     if given is None and 3 <= len(array) <= 9 and array.shape[1] > 32:
         raise ValueError(f"its shape {list(array.shape)} has the points in columns: transpose it")
-    return named(column_names(chosen_names(given), array.shape[1]), array.T)
+    return named(column_names(chosen_names(given), array.shape[1]), array.T), {}

@@ -8,7 +8,20 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from ._cloud import Columns, as_records, check_count, check_nothing_follows, flattened, named
+from ._columns import (
+    XYZ,
+    Columns,
+    Header,
+    as_records,
+    check_count,
+    check_nothing_follows,
+    exactly_as,
+    fits_float32,
+    flattened,
+    spelled,
+    spelling,
+    xyz_of,
+)
 from ._numbers import Line, as_declared, is_number, lines_of, parse_columns, write_rows
 
 _NAMES = {"i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort"}
@@ -33,7 +46,7 @@ class _Element(NamedTuple):
     properties: list[_Property]
 
 
-def read_ply(path: Path, with_faces: bool = False) -> tuple[Columns, Lists]:
+def read_ply(path: Path, with_faces: bool = False) -> tuple[Columns, Header, Lists]:
     """The vertices' columns and, if wanted, the corners of each face."""
     found: dict[str, dict[str, Lists]] = {}
     for name, values in _elements(path.read_bytes(), with_faces):
@@ -41,19 +54,29 @@ def read_ply(path: Path, with_faces: bool = False) -> tuple[Columns, Lists]:
     vertices = {k: v for k, v in found.get("vertex", {}).items() if isinstance(v, np.ndarray)}
     faces = found.get("face", {})
     corners = faces.get("vertex_indices", faces.get("vertex_index", []))
-    return named(vertices, vertices.values()), corners
+    return *spelled(list(vertices), vertices.values()), corners
 
 
-def write_ply(file: BinaryIO, columns: Columns, encoding: str) -> None:
+def write_ply(file: BinaryIO, columns: Columns, header: Header, encoding: str) -> None:
     columns = {name: _storable(name, array) for name, array in flattened(columns).items()}
-    header = [
+    types = {name: array.dtype.str[1:] for name, array in columns.items()}
+    for name, stored in header.get("types", {}).items() if encoding == "ascii" else ():
+        if (stored, types.get(name)) == ("f4", "f8") and (
+            name not in XYZ or fits_float32(xyz_of(columns))
+        ):
+            types[name] = stored  # text keeps every digit, whatever its type
+    lines = [
         "ply",
         f"format {'ascii' if encoding == 'ascii' else 'binary_little_endian'} 1.0",
+        *header.get("comments", []),
         f"element vertex {len(columns['x'])}",
-        *(f"property {_NAMES[array.dtype.str[1:]]} {name}" for name, array in columns.items()),
+        *(
+            f"property {_NAMES[types[n]]} {own}"
+            for n, own in zip(columns, spelling(columns, header))
+        ),
         "end_header\n",
     ]
-    file.write("\n".join(header).encode())
+    file.write("\n".join(lines).encode())
     if encoding == "ascii":
         write_rows(file, columns)
     else:
@@ -65,9 +88,8 @@ def _storable(name: str, array: np.ndarray) -> np.ndarray:
     if array.dtype.str[1:] in _NAMES:
         return array
     for dtype in ("i4", "u4", "f8"):
-        with np.errstate(invalid="ignore"):
-            if (array.astype(dtype).astype(array.dtype) == array).all():
-                return array.astype(dtype)
+        if (cast := exactly_as(array, dtype)) is not None:
+            return cast
     raise ValueError(f"PLY cannot hold the 64-bit integers of {name!r}: use .npz or .pcd")
 
 

@@ -11,8 +11,11 @@ import numpy as np
 import torch
 
 from ..._checks import as_int, check_choice
-from ._cloud import XYZ, Columns, PointCloud, cloud_of, named, naming
-from ._las import read_las, write_las
+from ._cloud import PointCloud, cloud_of, field_name
+from ._columns import XYZ, Columns, Header, named, naming
+from ._conventions import as_stored, described, translated
+from ._las import read_las
+from ._las_writer import write_las
 from ._mesh import POLYGON_READERS
 from ._numpy import read_npy, read_npz, write_npy, write_npz
 from ._pcd import read_pcd, write_pcd
@@ -24,6 +27,7 @@ from ._text import read_text, write_text
 _TEXT = (".xyz", ".pts", ".csv", ".tsv", ".txt", ".asc", ".xyzn", ".xyzrgb")
 _SELF_DESCRIBING = (".ply", ".pcd", ".las", ".laz", ".obj", ".off")
 _SUFFIXES = (".bin", ".npy", ".npz", *_SELF_DESCRIBING, *_TEXT)
+_WITH_WORDS = (".npz", *_TEXT)
 _ENCODINGS = {".ply": ("binary", "ascii"), ".pcd": ("binary", "ascii", "binary_compressed")}
 
 
@@ -55,7 +59,8 @@ def read_points(
     if decimal is not None:
         check_choice("decimal", decimal, (".", ","))
     with naming(path):
-        return cloud_of(_read(path, columns, decimal))
+        found, header = _read(path, columns, decimal)
+        return cloud_of(found, {"format": _format(path), **described(found), **header})
 
 
 def write_points(
@@ -67,27 +72,34 @@ def write_points(
 ) -> None:
     """Writes points in the format that the suffix names. The file appears whole or not at all.
 
+    A `PointCloud` written in the format that it came from keeps what its `header` holds. In another
+    format, its colours and normals take that format's names and scale.
+
     Args:
         points: `[P, 3]` as a tensor or array, or a `PointCloud` with its fields.
-        fields: `[P]` or `[P, K]` numbers by name; they add to or replace a `PointCloud`'s.
+        fields: `[P]` or `[P, K]` numbers by name; they add to a `PointCloud`'s, or replace
+            those of the same name in any letter case. Text tables and .npz also take words.
         encoding: for PLY and PCD, `"binary"` (the default) or `"ascii"`; for PCD also
             `"binary_compressed"`.
     """
     path = Path(path)
-    if isinstance(points, PointCloud):
-        points, fields = points.xyz, {**points.fields, **(fields or {})}
-    columns = _checked_columns(points, fields or {})
+    cloud = points if isinstance(points, PointCloud) else PointCloud(points)
+    columns = _checked_columns(cloud, fields or {}, path.suffix.lower() in _WITH_WORDS)
     with naming(path):
         suffix = _suffix(path)
         if encoding is not None:
             if suffix not in _ENCODINGS:
                 raise ValueError(f"encoding applies to .ply and .pcd, got {suffix}")
             check_choice("encoding", encoding, _ENCODINGS[suffix])
+        if cloud.header.get("format") == _format(path):
+            columns, header = as_stored(columns, cloud.header), cloud.header
+        else:
+            columns, header = translated(columns, cloud.header, _format(path)), {}
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             with partial.open("wb") as file:
-                _write(file, path, columns, encoding or "binary")
+                _write(file, path, columns, header, encoding or "binary")
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -99,56 +111,59 @@ def _suffix(path: Path) -> str:
     return path.suffix.lower()
 
 
-def _read(path: Path, columns: int | Sequence[str] | None, decimal: str | None) -> Columns:
+def _format(path: Path) -> str:
+    return _suffix(path)[1:].replace("laz", "las")
+
+
+def _read(
+    path: Path, columns: int | Sequence[str] | None, decimal: str | None
+) -> tuple[Columns, Header]:
     suffix = _suffix(path)
     if columns is not None and suffix in _SELF_DESCRIBING:
         raise ValueError(f"columns= does not apply to {suffix}, which names its own")
     if suffix == ".bin":
-        return read_raw(path, columns)
+        return read_raw(path, columns), {}
     if suffix in POLYGON_READERS:
-        return POLYGON_READERS[suffix](path)[0]
+        return POLYGON_READERS[suffix](path)[:2]
     if suffix == ".pcd":
         return read_pcd(path)
     if suffix in (".las", ".laz"):
         return read_las(path)
     if suffix in _TEXT:
-        return read_text(path, columns, decimal)
+        return read_text(path, columns, decimal), {}
     return read_npy(path, columns) if suffix == ".npy" else read_npz(path, columns)
 
 
-def _write(file: BinaryIO, path: Path, columns: Columns, encoding: str) -> None:
+def _write(file: BinaryIO, path: Path, columns: Columns, header: Header, encoding: str) -> None:
     match path.suffix.lower():
         case ".bin":
             write_raw(file, columns, path)
         case ".npy":
-            write_npy(file, columns)
+            write_npy(file, columns, header)
         case ".npz":
-            write_npz(file, columns)
+            write_npz(file, columns, header)
         case ".ply":
-            write_ply(file, columns, encoding)
+            write_ply(file, columns, header, encoding)
         case ".pcd":
-            write_pcd(file, columns, encoding)
+            write_pcd(file, columns, header, encoding)
         case ".las" | ".laz" as suffix:
-            write_las(file, columns, suffix == ".laz")
+            write_las(file, columns, header, suffix == ".laz")
         case ".obj" | ".off" as suffix:
             write_vertices(file, columns, suffix)
         case suffix:
             write_text(file, columns, suffix)
 
 
-def _checked_columns(points: Any, fields: Mapping[str, Any]) -> Columns:
-    xyz = _numbers("points", points)
+def _checked_columns(cloud: PointCloud, added: Mapping[str, Any], with_words: bool) -> Columns:
+    xyz = _array("points", cloud.xyz, with_words=False)
     if xyz.ndim != 2 or xyz.shape[1] != 3:
         raise ValueError(
             f"points must have shape [P, 3], got {list(xyz.shape)}; other columns go in fields"
         )
-    if not isinstance(fields, Mapping):
-        raise TypeError(f"fields must be a dict of arrays by name, got {type(fields).__name__}")
+    fields = _merged_fields(cloud, added)
     arrays = list((xyz if xyz.dtype.kind == "f" else xyz.astype(np.float64)).T)
     for name, value in fields.items():
-        if not isinstance(name, str) or not re.fullmatch(r'[^\s,;|"#]+', name) or name == "xyz":
-            raise ValueError(f"a field's name must be one word other than xyz, got {name!r}")
-        array = _numbers(f"field {name!r}", value)
+        array = _array(f"field {name!r}", value, with_words)
         if array.ndim not in (1, 2) or len(array) != len(xyz) or array.shape[1:] == (0,):
             raise ValueError(
                 f"field {name!r} must have shape [{len(xyz)}] or [{len(xyz)}, K], "
@@ -158,12 +173,34 @@ def _checked_columns(points: Any, fields: Mapping[str, Any]) -> Columns:
     return named([*XYZ, *fields], arrays)
 
 
-def _numbers(name: str, value: Any) -> np.ndarray:
+def _merged_fields(cloud: PointCloud, added: Mapping[str, Any]) -> dict[str, Any]:
+    """By lower-case name. A field replaces the cloud's, or the file's, of the same name."""
+    if not isinstance(added, Mapping):
+        raise TypeError(f"fields must be a dict of arrays by name, got {type(added).__name__}")
+    from_file = cloud.header.get("names", {})
+    merged = {name: value for name, value in cloud.fields.items() if name in from_file}
+    for fields in ({k: v for k, v in cloud.fields.items() if k not in from_file}, added):
+        given: dict[str, str] = {}
+        for name, value in fields.items():
+            own = field_name(name, cloud.header) if isinstance(name, str) else ""
+            if own not in from_file and (own == "xyz" or not re.fullmatch(r'[^\s,;|"#]+', own)):
+                raise ValueError(f"a field's name must be one word other than xyz, got {name!r}")
+            if given.setdefault(own, name) != name:
+                raise ValueError(f"{given[own]!r} and {name!r} name the same field: rename one")
+            merged[own] = value
+    return merged
+
+
+def _array(name: str, value: Any, with_words: bool) -> np.ndarray:
     """An array of a dtype that the formats have."""
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu()
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
     array = np.asarray(value)
+    if with_words and array.dtype.kind in "SU":
+        return array.astype(str)
     if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold numbers, got {array.dtype}")
+        raise TypeError(
+            f"{name} must hold numbers, got {array.dtype}; only text tables and .npz hold words"
+        )
     return array.astype({"b1": "u1", "f2": "f4"}.get(array.dtype.str[1:], array.dtype), copy=False)

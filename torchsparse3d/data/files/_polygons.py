@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from ._cloud import RGB, XYZ, Columns, check_count, column_names, named
+from ._columns import RGB, XYZ, Columns, Header, check_count, column_names, named
 from ._numbers import Line, lines_of, parse_columns, write_rows
 
 Faces = list[Sequence[float]]
@@ -13,7 +13,7 @@ Faces = list[Sequence[float]]
 _OFF_KEYWORD = re.compile(r"(?:ST)?(C?)(N?)OFF(.*)", re.IGNORECASE)
 
 
-def read_obj(path: Path, with_faces: bool = False) -> tuple[Columns, Faces]:
+def read_obj(path: Path, with_faces: bool = False) -> tuple[Columns, Header, Faces]:
     data = path.read_bytes()
     if not data.strip():
         raise ValueError("it is empty")
@@ -32,10 +32,10 @@ def read_obj(path: Path, with_faces: bool = False) -> tuple[Columns, Faces]:
     width = min((len(text.split()) for _, text in vertices), default=3)
     if width >= 3 and any(len(text.split()) > width for _, text in vertices):  # some have colours
         vertices = [(number, " ".join(text.split()[:width])) for number, text in vertices]
-    return _vertex_columns(vertices, RGB if width >= 6 else ()), faces
+    return _vertex_columns(vertices, RGB if width >= 6 else ()), {}, faces
 
 
-def read_off(path: Path, with_faces: bool = False) -> tuple[Columns, Faces]:
+def read_off(path: Path, with_faces: bool = False) -> tuple[Columns, Header, Faces]:
     lines = _statements(path.read_bytes())
     keyword = _OFF_KEYWORD.fullmatch(lines[0][1]) if lines else None
     if not keyword:
@@ -52,7 +52,7 @@ def read_off(path: Path, with_faces: bool = False) -> tuple[Columns, Faces]:
         check_count(count, len(words) - 1, f"corners on line {line[0]}")
         faces.append(_integers(line, words[1 : 1 + count]))
     usual = [*(("nx", "ny", "nz") if keyword[2] else ()), *((*RGB, "alpha") if keyword[1] else ())]
-    return _vertex_columns(lines[1 : 1 + points], usual), faces
+    return _vertex_columns(lines[1 : 1 + points], usual), {}, faces
 
 
 def write_vertices(file: BinaryIO, columns: Columns, suffix: str) -> None:

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ._cloud import Columns, column_names, flattened, named
+from ._columns import Columns, column_names, flattened, named
 
 _FIELDS = {4: ("intensity",), 5: ("intensity", "ring")}
 _WIDTHS = range(3, 17)

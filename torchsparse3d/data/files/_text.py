@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from ._cloud import (
+from ._columns import (
     RGB,
     XYZ,
     Columns,
