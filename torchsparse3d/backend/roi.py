@@ -29,7 +29,8 @@ def roi_pairs(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Each of the CPU or CUDA `coords` with the bins that read it."""
     scaled = rois.new_empty(rois.shape, dtype=torch.float64)
-    arguments = (coords, kernel_ready(rois), samples, *scale, scaled, settings)
+    in_float64 = weight_dtype == torch.float64
+    arguments = (coords, kernel_ready(rois), samples, *scale, scaled, settings, in_float64)
     lists = listed_pairs(kernels(coords).roi_pairs, arguments, rois.shape[0], weight_dtype)
     if lists is None:
         _raise_for_rois(rois, scaled, samples)

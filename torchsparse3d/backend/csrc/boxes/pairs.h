@@ -22,7 +22,7 @@ struct PairSearch {
 #else
   static constexpr int kLanes = 1;
 #endif
-  static constexpr int kBlock = 256, kSampleSlots = 256, kBytesPerRoi = 192;
+  static constexpr int kBlock = 256, kSampleSlots = 256, kBytesPerRoi = 256;
 
   struct Tally {
     int64_t pairs, fault;
@@ -102,7 +102,7 @@ struct PairList {
     const int64_t source = thread / PairSearch::kLanes;
     end = smaller(end, count);
     if (next < 0 || next >= end) return;
-    search(source, int(thread % PairSearch::kLanes), [&](int32_t target, double weight) {
+    search(source, int(thread % PairSearch::kLanes), [&](int32_t target, auto weight) {
       if (next >= end) return;
       targets[next] = target, sources[next] = int32_t(source);
       if (weights) weights[next] = Weight(weight);

@@ -1,4 +1,5 @@
-// The rules of RoIPool and RoIAlign along one axis, in float64 and exact integers.
+// The rules of RoIPool and RoIAlign along one axis, in float64 and exact integers. Only the
+// last steps to a float32 weight are in float32, since most cards have little float64.
 #pragma once
 
 #include "boxes/roi_kernels.h"
@@ -95,7 +96,10 @@ class PoolAxis {
             int(quotient((offset + 1) * bins_ - 1, length_))};
   }
 
-  TS3D_HD double weight(int, int64_t) const { return 1; }
+  template <typename Real>
+  TS3D_HD Real weight(int, int64_t) const {
+    return 1;
+  }
 
  private:
   int64_t start_, length_, bins_;
@@ -113,6 +117,10 @@ class AlignAxis {
     bin_size_ = (grids.aligned ? length : larger(length, 1.0)) / bins_;
     samples_ = grids.sampling_ratio > 0 ? grids.sampling_ratio : std::ceil(bin_size_);
     share_ = samples_ < 1 ? 0 : 1 / samples_;
+    bins_per_cell_ = 1 / bin_size_;
+    near_samples_ = samples_ >= 1 && samples_ <= 4 && magnitude(bin_size_) <= 8 ? int(samples_) : 0;
+    near_step_ = near_samples_ ? float(bin_size_ * share_) : 0;
+    last_cell_ = int(smaller<int64_t>(grids.shape[axis] - 1, INT32_MAX));
   }
 
   // Whether later bins lie at lower cells.
@@ -130,14 +138,30 @@ class AlignAxis {
   // Includes every bin that gives the cell any weight.
   TS3D_HD Span<int> bins_near(int64_t cell) const {
     if (samples_ < 1) return {0, -1};
-    const Span<double> near = steps_near(cell, start_, bin_size_, bins_);
+    const Span<double> near = steps_near(cell, start_, bins_per_cell_, bins_);
     return {int(near.first), int(near.last)};
   }
 
-  TS3D_HD double weight(int bin, int64_t cell) const {
+  template <typename Real>
+  TS3D_HD Real weight(int bin, int64_t cell) const {
+    const bool is_inner = last_cell_ < 0 || (cell > 0 && cell < last_cell_);
+    if (std::is_same_v<Real, double> || !near_samples_ || !is_inner) {
+      return Real(exact_weight(bin, cell));
+    }
+    // Measured from the cell, a small bin's samples are small numbers, which float32 holds well.
+    const float first = float(start_ + bin * bin_size_ - double(cell));
+    float sum = 0;
+    for (int sample = 0; sample < near_samples_; ++sample) {
+      sum += relu(1 - magnitude(first + (sample + 0.5f) * near_step_));
+    }
+    return sum / near_samples_;
+  }
+
+ private:
+  TS3D_HD double exact_weight(int bin, int64_t cell) const {
     Span<double> near = {0, samples_ - 1};
     if (samples_ > 4) {
-      near = steps_near(cell, start_ + bin * bin_size_, bin_size_ * share_, samples_);
+      near = steps_near(cell, start_ + bin * bin_size_, bins_per_cell_ * samples_, samples_);
     }
     double sum = 0;
     for (double sample = near.first; sample <= near.last; ++sample) {
@@ -151,21 +175,23 @@ class AlignAxis {
     return sum * share_;
   }
 
- private:
   TS3D_HD double position(int bin, double sample) const {
     return start_ + (bin + (sample + 0.5) * share_) * bin_size_;
   }
 
   // Which of `count` equal steps from `start` come within a cell's reach.
-  static TS3D_HD Span<double> steps_near(int64_t cell, double start, double step, double count) {
-    if (step == 0) return {0, magnitude(cell - start) <= kReach ? count - 1 : -1};
-    const double a = (cell - kReach - start) / step, b = (cell + kReach - start) / step;
+  static TS3D_HD Span<double> steps_near(int64_t cell, double start, double per_cell,
+                                         double count) {
+    if (std::isinf(per_cell)) return {0, magnitude(cell - start) <= kReach ? count - 1 : -1};
+    const double a = (cell - kReach - start) * per_cell, b = (cell + kReach - start) * per_cell;
     return {clamped(std::floor(smaller(a, b)), 0.0, count),
             clamped(std::floor(larger(a, b)), -1.0, count - 1)};
   }
 
-  int bins_;
-  double size_, start_, bin_size_, samples_, share_;
+  int bins_, last_cell_;
+  int near_samples_;  // 0 unless a bin is small and has few samples
+  float near_step_;
+  double size_, start_, bin_size_, bins_per_cell_, samples_, share_;
 };
 
 }  // namespace ts3d

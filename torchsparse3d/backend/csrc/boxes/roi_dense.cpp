@@ -89,7 +89,7 @@ struct RoiTables {
     const int64_t base = roi * (cell_total + 2 * bin_total) + first_cell(axis) + shift;
     entry = {int(first), int(last), base};
     for (int64_t cell = first; grids.interpolated && cell <= last; ++cell) {
-      weights[base + cell] = Weight(align.weight(bin, cell));
+      weights[base + cell] = align.weight<Weight>(bin, cell);
     }
   }
 

@@ -49,31 +49,31 @@ constexpr int kKeptWeights = 8;
 
 // The bins along one axis that read a cell. The first few weights are worked out only once. They
 // are kept outside, because an array with a variable index would take all of this out of registers.
-template <typename Axis>
+template <typename Axis, typename Real>
 struct Readers {
   static constexpr bool kWeighted = std::is_same_v<Axis, AlignAxis>;
 
   Axis axis;
   int64_t cell;
   Span<int> bins;
-  double* kept;
+  Real* kept;
 
-  TS3D_HD Readers(const Axis& axis, int64_t cell, double* kept)
+  TS3D_HD Readers(const Axis& axis, int64_t cell, Real* kept)
       : axis(axis), cell(cell), bins(axis.bins_near(cell)), kept(kept) {
     if constexpr (kWeighted) {
       TS3D_UNROLL(1)
       for (int i = 0; i < kKeptWeights && i <= bins.last - bins.first; ++i)
-        kept[i] = axis.weight(bins.first + i, cell);
+        kept[i] = axis.template weight<Real>(bins.first + i, cell);
     }
   }
 
-  TS3D_HD double weight(int bin) const {
+  TS3D_HD Real weight(int bin) const {
     const bool known = kWeighted && bin - bins.first < kKeptWeights;
-    return known ? kept[bin - bins.first] : axis.weight(bin, cell);
+    return known ? kept[bin - bins.first] : axis.template weight<Real>(bin, cell);
   }
 };
 
-template <typename Axis>
+template <typename Axis, typename Real>
 struct RoiSearch {
   PairSearch state;
   RoiGrids grids;
@@ -95,7 +95,7 @@ struct RoiSearch {
     });
   }
 
-  // No product of three weights is small enough to underflow, so each axis can count alone.
+  // A bin reads a cell if it has a weight along every axis, so each axis can count alone.
   TS3D_HD void emit_bins(int roi, const Voxel voxel, PairCounter& counter) const {
     int32_t product = 1;
     TS3D_UNROLL(3)
@@ -104,7 +104,7 @@ struct RoiSearch {
       const Span<int> bins = axis.bins_near(voxel.at[number + 1]);
       int readers = 0;
       for (int bin = bins.first; bin <= bins.last; ++bin)
-        readers += axis.weight(bin, voxel.at[number + 1]) > 0;
+        readers += axis.template weight<Real>(bin, voxel.at[number + 1]) > 0;
       product *= readers;
     }
     counter.count += product;
@@ -112,18 +112,18 @@ struct RoiSearch {
 
   template <typename Emit>
   TS3D_HD void emit_bins(int roi, const Voxel voxel, Emit& emit) const {
-    double kept[3][kKeptWeights];
+    Real kept[3][kKeptWeights];
     const Axis* axes = axes_of<Axis>(state, roi);
-    const Readers<Axis> x(axes[0], voxel.at[1], kept[0]), y(axes[1], voxel.at[2], kept[1]),
+    const Readers<Axis, Real> x(axes[0], voxel.at[1], kept[0]), y(axes[1], voxel.at[2], kept[1]),
         z(axes[2], voxel.at[3], kept[2]);
     for (int i = x.bins.first; i <= x.bins.last; ++i) {
-      const double slab = x.weight(i);
+      const Real slab = x.weight(i);
       for (int j = y.bins.first; slab > 0 && j <= y.bins.last; ++j) {
-        const double column = slab * y.weight(j);
+        const Real column = y.weight(j);
         const int32_t base = ((roi * grids.bins[0] + i) * grids.bins[1] + j) * grids.bins[2];
         for (int k = z.bins.first; column > 0 && k <= z.bins.last; ++k) {
-          const double weight = column * z.weight(k);
-          if (weight > 0) emit(base + k, weight);
+          const Real weight = z.weight(k);
+          if (weight > 0) emit(base + k, slab * column * weight);
         }
       }
     }
@@ -132,20 +132,19 @@ struct RoiSearch {
 
 // One pass of `list_pairs`. The first fills `scaled`.
 int64_t roi_pairs(const Context& context, Array coords, Array rois, int64_t samples, double scale_0,
-                  double scale_1, double scale_2, Array scaled, Ints settings, Array workspace,
-                  Array offsets, Array targets, Array sources, Array weights) {
+                  double scale_1, double scale_2, Array scaled, Ints settings, bool in_float64,
+                  Array workspace, Array offsets, Array targets, Array sources, Array weights) {
   const RoiScaling scaling(rois, samples, scale_0, scale_1, scale_2, scaled);
   const RoiGrids grids(scaled, settings);
   const PairSearch state(Workspace(workspace), coords.size(0), grids.count);
   const auto run = [&](auto axis, auto weight) {
     using Axis = typename decltype(axis)::type;
     if (!targets) prepare_rois<Axis>(context, state, scaling, grids);
-    const RoiSearch<Axis> search{state, grids, voxels_of(coords)};
+    const RoiSearch<Axis, decltype(weight)> search{state, grids, voxels_of(coords)};
     return list_pairs<decltype(weight)>(context, state, search, offsets, targets, sources, weights);
   };
   if (!grids.interpolated) return run(Type<PoolAxis>{}, 0.0f);
-  return weights.dtype == DType::Float64 ? run(Type<AlignAxis>{}, 0.0)
-                                         : run(Type<AlignAxis>{}, 0.0f);
+  return in_float64 ? run(Type<AlignAxis>{}, 0.0) : run(Type<AlignAxis>{}, 0.0f);
 }
 TS3D_EXPORT(roi_pairs);
 

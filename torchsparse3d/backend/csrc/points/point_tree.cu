@@ -9,9 +9,9 @@ constexpr int kSmallCloud = 16384;
 constexpr int kThreads = 256;
 
 // The box of one point a thread, spread over the cloud. Every thread of the block must call it.
+// `by_warp` is room in shared memory.
 template <typename T>
-__device__ Box<T> sampled_box(const Clouds<T>& clouds, int64_t cloud) {
-  __shared__ Node<T, kWidth> by_warp;
+__device__ Box<T> sampled_box(const Clouds<T>& clouds, int64_t cloud, Node<T, kWidth>& by_warp) {
   const int i = int(int64_t(clouds.length(cloud)) * threadIdx.x / blockDim.x);
   Box<T> box;
   if (clouds.usable(cloud, i)) {
@@ -51,8 +51,9 @@ __device__ void fill_box(const Trees<T, kWidth>& trees, int64_t cloud, int level
   if (lane_id() == 0) trees.node(cloud, level, number / kWidth).set(number % kWidth, box);
 }
 
-// A word of padding after every 32 keeps strided accesses on different banks.
-__host__ __device__ constexpr int padded(int i) { return i + (i >> 5); }
+// Where word i is kept, so that strided accesses fall on different banks. Padding would do the
+// same, but the largest cloud fills all the shared memory of sm_75 without it.
+__device__ constexpr int swizzled(int i) { return i ^ (i >> 5 & 31); }
 
 // kSteps steps of the bitonic merge of runs of `run`, down to the distance 2^lowest, in registers.
 template <int kSteps>
@@ -63,7 +64,7 @@ __device__ void merge_steps(uint32_t* words, int count, int run, int lowest) {
     const uint32_t descending = base & run ? ~0u : 0u;
     uint32_t held[kHeld];
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) held[i] = words[padded(base + (i << lowest))] ^ descending;
+    for (int i = 0; i < kHeld; ++i) held[i] = words[swizzled(base + (i << lowest))] ^ descending;
 #pragma unroll
     for (int step = kHeld / 2; step > 0; step /= 2) {
 #pragma unroll
@@ -75,7 +76,7 @@ __device__ void merge_steps(uint32_t* words, int count, int run, int lowest) {
       }
     }
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) words[padded(base + (i << lowest))] = held[i] ^ descending;
+    for (int i = 0; i < kHeld; ++i) words[swizzled(base + (i << lowest))] = held[i] ^ descending;
   }
   __syncthreads();
 }
@@ -103,24 +104,26 @@ struct BothSides {
 
 template <typename T>
 __global__ void __launch_bounds__(1024) build_small(const __grid_constant__ BothSides<T> both) {
-  extern __shared__ uint32_t words[];  // 18 bits of key above the point's index
+  extern __shared__ __align__(64) uint32_t words[];  // 18 bits of key above the point's index
   const IndexedClouds<T>& side = both.sides[blockIdx.y];
   if (side.order) return;
   const int64_t cloud = blockIdx.x;
-  const Curve<T, 6> curve(sampled_box(side.clouds, cloud));
+  const Curve<T, 6> curve(
+      sampled_box(side.clouds, cloud, *reinterpret_cast<Node<T, kWidth>*>(words)));
+  __syncthreads();
   const int bits = index_bits(side.clouds.size), length = side.clouds.length(cloud);
 #pragma unroll 4
   for (int i = threadIdx.x; i < 1 << bits; i += blockDim.x) {
     const T* point = side.clouds.point(cloud, i);
     const uint32_t key = i < length ? curve.key(point[0], point[1], point[2]) : (1 << 18) - 1;
-    words[padded(i)] = key * kSmallCloud + i;
+    words[swizzled(i)] = key * kSmallCloud + i;
   }
   __syncthreads();
   bitonic_sort(words, bits);
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32;
   for (int number = warp; number < side.trees.node_count(0) * kWidth; number += warps) {
     const int slot = number * kWidth + lane_id();
-    const int32_t index = slot < side.clouds.size ? words[padded(slot)] % kSmallCloud : kNoPoint;
+    const int32_t index = slot < side.clouds.size ? words[swizzled(slot)] % kSmallCloud : kNoPoint;
     fill_tile(side, cloud, number, index);
   }
   if (side.trees.height == 1) return;
@@ -142,8 +145,9 @@ __global__ void build_level(const __grid_constant__ IndexedClouds<T> side, int l
 template <typename T>
 __global__ void write_keys(Clouds<T> clouds, int blocks_a_cloud, int64_t* keys) {
   const int64_t cloud = blockIdx.x / blocks_a_cloud;
+  __shared__ Node<T, kWidth> by_warp;
   // There are bits to spare, so leave wide room for the points that the sample missed.
-  Box<T> box = sampled_box(clouds, cloud);
+  Box<T> box = sampled_box(clouds, cloud, by_warp);
   const T margin =
       8 * larger(larger(box.hi[0] - box.lo[0], box.hi[1] - box.lo[1]), box.hi[2] - box.lo[2]);
   for (int a = 0; a < 3; ++a) {
@@ -186,8 +190,9 @@ void build_trees(const Context& context, const IndexedClouds<T>& x, const Indexe
   if (largest_small < 0) return;
   require(largest_small <= kSmallCloud, "a large cloud needs its order");
   const int slots = 1 << index_bits(largest_small);
-  launch(context, build_small<T>, dim3(x.clouds.count, 2), smaller(slots, 1024),
-         padded(slots) * sizeof(uint32_t), BothSides<T>{{x, y}});
+  const int shared_bytes = larger(slots * sizeof(uint32_t), sizeof(Node<T, kWidth>));
+  launch(context, build_small<T>, dim3(x.clouds.count, 2), smaller(slots, 1024), shared_bytes,
+         BothSides<T>{{x, y}});
 }
 
 template void build_trees(const Context&, const IndexedClouds<float>&, const IndexedClouds<float>&);

@@ -30,7 +30,7 @@ void build_trees(const Context& context, const IndexedClouds<T>& x, const Indexe
 __device__ __forceinline__ int ordered(int bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
 
 __device__ __forceinline__ float warp_lowest(float value) {
-  return __int_as_float(ordered(__reduce_min_sync(kFullWarp, ordered(__float_as_int(value)))));
+  return __int_as_float(ordered(warp_min(ordered(__float_as_int(value)))));
 }
 
 __device__ __forceinline__ double warp_lowest(double value) {
@@ -46,19 +46,19 @@ __device__ __forceinline__ Box<T> warp_union(Box<T> box) {
     box.lo[a] = warp_lowest(box.lo[a]);
     box.hi[a] = -warp_lowest(-box.hi[a]);
   }
-  box.first = __reduce_min_sync(kFullWarp, box.first);
+  box.first = warp_min(box.first);
   return box;
 }
 
 // At least the largest of the warp's distances. Lanes without a query hold a negative one.
 template <typename T>
 __device__ __forceinline__ T warp_reach(T distance) {
-  return __int_as_float(__reduce_max_sync(kFullWarp, __float_as_int(__double2float_ru(distance))));
+  return __int_as_float(warp_max(__float_as_int(__double2float_ru(distance))));
 }
 
 template <>
 __device__ __forceinline__ float warp_reach(float distance) {
-  return __int_as_float(__reduce_max_sync(kFullWarp, __float_as_int(distance)));
+  return __int_as_float(warp_max(__float_as_int(distance)));
 }
 
 // Shows `found.scan` every tile that may hold a point closer to some lane's query than that lane's
@@ -84,7 +84,7 @@ __device__ __forceinline__ void walk(const Trees<T, kWidth>& trees, int64_t clou
     int child = -1;
     while (true) {
       waiting &= gap <= reach;
-      const unsigned nearest = __reduce_min_sync(kFullWarp, waiting ? rank : ~0u);
+      const unsigned nearest = warp_min(waiting ? rank : ~0u);
       if (nearest == ~0u) break;
       const int slot = nearest & 31;
       waiting &= lane != slot;

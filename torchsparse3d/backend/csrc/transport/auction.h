@@ -6,6 +6,8 @@
 // the duals are tightened both ways, which gives the bound, and only owners that are over a step
 // from their best bid again. The clouds trade roles each phase, which shortens the price wars.
 //
+// Only the two bounds, which are the proof, are summed in float64 for float32 points.
+//
 // The team also has
 //   bid(market, step, spare)   runs bids until only `spare` bidders wait or none are left to make
 //   tighten(x, partners, y)    x's duals become the best that y's allow
@@ -56,15 +58,16 @@ struct Market {
     objects = bidders, bidders = sold;
   }
 
-  TS3D_LANES double owner_distance(int object) const {
+  template <typename Real>
+  TS3D_LANES Real owner_distance(int object) const {
     const T* const from = bidders.tiles.point(objects.partners[object]);
     const T* const to = objects.tiles.point(object);
-    double square = 0;
+    Real square = 0;
     for (int d = 0; d < objects.tiles.dims(); ++d) {
-      const double offset = double(from[d * kTileSize]) - double(to[d * kTileSize]);
+      const Real offset = Real(from[d * kTileSize]) - Real(to[d * kTileSize]);
       square += offset * offset;
     }
-    return sqrt(square);
+    return std::sqrt(square);
   }
 };
 
@@ -106,7 +109,7 @@ TS3D_LANES void tighten_duals(Team& team, Market<T, kDims>& market, bool priced,
   const int n = market.size;
   team.each(n, [&](int j) { market.bidders.partners[market.objects.partners[j]] = j; });
   // Prices only rise, and would lose their precision.
-  const T drift = T(team.sum(n, [&](int j) { return double(market.objects.tiles.dual(j)); }) / n);
+  const T drift = T(team.sum(n, [&](int j) { return market.objects.tiles.dual(j); })) / n;
   team.each(n, [&](int j) { market.objects.tiles.dual(j) -= drift; });
   for (int turn = 0; turn < 2; ++turn) {
     update_floors(team, market.objects.tiles);
@@ -116,8 +119,9 @@ TS3D_LANES void tighten_duals(Team& team, Market<T, kDims>& market, bool priced,
     market.trade_roles();
   }
   update_floors(team, market.objects.tiles);
+  const double share = 1.0 / n;
   const auto term = [&](int k) {
-    return double(k < n ? market.objects.tiles.dual(k) : market.bidders.tiles.dual(k - n)) / n;
+    return share * (k < n ? market.objects.tiles.dual(k) : market.bidders.tiles.dual(k - n));
   };
   raise_lower_bound<T>(team, 2 * n, term, market.objects.tiles.dims(), bounds);
 }
@@ -129,10 +133,10 @@ TS3D_LANES void run_phase(Team& team, Market<T, kDims>& market, Phase phase) {
   int* const owners = market.objects.partners;
   // A prime above every size. Neighbours that bid together would want the same objects.
   const auto scattered = [&](int k) { return int(k * uint64_t(2654435761) % n); };
+  const T slack = T(1.5 * phase.step);
   const auto is_content = [&](int j) {
-    const double duals =
-        double(market.objects.tiles.dual(j)) + market.bidders.tiles.dual(owners[j]);
-    return market.owner_distance(j) + duals <= 1.5 * phase.step;
+    const T duals = market.objects.tiles.dual(j) + market.bidders.tiles.dual(owners[j]);
+    return market.template owner_distance<T>(j) + duals <= slack;
   };
   market.head = 0;
   market.waiting = team.select(
@@ -169,7 +173,8 @@ TS3D_LANES void run_auction(Team& team, const Problem& problem, const Pair& pair
   bool sells_large = true;
   Schedule schedule;
   for (int phase = 0;; ++phase) {
-    const double cost = team.sum(n, [&](int j) { return market.owner_distance(j); }) / n;
+    const double cost =
+        team.sum(n, [&](int j) { return market.template owner_distance<double>(j); }) / n;
     if (cost < bounds.cost) {
       bounds.cost = cost;
       team.each(n, [&](int j) {

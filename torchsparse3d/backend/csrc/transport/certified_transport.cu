@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kTeamThreads) report_kernel(Problem problem, R
 template <typename T, int kDims>
 void solve_pairs(const Context& context, const Problem& problem, const Results<T>& results) {
   TS3D_REQUIRE(problem.x.pairs <= INT_MAX);
-  const int64_t limit = (use_hopper(context) ? 224 : 96) * 1024;
+  const int64_t limit = shared_memory_limit(context) - 3 * 1024;  // the rest is static
   const dim3 grid(problem.x.pairs);
   const int simplex = int(smaller(limit, simplex_bytes(problem.x, problem.y)));
   launch(context, auction_kernel<T, kDims>, grid, kTeamThreads, 0, problem);

@@ -33,8 +33,8 @@ struct Block {
   }
 
   template <typename Term>
-  TS3D_LANES double sum(int count, Term term) {
-    double total = 0;
+  TS3D_LANES auto sum(int count, Term term) {
+    decltype(term(0) + 0.0f) total = 0;
     for (int i = threadIdx.x; i < count; i += kTeamThreads) total += term(i);
     return block_sum(total);
   }
