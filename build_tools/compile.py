@@ -21,6 +21,8 @@ COMMON_FLAGS = ["-std=c++17", "-O3", f"-I{SOURCES}"]
 # Without contraction a formula rounds the same way on every device; kernels call fma themselves.
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-Wall"]
 DEVICE_FLAGS = ["-x", "cu", "-fmad=false", "--extended-lambda", "--expt-relaxed-constexpr"]
+GLIBC_WRAPPERS = Path(__file__).resolve().parent / "include"
+LAUNCHERS = ("ccache", "sccache", "distcc")
 HOPPER_GENCODE = ["-gencode=arch=compute_90a,code=sm_90a"]
 
 
@@ -43,7 +45,7 @@ def build_module(toolkit: Toolkit | None, outputs: list[Path]) -> None:
         if source.stem.endswith("module"):  # these talk to CPython
             commands[source] = host + _module_flags(name, toolkit)
         elif toolkit:
-            commands[source] = _nvcc_command(toolkit, source)
+            commands[source] = nvcc_command(toolkit, source)
         elif source.stem.endswith("_fma"):
             commands[source] = [*host, "-ffp-contract=fast"]
         else:
@@ -88,11 +90,24 @@ def _module_flags(name: str, toolkit: Toolkit | None) -> list[str]:
     ]
 
 
-def _nvcc_command(toolkit: Toolkit, source: Path) -> list[str]:
-    gencode = HOPPER_GENCODE if source.stem.endswith("_wgmma") else toolkit.gencode_flags()
+def nvcc_command(toolkit: Toolkit, source: Path) -> list[str]:
+    gencode = HOPPER_GENCODE if source.stem.endswith("_wgmma") else toolkit.targets.gencode_flags()
     host = "-Xcompiler=" + ",".join(flag for flag in HOST_FLAGS if flag != "-Wall")
     flags = [*COMMON_FLAGS, *DEVICE_FLAGS, host, "-Xfatbin=-compress-all", *gencode]
-    return [toolkit.nvcc, *flags, *_user_flags("NVCCFLAGS")]
+    return [
+        toolkit.nvcc,
+        *_host_compiler(),
+        f"-I{GLIBC_WRAPPERS}",
+        *flags,
+        *_user_flags("NVCCFLAGS"),
+    ]
+
+
+def _host_compiler() -> list[str]:
+    """nvcc reads neither variable, and takes one program with no launcher before it."""
+    words = _user_flags("CUDAHOSTCXX") or _user_flags("CXX")
+    programs = [word for word in words if Path(word).name not in LAUNCHERS]
+    return ["-ccbin", programs[0]] if programs else []
 
 
 def _ninja() -> str:

@@ -1,4 +1,4 @@
-"""Finds the CUDA toolkit and decides which architectures to compile for."""
+"""Finds a CUDA toolkit that suits the driver and the architectures to compile for."""
 
 import os
 import re
@@ -7,21 +7,15 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from . import architectures
+from .architectures import Targets
 from .driver import Driver, find_driver, output_of
 
-# Each one adds minutes to the build, and later cards run the PTX of the last.
-DEFAULT_ARCHITECTURES = (80, 90)
-OLDEST_ARCHITECTURE = 80
-NAMED_ARCHITECTURES = {
-    "ampere": "8.0 8.6",
-    "ada": "8.9",
-    "hopper": "9.0",
-    "blackwell": "10.0 12.0",
-}
 OLDEST_NVCC = 12
 USUAL_PLACES = ("nvcc", "/usr/local/cuda/bin/nvcc")
 # NVIDIA's PyPI packages hold a whole nvcc only from CUDA 13 on.
 OLDEST_ON_PYPI, NEWEST_ON_PYPI = (13, 0), (13, 5)
+OLDEST_ARCHITECTURE_ON_PYPI = 75
 PYPI_PACKAGES = ("nvidia-cuda-nvcc", "nvidia-nvvm", "nvidia-cuda-crt", "nvidia-cuda-runtime")
 PYPI_NVCC = "nvidia/cu13/bin/nvcc"
 
@@ -31,17 +25,10 @@ class Toolkit:
     nvcc: str
     version: tuple[int, int]
     library_dir: Path
-    architectures: tuple[int, ...]
-
-    def gencode_flags(self) -> list[str]:
-        """Machine code for each architecture, and PTX of the newest for later cards."""
-        flags = [f"-gencode=arch=compute_{a},code=sm_{a}" for a in self.architectures]
-        newest = self.architectures[-1]
-        return [*flags, f"-gencode=arch=compute_{newest},code=compute_{newest}"]
+    targets: Targets
 
     def describe(self) -> str:
-        targets = " ".join(f"sm_{a}" for a in self.architectures)
-        return f"{targets} and PTX, by nvcc {self.version[0]}.{self.version[1]}"
+        return f"{self.targets.describe()}, by nvcc {self.version[0]}.{self.version[1]}"
 
 
 def find_toolkit() -> Toolkit | None:
@@ -54,12 +41,15 @@ def find_toolkit() -> Toolkit | None:
         return None
     driver = find_driver()
     if _has_only_old_cards(driver):
-        raise _refusal(f"its kernels need sm_{OLDEST_ARCHITECTURE} (Ampere) or a newer GPU")
+        raise _refusal(f"its kernels need sm_{architectures.OLDEST} (Volta) or a newer GPU")
     nvcc, passed_over = _find_nvcc(driver)
     if nvcc is not None:
-        return Toolkit(nvcc, _version(nvcc), _library_dir(nvcc), _architectures(nvcc, driver))
+        targets = architectures.choose(_known_architectures(nvcc), driver)
+        toolkit = Toolkit(nvcc, _version(nvcc), _library_dir(nvcc), targets)
+        print(f"torchsparse3d: building for {toolkit.describe()}", file=sys.stderr)
+        return toolkit
     reason = "; ".join(passed_over) or "nvcc was not found"
-    if driver is None and _choice() != "1":
+    if driver is None and _choice() != "1" and not (passed_over and architectures.listed()):
         print(f"torchsparse3d: {reason}; building for the CPU only", file=sys.stderr)
         return None
     raise _refusal(f"{reason}. {_remedy(driver)}")
@@ -89,19 +79,19 @@ def _refusal(reason: str) -> SystemExit:
     )
 
 
-def _listed_architectures() -> str:
-    return os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
-
-
 def _has_only_old_cards(driver: Driver | None) -> bool:
-    if driver is None or _listed_architectures():
-        return False
-    return max(driver.architectures) < OLDEST_ARCHITECTURE
+    return driver is not None and not architectures.listed() and not architectures.cards_of(driver)
+
+
+def _needs_volta(driver: Driver | None) -> bool:
+    listed = architectures.listed()
+    wanted = listed.machine_code if listed else architectures.cards_of(driver)
+    return any(architecture < OLDEST_ARCHITECTURE_ON_PYPI for architecture in wanted)
 
 
 def _pypi_requirements(driver: Driver | None) -> list[str]:
     major, minor = min(driver.cuda, NEWEST_ON_PYPI) if driver else OLDEST_ON_PYPI
-    if (major, minor) < OLDEST_ON_PYPI:
+    if (major, minor) < OLDEST_ON_PYPI or _needs_volta(driver):
         return []
     pinned = [f"{name}=={major}.{minor}.*" for name in PYPI_PACKAGES]
     return [*pinned, f"nvidia-cuda-cccl>={major},<{major}.{minor + 1}"]  # it has its own numbers
@@ -111,10 +101,12 @@ def _remedy(driver: Driver | None) -> str:
     if packages := _pypi_requirements(driver):
         quoted = " ".join(f"'{package}'" for package in packages)
         return f"Set CUDA_HOME to a CUDA 12 or 13 toolkit, or run: pip install {quoted}"
-    return (
-        "PyPI offers no nvcc that this driver can run. Update the driver to 580 or newer, set "
+    nvcc_12 = (
         "CUDA_HOME to a CUDA 12 toolkit, or run: conda install -c conda-forge 'cuda-nvcc=12.*'"
     )
+    if _needs_volta(driver):
+        return f"Only nvcc 12 compiles for Volta (sm_70), and PyPI has none. Set {nvcc_12}"
+    return f"PyPI offers no nvcc that this driver can run. Update it to 580 or newer, set {nvcc_12}"
 
 
 def _find_nvcc(driver: Driver | None) -> tuple[str | None, list[str]]:
@@ -131,8 +123,10 @@ def _find_nvcc(driver: Driver | None) -> tuple[str | None, list[str]]:
         elif major < OLDEST_NVCC:
             passed_over.append(f"{found}, older than {OLDEST_NVCC}")
         # Whoever lists architectures may be building for another machine's driver.
-        elif driver and major > driver.cuda[0] and not _listed_architectures():
+        elif driver and major > driver.cuda[0] and not architectures.listed():
             passed_over.append(f"{found}, but the driver runs only CUDA {driver.cuda[0]}")
+        elif missing := architectures.beyond(_known_architectures(nvcc), driver):
+            passed_over.append(f"{found}, which cannot compile for {architectures.dotted(missing)}")
         else:
             return nvcc, passed_over
     return None, passed_over
@@ -154,27 +148,5 @@ def _library_dir(nvcc: str) -> Path:
     raise _refusal(f"the toolkit of {nvcc} has no libcudart_static.a")
 
 
-def _parse_architectures(text: str) -> set[int]:
-    text = text.lower()
-    for name, numbers in NAMED_ARCHITECTURES.items():
-        text = text.replace(name, numbers)
-    return {int(major + minor) for major, minor in re.findall(r"(\d+)\.(\d)", text)}
-
-
-def _architectures(nvcc: str, driver: Driver | None) -> tuple[int, ...]:
-    known = {int(a) for a in re.findall(r"compute_(\d+)", output_of(nvcc, "--list-gpu-arch"))}
-    usable = {a for a in known if a >= OLDEST_ARCHITECTURE}
-    if listed := _listed_architectures():
-        chosen = _parse_architectures(listed) & usable
-        if not chosen:
-            raise SystemExit(
-                f"torchsparse3d: TORCH_CUDA_ARCH_LIST={listed!r} names none of the architectures "
-                f"that can be built here: {', '.join(f'{a / 10:.1f}' for a in sorted(usable))}"
-            )
-    elif driver:
-        # A card that is newer than nvcc runs the PTX of the nearest older architecture.
-        cards = [card for card in driver.architectures if card >= OLDEST_ARCHITECTURE]
-        chosen = {max(a for a in usable if a <= card) for card in cards}
-    else:
-        chosen = usable & set(DEFAULT_ARCHITECTURES)
-    return tuple(sorted(chosen))
+def _known_architectures(nvcc: str) -> set[int]:
+    return {int(a) for a in re.findall(r"compute_(\d+)", output_of(nvcc, "--list-gpu-arch"))}

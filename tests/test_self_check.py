@@ -54,7 +54,7 @@ def test_a_gpu_that_torch_cannot_use_is_pointed_out(tmp_path, monkeypatch):
 
 def test_a_card_without_machine_code_is_pointed_out():
     cards = [(7, 5), (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)]
-    built = "sm_80 sm_90 and PTX, by nvcc 13.0"
+    built = "sm_80 sm_90 compute_90, by nvcc 13.0"
     assert [card for card in cards if command._runs_ptx(built, *card)] == [(10, 0), (12, 0)]
 
 

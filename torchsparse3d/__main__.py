@@ -36,7 +36,8 @@ def _describe_build() -> None:
 def _runs_ptx(architectures: str, major: int, minor: int) -> bool:
     built = [divmod(int(number), 10) for number in re.findall(r"sm_(\d+)", architectures)]
     has_machine_code = any((major, 0) <= target <= (major, minor) for target in built)
-    return not has_machine_code and max(built) < (major, minor)
+    ptx = [divmod(int(number), 10) for number in re.findall(r"compute_(\d+)", architectures)]
+    return not has_machine_code and min(ptx) < (major, minor)
 
 
 def _devices() -> dict[str, str]:
