@@ -262,3 +262,14 @@ def test_the_real_data_sets_raise_no_warning(real_data):
         warnings.simplefilter("error")
         assert len(list(Kitti(real_data("kitti"), "trainval"))) == 44
         assert len(list(SemanticKitti(real_data("semantickitti")))) == 4
+
+
+def test_a_label_map_and_submission_files(tmp_path):
+    scans = SemanticKitti(semantic(tmp_path, ids=(60, 252, 0)))
+    path = scans.write_prediction(tmp_path / "out", 0, scans[0].labels)
+    assert path == tmp_path / "out/sequences/00/predictions/000000.label"
+    assert np.fromfile(path, "<u4")[:3].tolist() == [40, 10, 0]
+    own = SemanticKitti(semantic(tmp_path, ids=(0, 7, 3, 40)), label_map={"a": [0], "b": [3, 7]})
+    assert own.label_names == ("a", "b") and own[0].labels[:4].tolist() == [0, 1, 1, -1]
+    with pytest.raises(ValueError, match="the id 3 twice"):
+        SemanticKitti(tmp_path, label_map={"a": [3], "b": [3]})

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from reference import kitti_ap as reference
 
-from torchsparse3d.metrics import kitti, kitti_ap
+from torchsparse3d.metrics import kitti_ap
 
 LEVELS = ("easy", "moderate", "hard")
 
@@ -106,7 +106,7 @@ def crowded_frame(rng):
 
 @pytest.mark.parametrize("loose", [False, True])
 def test_equals_plain_loops(tmp_path, monkeypatch, loose):
-    monkeypatch.setattr(kitti, "_PAIRS_AT_ONCE", 1000)
+    monkeypatch.setattr("torchsparse3d.metrics._pairs._PAIRS_AT_ONCE", 1000)
     rng = np.random.default_rng(int(loose))
     frames = [crowded_frame(rng) for _ in range(30)]
     ap = kitti_ap(*written(tmp_path, frames), loose=loose)

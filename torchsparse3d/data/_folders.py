@@ -10,6 +10,10 @@ from .kitti_labels import text_lines
 
 # Below this share of a scan's points, a data set says that it kept or labelled nearly none.
 NEARLY_NONE = 0.05
+POINT_SUFFIXES = (
+    *(".las", ".laz", ".ply", ".pcd", ".bin", ".npy", ".npz"),
+    *(".xyz", ".pts", ".csv", ".tsv", ".txt", ".asc", ".xyzn", ".xyzrgb"),
+)
 
 
 def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:

@@ -58,7 +58,7 @@ def read_kitti_labels(path: str | os.PathLike[str]) -> KittiLabels:
         if len(fields) not in allowed:
             wanted = f"{allowed[0]} fields as above" if rows else "15 fields, or 16 with a score"
             raise ValueError(f"{path}, line {number}: expected {wanted}, got {len(fields)}")
-        if _is_number(fields[0]):
+        if is_number(fields[0]):
             raise ValueError(f"{path}, line {number}: expected a class name, got {fields[0]!r}")
         name = unicodedata.normalize("NFKC", fields[0])
         names.append(_SPELLINGS.get(name.lower(), name))
@@ -123,7 +123,7 @@ def split_fields(text: str) -> list[str]:
     if "" in fields:
         raise ValueError(f"field {fields.index('') + 1} is empty")
     with_comma = next(filter(_DECIMAL_COMMA.fullmatch, fields), None)
-    with_point = next((f for f in fields if "." in f and _is_number(f)), None)
+    with_point = next((f for f in fields if "." in f and is_number(f)), None)
     if with_comma and with_point:
         raise ValueError(
             f"{with_comma!r} and {with_point!r} disagree on the decimal mark; write numbers "
@@ -152,7 +152,7 @@ def parse_number(field: str, path: str | os.PathLike[str], line_number: int) -> 
     return value
 
 
-def _is_number(field: str) -> bool:
+def is_number(field: str) -> bool:
     try:
         float(field)
     except ValueError:
@@ -163,9 +163,9 @@ def _is_number(field: str) -> bool:
 def _is_header(text: str, fields: list[str]) -> bool:
     """A title or a row of column names, as opposed to a label that is cut short or damaged."""
     # A stray separator can leave all of a label's numbers in one field.
-    if 2 * sum(map(_is_number, _PUNCTUATION.sub(" ", text).split())) >= _LABEL_FIELDS:
+    if 2 * sum(map(is_number, _PUNCTUATION.sub(" ", text).split())) >= _LABEL_FIELDS:
         return False
     first = fields[0].lower()
     cut_short = len(fields) == 1 and any(name.startswith(first) for name in _SPELLINGS)
     is_class = cut_short or first in _SPELLINGS
-    return not is_class and 2 * sum(map(_is_number, fields)) < len(fields)
+    return not is_class and 2 * sum(map(is_number, fields)) < len(fields)

@@ -7,7 +7,7 @@ detection that overlap are kept.
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,12 +18,12 @@ from .._warn import warn
 from ..data._folders import listing
 from ..data.kitti_labels import KITTI_NAMES, KittiLabels, read_kitti_labels, read_true_labels
 from ..nn import functional as F
+from ._pairs import pairs_within_frames
 
 __all__ = ["kitti_ap"]
 
 _SLOTS = 41
 _UNKNOWN_ALPHA = -10
-_PAIRS_AT_ONCE = 2**18
 
 
 class _Class(NamedTuple):
@@ -179,7 +179,7 @@ def _overlaps(labels: _Objects, found: _Objects) -> tuple[dict[str, _Pairs], np.
     dont_care = np.zeros(len(found.frames))
     is_region = labels.fields.names == "DontCare"
     label_boxes, found_boxes = _upright_boxes(labels.fields), _upright_boxes(found.fields)
-    for label, detection in _pairs_within_frames(labels.frames, found.frames):
+    for label, detection in pairs_within_frames(labels.frames, found.frames):
         a, b = labels.fields.image_boxes[label], found.fields.image_boxes[detection]
         sides = np.minimum(a[:, 2:], b[:, 2:]) - np.maximum(a[:, :2], b[:, :2])
         shared = sides.clip(0).prod(1)
@@ -196,19 +196,6 @@ def _overlaps(labels: _Objects, found: _Objects) -> tuple[dict[str, _Pairs], np.
             parts[metric].append(_Pairs(label, detection, overlap).select(overlap > _LEAST_OVERLAP))
     joined = {metric: _Pairs(*map(np.concatenate, zip(*part))) for metric, part in parts.items()}
     return joined, dont_care
-
-
-def _pairs_within_frames(
-    label_frames: np.ndarray, found_frames: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each label with each detection of its frame, in one or more pieces of bounded size."""
-    first = np.searchsorted(found_frames, label_frames)
-    counts = np.searchsorted(found_frames, label_frames, side="right") - first
-    starts, total = counts.cumsum() - counts, int(counts.sum())
-    for begin in range(0, max(total, 1), _PAIRS_AT_ONCE):
-        pair = np.arange(begin, min(begin + _PAIRS_AT_ONCE, total))
-        label = np.searchsorted(starts, pair, side="right") - 1
-        yield label, first[label] + pair - starts[label]
 
 
 def _upright_boxes(fields: KittiLabels) -> np.ndarray:

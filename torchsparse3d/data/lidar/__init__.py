@@ -1,6 +1,7 @@
 """LiDAR data sets, augmentation and simulated scenes."""
 
 from .augment import augment_scan
+from .box_folder import BoxFolder
 from .calibration import KittiCalibration
 from .kitti import Kitti
 from .kitti_writer import write_kitti_labels, write_kitti_results
@@ -9,6 +10,7 @@ from .semantic_kitti import SemanticKitti
 from .simulated import SimulatedStreets
 
 __all__ = [
+    "BoxFolder",
     "Kitti",
     "KittiCalibration",
     "ObjectBank",

@@ -61,17 +61,20 @@ class ObjectBank:
         points: Tensor,
         boxes: Tensor,
         classes: Tensor,
-        quotas: Sequence[int] = (20, 15, 15),
+        quotas: Sequence[int] | None = None,
         *,
         generator: torch.Generator | None = None,
     ) -> PastedScan:
         """Tops class k up towards `quotas[k]` objects; the new boxes come after the scan's own.
 
+        By default the first class has a quota of 20, and every other one 15.
         An object keeps its x and y, and so its point density. It is left out if its footprint
         meets another's, and is set on the lowest point near it if that is within 0.7 m of its
         bottom. The scan's points inside it are removed.
         """
         _check_frame(points, boxes, classes)
+        if quotas is None:
+            quotas = [20] + [15] * (int(self._classes.max()) if len(self) else 0)
         if not isinstance(quotas, Iterable):
             raise TypeError(f"quotas must be a count for each class, got {quotas!r}")
         if len(self) and points.shape[1] != self._points.shape[1]:

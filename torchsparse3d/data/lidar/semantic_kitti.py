@@ -1,7 +1,7 @@
 """The SemanticKITTI data set (Behley et al., 2019)."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from ..._checks import INTEGERS, as_int, check_tensor, require_all
 from ..._warn import warn
 from .._folders import NEARLY_NONE, Names, files_in, listing
 from ._scan import ScanColumns, ScanReader
 
 # The benchmark's 19 classes, each with the ids that the files use for it.
-_RAW_IDS = {
+RAW_IDS = {
     "car": (10, 252),
     "bicycle": (11,),
     "motorcycle": (15,),
@@ -41,15 +42,15 @@ _UNKNOWN = -2
 _TEST_SEQUENCES = tuple(map(str, range(11, 22)))
 
 
-def _label_table() -> np.ndarray:
-    table = np.full(2**16, _UNKNOWN, np.int8)
+def _label_table(label_map: Mapping[str, Sequence[int]] | None) -> np.ndarray:
+    table = np.full(2**16, -1 if label_map else _UNKNOWN, np.int16)
     table[list(_IGNORED_IDS)] = -1
-    for label, ids in enumerate(_RAW_IDS.values()):
-        table[list(ids)] = label
+    for label, (name, ids) in enumerate((label_map or RAW_IDS).items()):
+        for raw in ids:
+            if table[as_int(f"an id of {name}", raw, 0, 2**16 - 1)] >= 0:
+                raise ValueError(f"label_map has the id {raw} twice")
+            table[raw] = label
     return table
-
-
-_LABEL_OF = _label_table()
 
 
 class SemanticScan(NamedTuple):
@@ -63,10 +64,11 @@ class SemanticKitti(Dataset[SemanticScan]):
     `root` is `sequences` or a folder that holds it. `sequences` are names or numbers; by default,
     all that have labels. In a sequence without a `labels` folder every point is unlabelled.
     `columns` is the number of the scans' float32 columns or their names, as for `read_points`.
-    `paths` has the scans' files.
+    `label_map` gives each class's name and ids in place of the benchmark's; other ids are then
+    unlabelled. `paths` has the scans' files.
     """
 
-    label_names = tuple(_RAW_IDS)
+    label_names = tuple(RAW_IDS)
 
     def __init__(
         self,
@@ -74,7 +76,10 @@ class SemanticKitti(Dataset[SemanticScan]):
         sequences: Iterable[str | int] | None = None,
         *,
         columns: ScanColumns = None,
+        label_map: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
+        self.label_map = dict(label_map or RAW_IDS)
+        self.label_names, self._label_of = tuple(self.label_map), _label_table(label_map)
         folders = (Path(root) / "dataset" / "sequences", Path(root) / "sequences", Path(root))
         folder = next((f for f in folders if any(f.glob("*/velodyne"))), None)
         if folder is None:
@@ -110,7 +115,7 @@ class SemanticKitti(Dataset[SemanticScan]):
         if path is None:
             return SemanticScan(points, torch.full((len(points),), -1))
         raw = np.fromfile(path, "<u4") & 0xFFFF  # the high half is the instance
-        labels = _LABEL_OF[raw]
+        labels = self._label_of[raw]
         if (labels == _UNKNOWN).any():
             raise ValueError(
                 f"{path} has {raw[labels.argmin()]}, which is no SemanticKITTI class id. "
@@ -119,10 +124,29 @@ class SemanticKitti(Dataset[SemanticScan]):
         if (labels >= 0).sum() < NEARLY_NONE * len(labels) and not self._warned_of_labels:
             self._warned_of_labels = True
             warn(
-                f"{path} labels nearly no point, as SemanticKITTI ignores the ids 0, 1, 52 and 99. "
+                f"{path} labels nearly no point with a class. "
                 f"The ids found are: {listing(raw.tolist())}"
             )
         return SemanticScan(points, torch.from_numpy(labels).long())
+
+    def write_prediction(self, folder: str | os.PathLike[str], index: int, labels: Tensor) -> Path:
+        """Writes a scan's labels to `folder/sequences/NN/predictions`, as the benchmark takes them.
+
+        Args:
+            labels: `[P]`, into `label_names`. Each class is written as its first id, and -1 as 0.
+
+        Returns:
+            The file's path.
+        """
+        scan, last = self.paths[index], len(self.label_names) - 1
+        check_tensor("labels", labels, (self._reader.count(scan),), INTEGERS)
+        labels = labels.cpu().long()
+        require_all("labels", labels, (labels >= -1) & (labels <= last), f"from -1 to {last}")
+        ids = np.array([*(own[0] for own in self.label_map.values()), 0], "<u4")
+        path = Path(folder, "sequences", scan.parent.parent.name, "predictions", scan.name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        ids[labels.numpy()].tofile(path.with_suffix(".label"))
+        return path.with_suffix(".label")
 
     def _check_files(self) -> None:
         """Raises what reading would, as far as the files' sizes tell."""
