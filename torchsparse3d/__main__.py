@@ -1,4 +1,7 @@
-"""Describes the installation and checks it on every device, or runs one of the examples."""
+"""Describes the installation and checks it on every device, or runs one of the examples.
+
+`run SCRIPT` starts a script with stand-ins for the compiled packages that it imports.
+"""
 
 import argparse
 import platform
@@ -15,6 +18,7 @@ from ._self_check import CHECKS
 from ._torch import accelerator_type
 from ._version import __version__
 from .backend import _native
+from .compat._run import run
 
 _INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")  # as in csrc/core/parallel.h
 
@@ -108,6 +112,8 @@ def _report() -> int:
 
 
 def main() -> int:
+    if sys.argv[1:2] == ["run"]:
+        run(sys.argv[2:])
     examples = _examples()
     parser = argparse.ArgumentParser(prog="python -m torchsparse3d", description=__doc__)
     parser.add_argument("--version", action="version", version=__version__)

@@ -9,22 +9,13 @@ import pytest
 import torch
 
 from torchsparse3d import compat
-from torchsparse3d.compat import _install, _rows
+from torchsparse3d.compat import _rows
+
+pytestmark = pytest.mark.usefixtures("no_stand_ins")
 
 
 def peer_modules():
     return [name for name in sys.modules if name.split(".")[0] in ("spconv", "torchsparse")]
-
-
-@pytest.fixture(autouse=True)
-def fresh_process(monkeypatch):
-    monkeypatch.setattr(_rows.Duplicates, "strict", False)
-    monkeypatch.setattr(_install, "_installed", {})
-    hidden = {name: sys.modules.pop(name) for name in peer_modules()}
-    yield
-    for name in peer_modules():
-        del sys.modules[name]
-    sys.modules.update(hidden)
 
 
 def test_spconv_imports():
@@ -93,7 +84,7 @@ def test_a_refused_call_installs_nothing():
     with pytest.raises(ValueError, match="only one of"):
         compat.install("torchsparse", "torchsparse14")
     with pytest.raises(ValueError, match="must be one of"):
-        compat.install("spconv", "minkowski")
+        compat.install("spconv", "fvdb")
     sys.modules["torchsparse"] = types.ModuleType("torchsparse")
     with pytest.raises(RuntimeError, match="torchsparse is imported already"):
         compat.install(strict=True)

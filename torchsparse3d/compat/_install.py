@@ -3,13 +3,14 @@
 import importlib
 import pkgutil
 import sys
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from .._checks import check_choice
+from ._finder import INTERFACES, LIBRARIES, STAND_INS, import_names, is_preferred
 from ._rows import Duplicates
 
-_IMPORT_NAMES = {"spconv": "spconv", "torchsparse": "torchsparse", "torchsparse14": "torchsparse"}
 # torchsparse has a file for each op, and model code imports from some of them.
 _TORCHSPARSE_FILES = {
     "nn.functional": "activation conv count crop devoxelize downsample hash pooling query voxelize",
@@ -22,36 +23,54 @@ _installed: dict[str, ModuleType] = {}
 
 
 def install(*interfaces: str, strict: bool = False) -> None:
-    """Makes `import spconv.pytorch` or `import torchsparse` give our stand-ins, in this process.
+    """Makes `import spconv.pytorch`, `import torchsparse` and others give our stand-ins.
 
-    Call it before the model's code is imported.
+    It holds for this process. Call it before the model's code is imported.
 
     Args:
-        interfaces: any of "spconv" and one of "torchsparse" (2.1) and "torchsparse14" (1.4 and
-            2.0). By default, the first two.
+        interfaces: any of "spconv", one of "torchsparse" (2.1) and "torchsparse14" (1.4 and 2.0),
+            "pcdet", "pointnet2", "chamfer", "emd", "knn_cuda", "pointops", "torch_scatter",
+            "torch_cluster" and "flash_attn". By default, the first two.
         strict: duplicate coordinates raise `ValueError` instead of warning, in every interface.
     """
     interfaces = interfaces or ("spconv", "torchsparse")
+    check_interfaces(interfaces)
     for interface in interfaces:
-        check_choice("interfaces", interface, tuple(_IMPORT_NAMES))
+        for name in import_names(interface):
+            present = sys.modules.get(name)
+            if present is not None and _is_in_the_way(present, interface):
+                raise RuntimeError(
+                    f"cannot install {interface!r}: {name} is imported already, as {present!r}. "
+                    "Call install before the first import, and for one version only"
+                )
+    for interface in interfaces:
+        if interface not in LIBRARIES:
+            STAND_INS.serve([interface])
+        elif LIBRARIES[interface] not in sys.modules:
+            enter_library(interface)
+    Duplicates.strict = bool(strict)
+
+
+def check_interfaces(interfaces: Sequence[str]) -> None:
+    for interface in interfaces:
+        check_choice("interfaces", interface, INTERFACES)
     if {"torchsparse", "torchsparse14"} <= set(interfaces):
         raise ValueError("only one of 'torchsparse' and 'torchsparse14' can be installed")
-    wanted = []
-    for interface in interfaces:
-        name = _IMPORT_NAMES[interface]
-        present = sys.modules.get(name)
-        if present is None:
-            wanted.append(interface)
-        elif present is not _installed.get(interface):
-            raise RuntimeError(
-                f"cannot install {interface!r}: {name} is imported already, as {present!r}. Call "
-                "install before the first import, and for one version only"
-            )
-    for interface in wanted:
-        modules = _spconv() if interface == "spconv" else _torchsparse(interface)
-        sys.modules.update(modules)
-        _installed[interface] = modules[_IMPORT_NAMES[interface]]
-    Duplicates.strict = bool(strict)
+
+
+def enter_library(interface: str) -> None:
+    modules = _spconv() if interface == "spconv" else _torchsparse(interface)
+    sys.modules.update(modules)
+    _installed[interface] = modules[LIBRARIES[interface]]
+
+
+def _is_in_the_way(present: ModuleType, interface: str) -> bool:
+    if interface in LIBRARIES:
+        return present is not _installed.get(interface)
+    spec = present.__spec__
+    if spec is None or spec.origin is None or spec.loader is STAND_INS:
+        return False
+    return not is_preferred(spec, interface)
 
 
 def _public_tree(interface: str, alias: str) -> dict[str, ModuleType]:

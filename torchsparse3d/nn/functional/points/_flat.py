@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     def padded(self, rows: Tensor) -> Tensor:
         count = self.starts.shape[0]
         blank = rows.new_zeros(count * self.size, rows.shape[1])
-        return blank.index_copy(0, self.places, rows).view(count, self.size, rows.shape[1])
+        return blank.index_copy_(0, self.places, rows).view(count, self.size, rows.shape[1])
 
     def flat(self, padded: Tensor) -> Tensor:
         return padded.flatten(0, 1).index_select(0, self.places)

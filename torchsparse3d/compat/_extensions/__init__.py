@@ -1,0 +1,1 @@
+"""Stand-ins for the extensions that repositories compile. `_finder.py` gives their import names."""

@@ -1,0 +1,1 @@
+"""OpenPCDet's compiled modules. Its own Python allocates the results, and these fill them."""
