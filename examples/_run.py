@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ import _checkpoint
 import torch
 import torch.distributed as dist
 
-from torchsparse3d._torch import accelerator_type
+from torchsparse3d._devices import has_fast_bfloat16, why_unusable
+from torchsparse3d._torch import IS_ROCM, accelerator_type
 
 AMP_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "off": None}
 # These describe one call or one machine, so a checkpoint does not hold them.
@@ -57,7 +59,11 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     add("--lr", type=positive, help="the peak learning rate")
     add("--seed", type=at_least(0))
     add("--device", help="default: cuda if there is one, else cpu")
-    add("--amp", choices=AMP_DTYPES, help="default: bf16 on a GPU, else off")
+    add(
+        "--amp",
+        choices=AMP_DTYPES,
+        help="default: bf16 from sm_80 on, fp16 on older GPUs, else off",
+    )
     add("--sync-bn", action="store_true", default=None, help="batch norm across GPUs")
     add("--workers", type=at_least(0), help="loader processes; default: up to 8 on a GPU, else 0")
     add("--out", type=Path, help="the folder for checkpoint and pictures; default: runs/<example>")
@@ -126,7 +132,8 @@ def start(
         device = _choose_device(args.device)
         on_gpu = device.type == "cuda"
         cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        _fill(args, {"amp": "bf16" if on_gpu else "off", "workers": min(8, cores) * on_gpu})
+        amp = "off" if not on_gpu else "bf16" if has_fast_bfloat16(device) else "fp16"
+        _fill(args, {"amp": amp, "workers": min(8, cores) * on_gpu})
         if args.sync_bn and not on_gpu and not args.checkpoint:
             raise ValueError("--sync-bn needs GPUs")
         rank, world_size = _join_processes(device)
@@ -172,7 +179,9 @@ def _restore_options(example: str, args: argparse.Namespace) -> dict[str, Any] |
 
 def _choose_device(name: str | None) -> torch.device:
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(
+            name or ("cuda" if torch.cuda.is_available() and not IS_ROCM else "cpu")
+        )
     except RuntimeError:
         raise ValueError(f"--device must be like cpu, cuda or cuda:1, got {name!r}") from None
     if device.type != "cuda":
@@ -184,6 +193,11 @@ def _choose_device(name: str | None) -> torch.device:
         raise ValueError(f"--device is {name}, but torch sees {count} CUDA devices")
     if device.index is None:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % count)
+    if reason := why_unusable(device):
+        if name:
+            raise ValueError(f"--device is {name}, but {reason}")
+        print(f"Running on the CPU, not the GPU: {reason}", file=sys.stderr)
+        return torch.device("cpu")
     torch.cuda.set_device(device)
     return device
 

@@ -1,12 +1,17 @@
 """`python -m torchsparse3d`, and the loader's account of a build that will not do."""
 
+import re
 import sys
+from functools import partial
 
 import pytest
 
 from torchsparse3d import __main__ as command
 from torchsparse3d import _self_check
+from torchsparse3d._self_check import speed
 from torchsparse3d.backend import _native
+from torchsparse3d.backend._fingerprint import sources_of
+from torchsparse3d.data import SimulatedStreets
 from torchsparse3d.nn import functional as F
 
 
@@ -20,7 +25,34 @@ def test_each_check_passes(device, name):
     _self_check.CHECKS[name](device)
 
 
-def test_the_report(capsys):
+@pytest.mark.skipif(not _native.SOURCES.is_dir(), reason="an installed copy has no sources")
+def test_the_checks_reach_every_family_of_kernels(device, monkeypatch):
+    module, families, reached = getattr(_native, device), set(), set()
+
+    def watch(name, family):
+        function = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args: reached.add(family) or function(*args))
+        families.add(family)
+
+    for source in sources_of(device):
+        for name in re.findall(r"^TS3D_EXPORT\((\w+)\)", source.read_text(), re.MULTILINE):
+            if hasattr(module, name) and source.parent.name not in ("core", "engine"):
+                watch(name, source.parent.name)
+    for check in _self_check.CHECKS.values():
+        check(device)
+    assert len(families) > 5 and reached == families
+
+
+def test_the_speed_table(device, monkeypatch):
+    monkeypatch.setattr(speed, "_SECONDS_A_FIGURE", 1e-9)
+    monkeypatch.setattr(speed, "SimulatedStreets", partial(SimulatedStreets, beams=4, columns=64))
+    title, _, *rows = [line.strip("|").split("|") for line in _self_check.speed_table(device)]
+    assert len(rows) == (3 if device == "cpu" else 6)
+    assert all(len(row) == len(title) and float(row[-1]) > 0 for row in rows)
+
+
+def test_the_report(monkeypatch, capsys):
+    monkeypatch.setattr(command, "CHECKS", dict(list(command.CHECKS.items())[:2]))
     assert command.main() == 0
     report = capsys.readouterr().out
     assert "CUDA kernels" in report and report.endswith("All checks passed.\n")
@@ -34,8 +66,9 @@ def test_an_example_gets_its_options(monkeypatch):
 
 
 def test_a_wrong_number_fails_the_command(monkeypatch, capsys):
+    monkeypatch.setattr(command, "CHECKS", dict(list(command.CHECKS.items())[:2]))
     conv3d = F.conv3d
-    monkeypatch.setattr(F, "conv3d", lambda x, weight: conv3d(x, weight * 1.01))
+    monkeypatch.setattr(F, "conv3d", lambda x, weight, **rest: conv3d(x, weight * 1.01, **rest))
     assert command.main() == 1
     report = capsys.readouterr().out
     assert "FAILED: output: off by 1.0e-02" in report and "failed on cpu" in report

@@ -14,13 +14,21 @@ from pathlib import Path
 
 import torch
 
-from ._self_check import CHECKS
-from ._torch import accelerator_type
+from ._self_check import CHECKS, speed_table
+from ._torch import IS_ROCM, accelerator_type
 from ._version import __version__
 from .backend import _native
 from .compat._run import run
 
 _INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")  # as in csrc/core/parallel.h
+
+
+def _ask_driver(*options: str) -> str:
+    """The first line of nvidia-smi's answer, if it has one."""
+    if shutil.which("nvidia-smi") is None:
+        return ""
+    done = subprocess.run(["nvidia-smi", *options], capture_output=True, text=True, check=False)
+    return done.stdout.partition("\n")[0] if done.returncode == 0 else ""
 
 
 def _describe_build() -> None:
@@ -32,6 +40,7 @@ def _describe_build() -> None:
         "torch": f"{torch.__version__} (CUDA {torch.version.cuda or 'none'})",
         "CPU kernels": f"{instructions}, threads: {torch.get_num_threads()}",
         "CUDA kernels": cuda,
+        "Driver": _ask_driver("--query-gpu=driver_version", "--format=csv,noheader") or "none",
     }
     for name, text in lines.items():
         print(f"{name:15}{text}")
@@ -48,7 +57,8 @@ def _devices() -> dict[str, str]:
     devices = {"cpu": "cpu"}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         card = torch.cuda.get_device_properties(index)
-        facts = f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
+        kind = "through a copy on the CPU" if IS_ROCM else f"sm_{card.major}{card.minor}"
+        facts = f"{card.name}, {kind}, {card.total_memory / 2**30:.0f} GiB"
         if _native.has_cuda() and _runs_ptx(_native.cuda.architectures, card.major, card.minor):
             facts += "; no machine code was built for it, so the first run compiles PTX"
         devices[f"cuda:{index}"] = f"cuda:{index} ({facts})"
@@ -67,14 +77,12 @@ def _passes(device: str) -> bool:
             print(f"  {name:28}FAILED: {error}")
             passed = False
         else:
-            print(f"  {name:28}ok")
+            print(f"  {name:28}ok", flush=True)
     return passed
 
 
 def _why_a_gpu_is_unused() -> str | None:
-    if torch.cuda.is_available() or shutil.which("nvidia-smi") is None:
-        return None
-    if b"GPU" not in subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=False).stdout:
+    if torch.cuda.is_available() or "GPU" not in _ask_driver("-L"):
         return None
     if torch.version.cuda is None:
         return "this torch was built without CUDA: install a CUDA build of torch"
@@ -98,13 +106,18 @@ def _run_example(script: Path, options: list[str]) -> int:
     return 0
 
 
-def _report() -> int:
+def _report(with_speed: bool) -> int:
     _describe_build()
     failed = []
-    for device, title in _devices().items():
+    devices = _devices()
+    for device, title in devices.items():
         print(f"\n{title}")
         if not _passes(device):
             failed.append(device)
+        elif with_speed and (device != "cpu" or len(devices) == 1):
+            print()
+            for line in speed_table(device):
+                print(line, flush=True)
     if reason := _why_a_gpu_is_unused():
         print(f"\nThis machine has an NVIDIA GPU, but {reason}.")
     print(f"\nThe self-check failed on {', '.join(failed)}." if failed else "\nAll checks passed.")
@@ -117,10 +130,14 @@ def main() -> int:
     examples = _examples()
     parser = argparse.ArgumentParser(prog="python -m torchsparse3d", description=__doc__)
     parser.add_argument("--version", action="version", version=__version__)
+    speed = "also time a few networks on each GPU, or on the CPU if there is none"
+    parser.add_argument("--speed", action="store_true", help=speed)
     parser.add_argument("example", nargs="?", choices=examples, help="default: the self-check")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="the example's own; try --help")
     args = parser.parse_args()
-    return _run_example(examples[args.example], args.options) if args.example else _report()
+    return (
+        _run_example(examples[args.example], args.options) if args.example else _report(args.speed)
+    )
 
 
 if __name__ == "__main__":

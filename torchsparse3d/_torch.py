@@ -266,6 +266,14 @@ def convolutions_use_tf32() -> bool:
     return bool(setting.fp32_precision == "tf32")
 
 
+IS_ROCM = torch.version.hip is not None
+
+
+def is_nvidia(tensor: Tensor) -> bool:
+    """Whether the CUDA kernels can read it. On AMD GPUs `is_cuda` is true as well."""
+    return tensor.is_cuda and not IS_ROCM
+
+
 def accelerator_type() -> str | None:
     """The type of the devices other than the CPU that torch can use here."""
     if VERSION >= (2, 7) and not FALLBACKS_FORCED:

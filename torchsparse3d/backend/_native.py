@@ -55,6 +55,8 @@ class _MissingCuda:
 
 
 def _load_cuda() -> Any:
+    if _torch.IS_ROCM:
+        return _MissingCuda("this torch is for AMD GPUs, which go through a copy on the CPU")
     try:
         module = _load("cuda")
     except ModuleNotFoundError:

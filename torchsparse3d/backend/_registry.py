@@ -7,7 +7,8 @@ from typing import Any, TypeVar, cast
 import torch
 
 from .._eager import is_eager
-from .._torch import map_leaves
+from .._torch import IS_ROCM, is_nvidia, map_leaves
+from .._warn import warn
 from ._native import cuda
 from ._schema import schema_of
 
@@ -21,9 +22,16 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> 
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
 
 
+@functools.cache
+def _warn_of_rocm() -> None:
+    warn("torchsparse3d has no kernels for AMD GPUs: its ops run on a copy on the CPU")
+
+
 def _through_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(*args: Any) -> Any:
         device = args[0].device
+        if device.type == "cuda":
+            _warn_of_rocm()
         results = function(*map_tensors(torch.Tensor.cpu, args))
         return map_tensors(lambda result: result.to(device), results)
 
@@ -55,7 +63,8 @@ def operator(fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
         name = function.__name__
         _LIBRARY.define(name + schema_of(function))
         _LIBRARY.impl(name, function, "CPU")
-        _LIBRARY.impl(name, _keeping_nothing(function), "CUDA")
+        if not IS_ROCM:
+            _LIBRARY.impl(name, _keeping_nothing(function), "CUDA")
         _LIBRARY.impl(name, _through_cpu(function), "CompositeExplicitAutograd")
         torch.library.register_fake(f"torchsparse3d::{name}", fake, lib=_LIBRARY)
         overload = getattr(torch.ops.torchsparse3d, name).default
@@ -64,7 +73,7 @@ def operator(fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
         def call(*args: Any) -> Any:
             # The dispatcher costs more host time than most of these kernels take.
             first = args[0]
-            if is_eager() and type(first) in _PLAIN_TENSORS and (first.is_cuda or first.is_cpu):
+            if is_eager() and type(first) in _PLAIN_TENSORS and (is_nvidia(first) or first.is_cpu):
                 return function(*args)
             return overload(*args)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._checks import Triple
 from .._eager import is_traced, never_compiled, outside_modes
-from .._torch import edit_mark, is_unedited
+from .._torch import IS_ROCM, edit_mark, is_nvidia, is_unedited
 from .._warn import warn
 from .kernel_map import KernelMap
 from .sites import Sites
@@ -23,7 +23,7 @@ _INT32 = torch.iinfo(torch.int32)
 
 def geometry_device(device: torch.device) -> torch.device:
     """Where the coordinates of a tensor on `device` are kept."""
-    return device if device.type == "cuda" else torch.device("cpu")
+    return device if device.type == "cuda" and not IS_ROCM else torch.device("cpu")
 
 
 def simplified(stride: Sequence[int | Fraction]) -> Stride:
@@ -62,7 +62,7 @@ class CoordinateSet:
     ) -> "CoordinateSet":
         """A set with its own copy of `coords`, which is checked when it is first indexed."""
         device = coords.device
-        if not coords.is_cuda:
+        if not is_nvidia(coords):
             coords = coords.cpu()
         if coords.dtype == torch.int64:
             _check_int32(coords)

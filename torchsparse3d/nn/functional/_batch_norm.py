@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._eager import is_eager
+from ..._torch import is_nvidia
 from ...backend import batch_norm as native
 from ...backend.batch_norm import Statistics
 from ._amp import wants_grad
@@ -25,7 +26,7 @@ def batch_norm(
         out = _with_torch(feats, gamma, beta, statistics)
         out = out if residual is None else out + residual
         return out.relu() if relu else out
-    if not feats.is_cuda and feats.element_size() == 2:
+    if not is_nvidia(feats) and feats.element_size() == 2:
         wide = None if residual is None else residual.float()
         return batch_norm(feats.float(), count, gamma, beta, statistics, wide, relu).to(feats.dtype)
     feats = feats.contiguous()
@@ -39,7 +40,7 @@ def _has_kernel(feats: Tensor, gamma: Tensor | None, statistics: Statistics) -> 
     if not is_eager():
         return False
     held = gamma if gamma is not None else statistics.mean
-    return feats.is_cuda or (feats.is_cpu and (held is None or held.element_size() > 2))
+    return is_nvidia(feats) or (feats.is_cpu and (held is None or held.element_size() > 2))
 
 
 def _with_torch(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..._checks import Length3, Size3, as_int, as_real, check_same_device, check_tensor
 from ..._eager import is_eager, never_compiled
-from ..._torch import BatchNormBase
+from ..._torch import BatchNormBase, is_nvidia
 from ...backend import accumulator_dtype
 from ...backend.boxes import as_dtype
 from ...backend.grid_pool import MOST_LEVELS
@@ -161,7 +161,7 @@ class RoIGridPool(nn.Module):
 
     def _fusable_layers(self, like: Tensor, dtype: torch.dtype) -> list[Layer] | None:
         """None if a layer has hooks or has been replaced, or the kernels do not take the input."""
-        if not (self._is_narrow and like.is_cuda and is_eager()) or dtype == torch.float64:
+        if not (self._is_narrow and is_nvidia(like) and is_eager()) or dtype == torch.float64:
             return None
         linears: list[Any] = list(self.feature_linears)
         norms = [*self.feature_norms, self.offset_norm, self.out_norm]

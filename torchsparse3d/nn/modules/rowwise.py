@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
+from ..._torch import is_nvidia
 from ...geometry import POINTWISE
 from ...tensor import SparseTensor, on_voxels, voxels_of
 from ..functional._amp import autocast_dtype
@@ -31,7 +32,7 @@ class Linear(nn.Linear):
                 f"x has {feats.shape[1]} channels, but the layer takes {self.in_features}"
             )
         # Our kernel is faster on tall, narrow matrices. float32 keeps to torch's matmul precision.
-        if feats.is_cuda and (autocast_dtype(feats) or feats.dtype).itemsize == 2:
+        if is_nvidia(feats) and (autocast_dtype(feats) or feats.dtype).itemsize == 2:
             return apply_conv(x, self.weight[:, :, None, None, None], self.bias, _POINTWISE)
         return on_rows(super().forward, x)
 

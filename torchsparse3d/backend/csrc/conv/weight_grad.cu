@@ -7,7 +7,8 @@ namespace {
 // A block sums 32 * kWidth elements of up to 32 taps, a tap a warp, and turns them so that taps
 // are fastest.
 template <typename Sum, int kWidth>
-__global__ void __launch_bounds__(1024, 2) sum_partials_kernel(WeightGradProblem p, Weight out) {
+__global__ void __launch_bounds__(1024, blocks_that_fit(1024, 2))
+    sum_partials_kernel(WeightGradProblem p, Weight out) {
   __shared__ Sum tile[32][32 * kWidth + 1];
   const int first_tap = blockIdx.y * 32, taps = smaller(32, p.table.taps - first_tap);
   const int warp = threadIdx.x / 32, own = threadIdx.x % 32 * kWidth, tap = first_tap + warp;

@@ -17,7 +17,7 @@ namespace ts3d {
 constexpr int kBatch = 4;  // entries of a list that a thread loads before it uses any
 
 template <int kRegisters, typename Body>
-__global__ void __launch_bounds__(128, 512 / kRegisters)
+__global__ void __launch_bounds__(128, blocks_that_fit(128, 512 / kRegisters))
     for_each_with_kernel(int64_t count, Body body) {
   const int64_t step = int64_t(gridDim.x) * 128;
   for (int64_t i = int64_t(blockIdx.x) * 128 + threadIdx.x; i < count; i += step) body(i);

@@ -9,6 +9,17 @@ namespace ts3d {
 
 constexpr unsigned kFullWarp = 0xffffffffu;
 
+// For `__launch_bounds__`: `blocks`, or as many as fit on a multiprocessor of this architecture.
+constexpr int blocks_that_fit(int threads, int blocks) {
+#if __CUDA_ARCH__ == 750
+  return smaller(blocks, 1024 / threads);
+#elif __CUDA_ARCH__ == 860 || __CUDA_ARCH__ == 870 || __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1100
+  return smaller(blocks, 1536 / threads);
+#else
+  return smaller(blocks, 2048 / threads);
+#endif
+}
+
 // Throws, naming the cause and its remedy, unless `status` is success.
 void check_cuda(cudaError_t status);
 
