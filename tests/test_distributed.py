@@ -2,12 +2,22 @@
 
 import copy
 import datetime
+import functools
+import itertools
 
 import pytest
 import torch
 from helpers import SmallUNet, assert_all_near, on_x_axis, output_and_gradients, random_tensor
 from op_cases import Sizes, grid_pool
 from torch import distributed, nn
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 import torchsparse3d as ts3
@@ -111,6 +121,47 @@ def check_synced_roi_pooling(rank, device):
         batch = torch.arange(2).repeat_interleave(torch.tensor(counts)).to(device)
         expected = alone([ts3.sparse_collate(levels)], boxes, batch).split(counts)[rank]
         assert_all_near([model([levels[rank]], boxes.split(counts)[rank])], [expected], 1e-6)
+
+
+def check_a_distributed_checkpoint_restores(folder, rank, device):
+    def trained(steps, wrap):
+        model = DistributedDataParallel(wrap(SmallUNet().to(device).double()))
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+        for inputs in itertools.islice(batches(device), steps):
+            output_and_gradients(model, inputs[rank])
+            optimizer.step()
+        return model, optimizer
+
+    def tensors(model, optimizer):
+        moments = [optimizer.state[parameter]["exp_avg"] for parameter in model.parameters()]
+        return [*model.parameters(), *model.buffers(), *moments]
+
+    for number, wrap in enumerate([lambda model: model, torch.compile]):
+        with torch.compiler.set_stance("force_eager"):
+            saved, restored = trained(2, wrap), trained(1, wrap)
+        for buffer in saved[0].buffers():  # the file holds one rank's
+            distributed.broadcast(buffer, 0)
+        place = folder / str(number)
+        checkpoint.save(dict(zip("mo", get_state_dict(*saved))), checkpoint_id=place)
+        state = dict(zip("mo", get_state_dict(*restored)))
+        assert list(state["m"]) == list(SmallUNet().state_dict())
+        state = copy.deepcopy(state)  # or loading would write on the model's own tensors
+        checkpoint.load(state, checkpoint_id=place)
+        set_state_dict(*restored, model_state_dict=state["m"], optim_state_dict=state["o"])
+        assert_all_near(tensors(*restored), tensors(*saved), 0)
+
+    for broadcast in (False, True):
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
+        model = DistributedDataParallel(SmallUNet().to(device).double())
+        whole = get_model_state_dict(saved[0], options=options)
+        set_model_state_dict(model, {} if broadcast and rank else whole, options=options)
+        assert_all_near(model.state_dict().values(), saved[0].state_dict().values(), 0)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it cannot follow renamed keys")
+def test_distributed_checkpoints(device, tmp_path):
+    check = functools.partial(check_a_distributed_checkpoint_restores, tmp_path)
+    on_two_ranks([check], device, tmp_path)
 
 
 def test_ddp(device, tmp_path):

@@ -12,7 +12,8 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from types import CodeType
 from typing import Any, Protocol
@@ -241,6 +242,23 @@ GLOBAL_HOOKS = tuple(
 )
 
 
+def _locals_of_caller(name: str) -> Mapping[str, Any]:
+    """The variables of the running function of that name; none if there is none."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((frame.f_locals for frame in frames if frame.f_code.co_name == name), {})
+
+
+def names_being_swapped() -> tuple[str, Container[str]]:
+    """Inside `functional_call`'s swap of one tensor, its name and those of all the others."""
+    variables = _locals_of_caller("swap_tensors_dict")
+    return variables.get("name", ""), variables.get("named_tensors", ())
+
+
+def is_naming_optimizer_state() -> bool:
+    """Whether `torch.distributed.checkpoint` is listing the names to look for in an optimiser's."""
+    return bool(_locals_of_caller("_verify_options"))
+
+
 def register_state_dict_post_hook(module: nn.Module, hook: Callable[..., None]) -> None:
     if VERSION >= (2, 5):
         module.register_state_dict_post_hook(hook)
@@ -272,6 +290,26 @@ IS_ROCM = torch.version.hip is not None
 def is_nvidia(tensor: Tensor) -> bool:
     """Whether the CUDA kernels can read it. On AMD GPUs `is_cuda` is true as well."""
     return tensor.is_cuda and not IS_ROCM
+
+
+def kernel_settings() -> tuple[object, ...]:
+    """The global switches that choose among CUDA kernels whose results differ."""
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    matmul: Any = cuda.matmul
+    return (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+        convolutions_use_tf32(),
+        cudnn.enabled,
+        cudnn.deterministic,
+        matmul.fp32_precision if _HAS_PRECISION_SETTINGS else matmul.allow_tf32,
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+        torch.get_default_dtype(),
+    )
 
 
 def accelerator_type() -> str | None:

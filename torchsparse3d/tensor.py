@@ -1,5 +1,6 @@
 """SparseTensor: one row of features for each voxel of a coordinate set."""
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -64,6 +65,7 @@ class SparseTensor(_Fields):
 
     _feats: Tensor
     _voxels: CoordinateSet
+    _is_being_rebuilt = False  # a copy whose fields are about to be assigned; see `__deepcopy__`
 
     def __init__(
         self,
@@ -96,6 +98,9 @@ class SparseTensor(_Fields):
 
     @feats.setter
     def feats(self, feats: Tensor) -> None:
+        if self._is_being_rebuilt:
+            self._voxels, self._is_being_rebuilt = self._voxels.to(feats.device), False
+            self._feats = self._feats.new_empty(self._voxels.rows, 0, device=feats.device)
         self._feats = self.replace_feats(feats)._feats
 
     @property
@@ -105,7 +110,9 @@ class SparseTensor(_Fields):
 
     @coords.setter
     def coords(self, coords: Tensor) -> None:
-        raise AttributeError("coords cannot be assigned: make a new SparseTensor")
+        own = self.coords
+        if coords is not own:
+            self._keep("coords", isinstance(coords, Tensor) and own.to(coords).equal(coords))
 
     F = feats
     C = coords
@@ -114,13 +121,31 @@ class SparseTensor(_Fields):
     def stride(self) -> Stride:
         return self._voxels.stride
 
+    @stride.setter
+    def stride(self, value: Stride) -> None:
+        self._keep("stride", value == self.stride)
+
     @property
     def spatial_shape(self) -> Triple | None:
         return self._voxels.spatial_shape
 
+    @spatial_shape.setter
+    def spatial_shape(self, value: Triple | None) -> None:
+        self._keep("spatial_shape", value == self.spatial_shape)
+
     @property
     def batch_size(self) -> int:
         return self._voxels.batch_size
+
+    @batch_size.setter
+    def batch_size(self, value: int) -> None:
+        self._keep("batch_size", value == self.batch_size)
+
+    @staticmethod
+    def _keep(name: str, is_unchanged: bool) -> None:
+        """Code that maps over a dataclass assigns every field, also those that it left alone."""
+        if not is_unchanged:
+            raise AttributeError(f"{name} cannot be assigned: make a new SparseTensor")
 
     @property
     def device(self) -> torch.device:
@@ -256,6 +281,17 @@ class SparseTensor(_Fields):
             f"spatial_shape={self.spatial_shape}, batch_size={self._voxels.known_batch_size}, "
             f"dtype={self.dtype}, device={self.device})"
         )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SparseTensor":
+        voxels = voxels_of(self)
+        if memo.get(id(self.coords)) is self.coords:
+            # Lightning maps over a dataclass by copying all but its fields, and assigning those.
+            twin = on_voxels(copy.deepcopy(self._feats, memo), voxels)
+            twin._is_being_rebuilt = True
+        else:
+            twin = object.__new__(type(self))
+            twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         return {"format": _FORMAT, "feats": self._feats, "levels": stored_levels(voxels_of(self))}

@@ -1,6 +1,7 @@
 """A captured module against the same module run eagerly."""
 
 import copy
+import gc
 import pickle
 import warnings
 
@@ -337,3 +338,38 @@ def test_bad_arguments():
         ts3.capture(model, [x, x.feats])
     with pytest.raises(ValueError, match="must agree"):
         ts3.capture(model, [x, random_tensor(10, 4)])
+
+
+@gpu
+def test_deterministic_mode_is_recorded_again():
+    model = spnn.Sequential(spnn.Linear(4, 32), spnn.MaxPool3d(5, 1)).cuda()
+    x = sample(12_000, dtype=torch.float32)
+    fast, seed = ts3.capture(model, x), torch.randn(12_000, 32, device="cuda")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        runs = [torch.autograd.grad(fast(x).feats, model[0].weight, seed)[0] for _ in range(8)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(torch.equal(run, runs[0]) for run in runs)
+
+
+@gpu
+def test_the_precision_of_products_is_recorded_again():
+    model = spnn.Sequential(spnn.Linear(4, 256), spnn.Linear(256, 256)).cuda()
+    x = sample(2000, dtype=torch.float32)
+    torch.set_float32_matmul_precision("high")
+    try:
+        fast = ts3.capture(model, x)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert_near(fast(x).feats, model(x).feats, 1e-5)
+
+
+@gpu
+def test_dropped_modules_leave_no_memory_behind():
+    x, in_use = sample(500, dtype=torch.float32), []
+    for _ in range(8):
+        step(ts3.capture(Mixed().cuda(), x), x)
+        gc.collect()
+        in_use.append(torch.cuda.memory_allocated())
+    assert max(in_use) - in_use[0] < 2**20, in_use

@@ -250,10 +250,11 @@ def test_a_jit_trace_is_right_or_refused(case, device):
 
 @each(FUNCTIONS + METHODS)
 @pytest.mark.no_sanitizer
-def test_the_default_device_and_dtype_do_not_matter(case, device):
+@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16], ids=short_name)
+def test_the_default_device_and_dtype_do_not_matter(case, device, default):
     arguments = case.arguments(Sizes(), device, torch.float32)
     expected = run(case, arguments)
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(default)
     try:
         with torch.device("meta"):
             outputs = case(arguments)

@@ -1,5 +1,6 @@
 """The forward and backward graphs of a module in one mode."""
 
+import collections
 import contextlib
 import weakref
 from collections.abc import Iterator
@@ -17,6 +18,23 @@ from .check import check_against_eager
 from .outputs import Outputs
 from .padded import PaddedInput, capacities_for, gradients, measure
 from .state import ModuleState, copy_all
+
+_IDLE_STREAMS: dict[int, list[list[torch.cuda.Stream]]] = collections.defaultdict(list)
+
+
+def _lend_streams(owner: object) -> list[torch.cuda.Stream]:
+    """Three for geometry, two for gradients and one to record on, for as long as `owner` lives.
+
+    torch keeps a cuBLAS workspace for every stream that has ever multiplied, so they are used
+    again. Two live graphs may replay at once, and must not share a workspace.
+    """
+    idle = _IDLE_STREAMS[torch.cuda.current_device()]
+    try:
+        streams = idle.pop()
+    except IndexError:
+        streams = [torch.cuda.Stream(priority=priority) for priority in (-2, -1, -1, 0, 0, 0)]
+    weakref.finalize(owner, idle.append, streams)
+    return streams
 
 
 class _Ticket:
@@ -55,9 +73,9 @@ class Graphs:
         with _capture_modes(), state.borrowed() as leaves:
             self._input.renew_leaf()
             self._budget = Budget(self.capacities[1:])
-            self._budget.streams = [torch.cuda.Stream(priority=p) for p in (-2, -1, -1)]
-            self._budget.gradient_streams = [torch.cuda.Stream(), torch.cuda.Stream()]
-            self._capture_stream = torch.cuda.Stream()
+            streams = _lend_streams(self)
+            self._budget.streams, self._budget.gradient_streams = streams[:3], streams[3:5]
+            self._capture_stream = streams[5]
             self._backups = [b.clone() for b in self._buffers] if self._has_effects else []
             self._record_forward(module, eager)
             self._record_backward(leaves)

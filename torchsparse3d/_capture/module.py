@@ -69,6 +69,7 @@ class Captured(nn.Module):
         self.training = module.training
         self._examples = examples
         self._headroom = headroom
+        self.register_load_state_dict_post_hook(_run_inner_post_hooks)
         self._forget_graphs()
 
     def _forget_graphs(self) -> None:
@@ -182,6 +183,11 @@ class Captured(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._forget_graphs()
+
+
+def _run_inner_post_hooks(captured: Captured, keys: Any) -> None:
+    for hook in captured._module._load_state_dict_post_hooks.values():
+        hook(captured._module, keys)
 
 
 def _layout(x: SparseTensor) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import BatchNormBase, DropoutBase, convolutions_use_tf32, copy_each
+from .._torch import GLOBAL_HOOKS, BatchNormBase, DropoutBase, copy_each, kernel_settings
 
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _SETTINGS = (int, float, str, tuple, type(None))
@@ -59,7 +59,8 @@ class ModuleState:
         return [
             feats.dtype,
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-            feats.dtype == torch.float32 and convolutions_use_tf32(),
+            kernel_settings(),
+            list(map(len, GLOBAL_HOOKS)),
             torch.is_grad_enabled() and [tensor.requires_grad for tensor in (feats, *parameters)],
             [holder.get(name) for holder, name in self._setting_slots],
             list(map(id, self.loose_tensors())),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from ..._checks import FLOATS
-from ..._torch import register_state_dict_post_hook
+from ..._torch import is_naming_optimizer_state, names_being_swapped, register_state_dict_post_hook
 from ...backend import accumulator_dtype
 from ...backend.batch_norm import Statistics
 from ...tensor import SparseTensor, on_voxels, voxels_of
@@ -19,11 +19,48 @@ _HELD = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 _FORWARDED = (*_HELD, "num_features", "eps", "momentum", "affine", "track_running_stats")
 
 
+class _Aliases(dict[str, Any]):
+    """A `BatchNorm`'s table of parameters or buffers: it lists none, but finds those of `norm`.
+
+    Tools such as `functional_call` follow a state-dict key to a module, and then use its tables.
+    """
+
+    def __init__(self, layers: dict[str, Any], table: str) -> None:
+        self._layers, self._table = layers, table
+
+    def _inner(self) -> dict[str, Any]:
+        return getattr(self._layers["norm"], self._table)
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or (name in _HELD and name in self._inner())
+
+    def __missing__(self, name: str) -> Any:
+        return self._inner()[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name not in _HELD:
+            super().__setitem__(name, value)
+        elif not _has_both_names(name):
+            self._inner()[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        if name in _HELD:
+            raise ValueError(f"prune or parametrise {name!r} on the BatchNorm's `norm`")
+        super().__delitem__(name)
+
+
+def _has_both_names(name: str) -> bool:
+    """`functional_call` would swap such a tensor twice, and leave the wrong one in the model."""
+    key, keys = names_being_swapped()
+    return f"{key.removesuffix(name)}norm.{name}" in keys
+
+
 class BatchNorm(nn.Module):
     """Batch norm over all the voxels of a batch, with the arguments of `torch.nn.BatchNorm1d`.
 
     It holds that layer as `norm`, so `SyncBatchNorm.convert_sync_batchnorm` works; its attributes
-    and state-dict keys are flat all the same. On fewer than two rows the result is finite and the
+    and state-dict keys are flat all the same. Loading and `functional_call` take `weight` or
+    `norm.weight`. On fewer than two rows the result is finite and the
     running statistics stay as they are.
     """
 
@@ -43,6 +80,8 @@ class BatchNorm(nn.Module):
         self.norm = nn.BatchNorm1d(
             num_features, eps, momentum, affine, track_running_stats, device, dtype
         )
+        self._parameters = _Aliases(self._modules, "_parameters")
+        self._buffers = _Aliases(self._modules, "_buffers")
         register_state_dict_post_hook(self, _flatten_keys)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
@@ -56,7 +95,8 @@ class BatchNorm(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FORWARDED:
-            setattr(self.norm, name, value)
+            if name not in _HELD or not _has_both_names(name):
+                setattr(self.norm, name, value)
             return
         super().__setattr__(name, value)
         if name == "training":
@@ -68,10 +108,17 @@ class BatchNorm(nn.Module):
     def reset_parameters(self) -> None:
         self.norm.reset_parameters()
 
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """Tells `torch.distributed.checkpoint` which child holds each state-dict key.
+
+        It stores an optimiser's state under the parameters' names, whatever this says.
+        """
+        return {} if is_naming_optimizer_state() else dict.fromkeys(_HELD, "norm")
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         for name in _HELD:
-            if prefix + name in state:
-                state[f"{prefix}norm.{name}"] = state.pop(prefix + name)
+            if prefix + name in state:  # given both, only the user can have put the longer there
+                state.setdefault(f"{prefix}norm.{name}", state.pop(prefix + name))
         super()._load_from_state_dict(state, prefix, *args)
 
 
