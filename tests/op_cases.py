@@ -242,6 +242,8 @@ FUNCTIONS = [
     voxelize_case("mean"),
     voxelize_case("sum", batch_size=3, max_points=2, max_voxels=6),
     voxelize_case("max", point_range=(0, 0.5, 0, 3.5, 4, 4)),
+    voxelize_case("first", max_voxels=6),
+    voxelize_case("majority"),
     devoxelize_case("trilinear"),
     devoxelize_case("nearest"),
     Case("voxel_centers", lambda d: {"x": d.voxels(), "voxel_size": 0.3}, precision="wide"),
@@ -277,6 +279,7 @@ FUNCTIONS = [
     sparse_case("avg_pool3d", kernel_size=(3, 2, 1), stride=1),
     sparse_case("global_avg_pool"),
     sparse_case("global_max_pool"),
+    Case("broadcast", lambda d: {"values": d.normal(2, d.c), "x": d.voxels()}, "values"),
     sparse_case("upsample-nearest", scale_factor=(2, 1, 2), generative=True),
     sparse_case("upsample-trilinear", scale_factor=2, generative=True, mode="trilinear"),
     sparse_case("to_bev-stack"),
@@ -411,6 +414,12 @@ METHODS = [
     sparse_case("unbind", lambda x: ts3.SparseTensor.unbind(x)),
     Case(
         "add", lambda d: {"a": d.voxels(), "b": d.voxels(d.m)}, "a b", function=lambda a, b: a + b
+    ),
+    Case(
+        "multiply",
+        lambda d: {"x": d.voxels(), "w": d.normal(d.c)},
+        "x w",
+        function=lambda x, w: x * w,
     ),
     sparse_case("cat", lambda x: ts3.cat([x, x])),
     sparse_case("sparse_collate", lambda x: ts3.sparse_collate([x, x])),

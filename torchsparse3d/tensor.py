@@ -2,9 +2,12 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+import numbers
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -45,6 +48,13 @@ class _Fields:
     stride: Any
     spatial_shape: Any
     batch_size: Any
+
+
+class _Overridable(functools.cached_property[Tensor]):
+    """A property that gives way to an attribute of its name. Nothing is cached."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else self.func(instance)
 
 
 @stored_in("torchsparse3d")
@@ -147,6 +157,18 @@ class SparseTensor(_Fields):
         if not is_unchanged:
             raise AttributeError(f"{name} cannot be assigned: make a new SparseTensor")
 
+    @_Overridable
+    def batch(self) -> Tensor:
+        """int64 `[N]`: each row's sample."""
+        voxels_of(self).sites.index()
+        return self.coords[:, 0].long()
+
+    @_Overridable
+    def lengths(self) -> Tensor:
+        """int64 `[B]`: each sample's number of rows."""
+        voxels = voxels_of(self)
+        return voxels.sample_starts(voxels.sample_of_row().sort().values).diff().to(self.device)
+
     @property
     def device(self) -> torch.device:
         return self._feats.device
@@ -190,6 +212,10 @@ class SparseTensor(_Fields):
 
     def detach(self) -> "SparseTensor":
         return on_voxels(self._feats.detach(), voxels_of(self))
+
+    def clone(self) -> "SparseTensor":
+        """A copy of the features, on the same voxels."""
+        return on_voxels(self._feats.clone(), voxels_of(self))
 
     def pin_memory(self) -> "SparseTensor":
         voxels = voxels_of(self)
@@ -248,31 +274,38 @@ class SparseTensor(_Fields):
             for begin, end in itertools.pairwise([0, *itertools.accumulate(sizes)])
         )
 
-    def __add__(self, other: "SparseTensor") -> "SparseTensor":
-        """Adds by coordinate: in this tensor's row order for equal sets, else on their union."""
-        if not isinstance(other, SparseTensor):
-            return NotImplemented
-        a, b = voxels_of(self), voxels_of(other)
-        check_same_level(a, b)
-        if self._feats.shape[1] != other._feats.shape[1]:
-            raise ValueError(
-                f"cannot add tensors of {self._feats.shape[1]} and {other._feats.shape[1]} channels"
-            )
-        aligned = feats_in_order_of(a, other)
-        if aligned is not None:
-            return on_voxels(self._feats + aligned, a)
-        both = union(a, b)
-        dtype = torch.result_type(self._feats, other._feats)
-        feats = self._feats.new_zeros(both.rows, self._feats.shape[1], dtype=dtype)
-        for part in (self, other):
-            feats = feats.index_add(
-                0, both.rows_of(part._voxels.sites.coords), part._feats.to(dtype)
-            )
-        return on_voxels(feats, both)
+    __array_ufunc__ = None  # so that a NumPy number on the left leaves the operation to us
 
-    def __radd__(self, other: int) -> "SparseTensor":
-        """For `sum`, which starts from 0."""
-        return self if isinstance(other, int) and other == 0 else NotImplemented
+    def __add__(self, other: "Operand") -> "SparseTensor":
+        """Adds by coordinate: in this tensor's row order for equal sets, else on their union."""
+        if isinstance(other, SparseTensor):
+            return _sum(self, other)
+        return _elementwise(operator.add, self, other)
+
+    def __sub__(self, other: "Operand") -> "SparseTensor":
+        if isinstance(other, SparseTensor):
+            return _sum(self, -other)
+        return _elementwise(operator.sub, self, other)
+
+    def __mul__(self, other: "Operand") -> "SparseTensor":
+        return _elementwise(operator.mul, self, other)
+
+    def __truediv__(self, other: "Operand") -> "SparseTensor":
+        return _elementwise(operator.truediv, self, other)
+
+    def __radd__(self, other: "Operand") -> "SparseTensor":
+        return self if type(other) is int and other == 0 else self.__add__(other)  # for `sum`
+
+    def __rsub__(self, other: "Operand") -> "SparseTensor":
+        return _elementwise(lambda own, left: left - own, self, other)
+
+    __rmul__ = __mul__
+
+    def __rtruediv__(self, other: "Operand") -> "SparseTensor":
+        return _elementwise(lambda own, left: left / own, self, other)
+
+    def __neg__(self) -> "SparseTensor":
+        return on_voxels(-self._feats, voxels_of(self))
 
     def __repr__(self) -> str:
         rows, channels = self._feats.shape
@@ -303,6 +336,71 @@ class SparseTensor(_Fields):
         check_tensor("feats", state["feats"], (voxels.rows, "C"), _FEATURE_DTYPES)
         self._feats = state["feats"]
         self._voxels = voxels.to(self._feats.device)
+
+
+Operand = SparseTensor | Tensor | float
+
+
+def _sum(x: SparseTensor, other: SparseTensor) -> SparseTensor:
+    a, b = voxels_of(x), voxels_of(other)
+    check_same_level(a, b)
+    if x._feats.shape[1] != other._feats.shape[1]:
+        raise ValueError(
+            f"cannot add or subtract tensors of {x._feats.shape[1]} and {other._feats.shape[1]} "
+            "channels"
+        )
+    aligned = feats_in_order_of(a, other)
+    if aligned is not None:
+        return on_voxels(x._feats + aligned, a)
+    both = union(a, b)
+    dtype = torch.result_type(x._feats, other._feats)
+    feats = x._feats.new_zeros(both.rows, x._feats.shape[1], dtype=dtype)
+    for part in (x, other):
+        feats = feats.index_add(0, both.rows_of(part._voxels.sites.coords), part._feats.to(dtype))
+    return on_voxels(feats, both)
+
+
+def _elementwise(
+    operation: Callable[[Tensor, Any], Tensor], x: SparseTensor, other: Operand
+) -> SparseTensor:
+    voxels, feats = voxels_of(x), x._feats
+    if isinstance(other, SparseTensor):
+        return on_voxels(operation(feats, _factor_for(x, other)), voxels)
+    if not isinstance(other, Tensor):
+        is_number = isinstance(other, int | float | numbers.Real)
+        return on_voxels(operation(feats, other), voxels) if is_number else NotImplemented
+    sizes = zip(other.shape[::-1], feats.shape[::-1])
+    if other.dim() > 2 or any(size not in (1, own) for size, own in sizes):
+        raise ValueError(
+            f"a tensor of shape {list(other.shape)} does not broadcast to the features' "
+            f"{list(feats.shape)}. A value for each voxel is [N, 1], and F.broadcast spreads one "
+            "for each sample"
+        )
+    if other.dim():
+        check_same_device(x=feats, other=other)
+    if other.requires_grad:
+        return on_rows(lambda rows: operation(rows, other), x)
+    return x.replace_feats(operation(feats, other))
+
+
+def _factor_for(x: SparseTensor, other: SparseTensor) -> Tensor:
+    check_same_level(x._voxels, voxels_of(other))
+    channels = (x._feats.shape[1], other._feats.shape[1])
+    if channels[0] != channels[1] and 1 not in channels:
+        raise ValueError(f"`*` and `/` need equal channel counts, or one of 1, got {channels}")
+    aligned = feats_in_order_of(x._voxels, other)
+    if aligned is None:
+        raise ValueError("`*` and `/` need tensors that have the same voxels")
+    return aligned
+
+
+def on_rows(layer: Callable[[Tensor], Tensor], x: SparseTensor) -> SparseTensor:
+    """Applies a row-wise layer, keeping a captured graph's padding from its parameter gradients."""
+    used = voxels_of(x).used_rows()
+    if used is None:
+        return x.replace_feats(layer(x.feats))
+    # NaN, so that the check at capture still sees a later op that reads the padding.
+    return x.replace_feats(layer(x.feats.where(used[:, None], 0)).where(used[:, None], math.nan))
 
 
 def on_voxels(feats: Tensor, voxels: CoordinateSet) -> SparseTensor:

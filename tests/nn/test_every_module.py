@@ -46,6 +46,7 @@ TESTED_APART = {
     "Dropout",
     "GroupNorm",
     "InstanceNorm",
+    "Rowwise",
     "Sequential",
     *ROWWISE,
 }

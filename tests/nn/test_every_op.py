@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchsparse3d as ts3
 import torchsparse3d.nn.functional as F
+from torchsparse3d.nn.functional import rowwise
 
 
 def each(cases):
@@ -35,6 +36,7 @@ pytestmark = pytest.mark.usefixtures("exact_float32")
 
 def test_every_public_function_has_a_case():
     public = {name for name in F.__all__ if not inspect.isclass(getattr(F, name))}
+    public -= set(rowwise.__all__)  # torch's own functions, which test_layers.py compares
     assert public - {case.op for case in FUNCTIONS} == set()
 
 

@@ -7,6 +7,7 @@ from torch import nn
 
 import torchsparse3d.nn as spnn
 import torchsparse3d.nn.functional as F
+from torchsparse3d.nn.functional import rowwise
 
 
 def dense_group_norm(feats, batch, groups, weight, bias):
@@ -58,6 +59,12 @@ ROWWISE = {
     "SiLU": (),
     "GELU": ("tanh",),
     "ELU": (0.5,),
+    "RMSNorm": (6, 1e-5),
+    "PReLU": (6,),
+    "Softplus": (2.0,),
+    "Softmax": (1,),
+    "LogSoftmax": (-1,),
+    **dict.fromkeys(["ReLU6", "Hardswish", "Mish", "Sigmoid", "Tanh"], ()),
 }
 
 
@@ -78,6 +85,7 @@ def test_rowwise_layers_equal_their_namesakes(device, dtype, name):
     inputs = [x.feats.requires_grad_(), *layer.parameters()]
     # torch's own CPU layer norm adds its parameters' gradients in the narrow dtype.
     slack = 20 if (name, device) == ("LayerNorm", "cpu") else 1
+    slack *= 3 if name in ("RMSNorm", "PReLU", "Softmax", "LogSoftmax", "Sigmoid", "Tanh") else 1
     assert_matches(layer(x).feats, inputs, reference, slack * TOLERANCE[dtype])
 
 
@@ -111,3 +119,46 @@ def test_bad_arguments(device):
         F.group_norm(x, 2, x.feats[0, :1])
     with pytest.raises(ValueError, match="eps"):
         F.group_norm(x, 2, eps=-1)
+
+
+FUNCTIONS = {
+    "relu": {},
+    "leaky_relu": {"negative_slope": 0.2},
+    "elu": {"alpha": 0.5},
+    "gelu": {"approximate": "tanh"},
+    "silu": {},
+    "softplus": {"beta": 2.0, "threshold": 1.0},
+    "sigmoid": {},
+    "tanh": {},
+    "softmax": {},
+    "log_softmax": {},
+    "dropout": {"p": 0.25},
+    "layer_norm": {"weight": torch.arange(6.0), "bias": torch.ones(6), "eps": 0.1},
+    "rms_norm": {"weight": torch.arange(6.0), "eps": 0.1},
+}
+
+
+@pytest.mark.parametrize("name", rowwise.__all__)
+def test_rowwise_functions_equal_their_namesakes(device, name):
+    options = {k: v.to(device) if torch.is_tensor(v) else v for k, v in FUNCTIONS[name].items()}
+    x = random_tensor(50, 6, device)
+    axis = [[6]] if "norm" in name else [1] * ("softmax" in name)
+    with torch.random.fork_rng([0] * (device == "cuda")):
+        out = getattr(F, name)(x, **options)
+    assert out.coords is x.coords
+    assert torch.equal(out.feats, getattr(nn.functional, name)(x.feats, *axis, **options))
+    with pytest.raises(TypeError, match="x must be a SparseTensor"):
+        getattr(F, name)(x.feats)
+
+
+def test_rowwise_applies_any_module(device):
+    layer, x = spnn.Rowwise(nn.Bilinear(6, 2, 3)).to(device), random_tensor(50, 6, device)
+    other = torch.randn(50, 2, device=device)
+    assert torch.equal(layer(x, other).feats, layer.module(x.feats, other))
+    with pytest.raises(ValueError, match="feats must have shape"):
+        spnn.Rowwise(nn.Flatten(0))(x)
+
+
+def test_softmax_never_crosses_voxels():
+    with pytest.raises(ValueError, match="the channels"):
+        spnn.Softmax(0)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import Triple
+from .._checks import Triple, check_fits_in_memory
 from .._eager import is_traced, never_compiled, outside_modes
 from .._torch import IS_ROCM, edit_mark, is_nvidia, is_unedited
 from .._warn import warn
@@ -121,6 +121,19 @@ class CoordinateSet:
         """bool [N] inside a captured graph, where the other rows are padding; else None."""
         count = self.sites.count
         return None if count is None else torch.arange(self.rows, device=self.device) < count
+
+    def sample_of_row(self) -> Tensor:
+        """int32 [N], where the geometry is kept. A captured graph's padding gets `batch_size`."""
+        self.sites.index()
+        batch, used = self.sites.coords[:, 0], self.used_rows()
+        return batch if used is None else batch.where(used, self.batch_size)
+
+    def sample_starts(self, sorted_samples: Tensor) -> Tensor:
+        """int64 [B + 1]: where each sample starts in a sorted `sample_of_row`."""
+        device = sorted_samples.device
+        check_fits_in_memory("a result for batch_size samples", 32 * self.batch_size, device)
+        bounds = torch.arange(self.batch_size + 1, device=device)
+        return torch.searchsorted(sorted_samples.contiguous(), bounds)
 
     def rows_of(self, coords: Tensor) -> Tensor:
         """int64 [Q] on the tensor's device: the row of each of the int32 `coords`, or -1."""

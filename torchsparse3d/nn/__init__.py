@@ -7,11 +7,29 @@ from .modules import transport as _transport
 from .modules.boxes import *
 from .modules.container import ResidualBlock, Sequential
 from .modules.conv import Conv3d
-from .modules.norm import BatchNorm, GroupNorm, InstanceNorm, LayerNorm
+from .modules.norm import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from .modules.point_voxel import Devoxelize, SpDevoxelize, SpVoxelize, Voxelize
 from .modules.points import *
 from .modules.pool import AvgPool3d, GlobalAvgPool, GlobalMaxPool, MaxPool3d, Prune, ToBEV, Upsample
-from .modules.rowwise import ELU, GELU, Dropout, LeakyReLU, Linear, ReLU, SiLU
+from .modules.rowwise import (
+    ELU,
+    GELU,
+    Dropout,
+    Hardswish,
+    LeakyReLU,
+    Linear,
+    LogSoftmax,
+    Mish,
+    PReLU,
+    ReLU,
+    ReLU6,
+    Rowwise,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
 from .modules.transport import *
 
 __all__ = [
@@ -25,18 +43,29 @@ __all__ = [
     "GlobalAvgPool",
     "GlobalMaxPool",
     "GroupNorm",
+    "Hardswish",
     "InstanceNorm",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "LogSoftmax",
     "MaxPool3d",
+    "Mish",
+    "PReLU",
     "Prune",
+    "RMSNorm",
     "ReLU",
+    "ReLU6",
     "ResidualBlock",
+    "Rowwise",
     "Sequential",
     "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
     "SpDevoxelize",
     "SpVoxelize",
+    "Tanh",
     "ToBEV",
     "Upsample",
     "Voxelize",

@@ -2,6 +2,7 @@
 
 from . import boxes as _boxes
 from . import points as _points
+from . import rowwise as _rowwise
 from . import transport as _transport
 from .boxes import *
 from .conv import conv3d
@@ -10,13 +11,15 @@ from .devoxelize import devoxelize, lookup, voxel_centers
 from .norm import group_norm
 from .point_voxel import calc_ti_weights, spcount, spdevoxelize, sphash, sphashquery, spvoxelize
 from .points import *
-from .pool import avg_pool3d, global_avg_pool, global_max_pool, max_pool3d
+from .pool import avg_pool3d, broadcast, global_avg_pool, global_max_pool, max_pool3d
 from .resample import prune, to_bev, upsample
+from .rowwise import *
 from .transport import *
 from .voxelize import voxelize
 
 __all__ = [
     "avg_pool3d",
+    "broadcast",
     "calc_ti_weights",
     "conv3d",
     "decode_detections",
@@ -41,3 +44,4 @@ __all__ = [
 __all__ += _points.__all__
 __all__ += _transport.__all__
 __all__ += _boxes.__all__
+__all__ += _rowwise.__all__

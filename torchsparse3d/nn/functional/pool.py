@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..._checks import Size3, check_fits_in_memory, check_tensor
+from ..._checks import Size3, check_fits_in_memory, check_same_device, check_tensor
 from ..._eager import whole_or_eager
 from ...geometry import CoordinateSet, Window
 from ...tensor import SparseTensor, on_voxels, voxels_of
@@ -52,6 +52,14 @@ def global_avg_pool(x: SparseTensor) -> Tensor:
 def global_max_pool(x: SparseTensor) -> Tensor:
     """`[B, C]`: the maximum of each sample's voxels, and 0 for an empty sample."""
     return sample_links(_floating_voxels(x), x.feats.shape[1]).scatter_max(x.feats)
+
+
+def broadcast(values: Tensor, x: SparseTensor) -> SparseTensor:
+    """Gives each voxel of x its sample's row of `values`, `[B, C]`."""
+    voxels = voxels_of(x)
+    check_tensor("values", values, (voxels.batch_size, "C"))
+    check_same_device(x=x.feats, values=values)
+    return on_voxels(sample_links(voxels, values.shape[1]).gather(values), voxels)
 
 
 @whole_or_eager

@@ -9,11 +9,10 @@ from ..._checks import FLOATS
 from ..._torch import is_naming_optimizer_state, names_being_swapped, register_state_dict_post_hook
 from ...backend import accumulator_dtype
 from ...backend.batch_norm import Statistics
-from ...tensor import SparseTensor, on_voxels, voxels_of
+from ...tensor import SparseTensor, on_rows, on_voxels, voxels_of
 from ..functional._batch_norm import batch_norm
 from ..functional.norm import group_norm
 from ._hooks import is_plain
-from .rowwise import on_rows
 
 _HELD = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 _FORWARDED = (*_HELD, "num_features", "eps", "momentum", "affine", "track_running_stats")
@@ -231,9 +230,19 @@ class LayerNorm(nn.LayerNorm):
     """Normalises the channels of each voxel."""
 
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
-        voxels_of(x)
-        if x.feats.shape[1:] != self.normalized_shape:
-            raise ValueError(
-                f"x has {x.feats.shape[1]} channels, but the norm has shape {self.normalized_shape}"
-            )
+        _check_channels(x, self.normalized_shape)
         return on_rows(super().forward, x)
+
+
+class RMSNorm(nn.RMSNorm):
+    """Divides the channels of each voxel by their root mean square."""
+
+    def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        _check_channels(x, self.normalized_shape)
+        return on_rows(super().forward, x)
+
+
+def _check_channels(x: SparseTensor, shape: tuple[int, ...]) -> None:
+    voxels_of(x)
+    if x.feats.shape[1:] != shape:
+        raise ValueError(f"x has {x.feats.shape[1]} channels, but the norm has shape {shape}")

@@ -8,7 +8,7 @@ from ..._checks import Length3, as_int, check_choice
 from ...tensor import SparseTensor
 from .. import functional as F
 from ..functional._grid import Grid
-from ..functional.voxelize import Voxelized
+from ..functional.voxelize import REDUCTIONS, Voxelized
 
 
 class Voxelize(nn.Module):
@@ -25,7 +25,7 @@ class Voxelize(nn.Module):
     ) -> None:
         super().__init__()
         Grid.checked(voxel_size, point_range)
-        check_choice("reduce", reduce, ("mean", "sum", "max"))
+        check_choice("reduce", reduce, REDUCTIONS)
         self.voxel_size = voxel_size
         self.point_range = point_range
         self.reduce = reduce

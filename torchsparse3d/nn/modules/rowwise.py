@@ -1,26 +1,31 @@
 """Layers that treat each voxel alone. They take the arguments of their torch namesakes."""
 
-import math
-from collections.abc import Callable
-
-from torch import Tensor, nn
+from torch import nn
 
 from ..._torch import is_nvidia
 from ...geometry import POINTWISE
-from ...tensor import SparseTensor, on_voxels, voxels_of
+from ...tensor import SparseTensor, on_rows, on_voxels, voxels_of
 from ..functional._amp import autocast_dtype
 from ..functional.conv import ConvSettings, apply_conv
+from ..functional.rowwise import log_softmax, softmax
 
 _POINTWISE = ConvSettings.checked(POINTWISE, 1, False, False, 0)
 
 
-def on_rows(layer: Callable[[Tensor], Tensor], x: SparseTensor) -> SparseTensor:
-    """Applies a row-wise layer, keeping a captured graph's padding from its parameter gradients."""
-    used = voxels_of(x).used_rows()
-    if used is None:
-        return x.replace_feats(layer(x.feats))
-    # NaN, so that the check at capture still sees a later op that reads the padding.
-    return x.replace_feats(layer(x.feats.where(used[:, None], 0)).where(used[:, None], math.nan))
+class Rowwise(nn.Module):
+    """Applies any torch module to the features. It must keep their rows.
+
+    Further arguments of a call are passed on.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
+        self.module = module
+
+    def forward(self, x: SparseTensor, *args: object, **kwargs: object) -> SparseTensor:
+        return on_rows(lambda feats: self.module(feats, *args, **kwargs), x)
 
 
 class Linear(nn.Linear):
@@ -65,3 +70,52 @@ class GELU(_OnFeatures, nn.GELU):  # type: ignore[misc]
 
 class ELU(_OnFeatures, nn.ELU):  # type: ignore[misc]
     pass
+
+
+class ReLU6(_OnFeatures, nn.ReLU6):  # type: ignore[misc]
+    pass
+
+
+class Hardswish(_OnFeatures, nn.Hardswish):  # type: ignore[misc]
+    pass
+
+
+class Mish(_OnFeatures, nn.Mish):  # type: ignore[misc]
+    pass
+
+
+class Sigmoid(_OnFeatures, nn.Sigmoid):  # type: ignore[misc]
+    pass
+
+
+class Softplus(_OnFeatures, nn.Softplus):  # type: ignore[misc]
+    pass
+
+
+class Tanh(_OnFeatures, nn.Tanh):  # type: ignore[misc]
+    pass
+
+
+class PReLU(nn.PReLU):
+    def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        return on_rows(super().forward, x)
+
+
+class Softmax(nn.Module):
+    """Over the channels of each voxel. `dim` may only name them."""
+
+    _function = staticmethod(softmax)
+
+    def __init__(self, dim: int | None = 1) -> None:
+        super().__init__()
+        if dim not in (1, -1, None):
+            raise ValueError(f"dim must be 1 or -1, the channels, got {dim}")
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return self._function(x)
+
+
+class LogSoftmax(Softmax):
+    """The logarithm of `Softmax`."""
+
+    _function = staticmethod(log_softmax)
