@@ -6,6 +6,7 @@
 
 #include "core/any_floats.h"
 #include "core/binding.h"
+#include "core/interrupt.h"
 
 namespace ts3d {
 
@@ -14,6 +15,7 @@ int64_t suppress(const NmsProblem<Shape>& problem) {
   std::unordered_map<int64_t, std::vector<Shape>> kept_by_group;
   int64_t count = 0;
   for (int64_t rank = 0; rank < problem.count; ++rank) {
+    if (rank % 64 == 0) check_interrupt();
     Shape shape;
     int64_t group;
     if (!problem.load(rank, shape, group)) return -1;

@@ -159,6 +159,7 @@ void pool_bins(const Context& context, RoiTables<Accumulator<T>> tables, const T
     Sum values[kRun] = {};
     int32_t best[kRun];
     for (int32_t& cell : best) cell = -1;
+    if ((xs.last - xs.first) + (ys.last - ys.first) + (zs.last - zs.first) > 24) check_interrupt();
     for (int x = xs.first; x <= xs.last; ++x) {
       const Sum slab = interpolated ? tables.weights[xs.weights + x] : 1;
       for (int y = ys.first; slab != 0 && y <= ys.last; ++y) {
@@ -254,7 +255,10 @@ void add_rois(const Context& context, Gradient gradient, int64_t first, int64_t 
   for_each(context, count * runs * kLanes, add);
 #else
   const auto add = [&](int64_t run) {
-    for (int64_t roi = first; roi < first + count; ++roi) gradient.add_cells(roi, int(run), 0);
+    for (int64_t roi = first; roi < first + count; ++roi) {
+      check_interrupt();
+      gradient.add_cells(roi, int(run), 0);
+    }
   };
   for_each(context, runs, add, 1);
 #endif

@@ -129,6 +129,7 @@ void run(const T* x, const T* out_grad, const int32_t* table, int64_t rows, cons
       const int32_t* neighbors = table + task % weight.taps * rows;
       const int64_t begin = task / weight.taps * span, end = smaller(begin + span, rows);
       for (int64_t first = begin; first < end; first += kScan) {
+        check_interrupt();
         const int found =
             list_present(neighbors + first, int(smaller<int64_t>(kScan, end - first)), present);
         for (int i = 0; i < found; ++i) {

@@ -1,6 +1,7 @@
 // One loop for both devices. A file that is compiled into both modules uses this.
 #pragma once
 
+#include "core/interrupt.h"
 #include "core/scratch.h"
 
 #ifdef __CUDACC__

@@ -3,6 +3,7 @@
 
 #include <new>
 
+#include "core/interrupt.h"
 #include "core/lender.h"
 #include "core/tensors.h"
 
@@ -15,6 +16,13 @@ std::vector<Export>& exports() {
 
 Array borrow_scratch(const Context& context, int64_t bytes, Keep keep) {
   return context.lender->lend(context, bytes, keep);
+}
+
+void run_signal_handlers() {
+  const PyGILState_STATE state = PyGILState_Ensure();
+  const bool raised = PyErr_CheckSignals() != 0;
+  PyGILState_Release(state);
+  if (raised) throw PythonError();
 }
 
 namespace {

@@ -5,12 +5,14 @@
 #include <cstdint>
 #include <functional>
 
+#include "core/interrupt.h"
+
 namespace ts3d {
 
 int thread_count();
 
-// Splits [0, count) into one range a thread, none shorter than `grain`. Exceptions reach the
-// caller.
+// Splits [0, count) into one range a thread, none shorter than `grain`, and gives `body` a few
+// grains at a time. An exception stops all the threads, and reaches the caller.
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
 
 // For tasks of uneven length. Each thread runs `worker(next)` once, and `next()` gives it task
@@ -19,6 +21,7 @@ template <typename Worker>
 void parallel_tasks(int64_t tasks, Worker&& worker) {
   std::atomic<int64_t> taken{0};
   const auto next = [&]() -> int64_t {
+    check_interrupt();
     const int64_t task = taken.fetch_add(1, std::memory_order_relaxed);
     return task < tasks ? task : -1;
   };

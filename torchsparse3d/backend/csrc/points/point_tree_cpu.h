@@ -27,6 +27,7 @@ class TreeBuilder {
     sort(0, usable, 0);
 
     for (int number = 0; number < trees.node_count(0) * kWidth; ++number) {
+      if (number % 1024 == 0) check_interrupt();
       Box<T> box;
       for (int lane = 0; number < trees.tile_count && lane < kWidth; ++lane) {
         const int slot = number * kWidth + lane;
@@ -67,6 +68,7 @@ class TreeBuilder {
     Box<T> box;
     for (int slot = begin; slot < end; ++slot) box.add(box_at(slot));
     if (end - begin <= kWidth || std::equal(box.lo, box.lo + 3, box.hi)) return;
+    check_interrupt();
     end - begin > 32768 ? sort_on_curve<9>(begin, end, box) : sort_on_curve<6>(begin, end, box);
     for (int first = begin, last; first < end && depth < kMaxDepth; first = last) {
       for (last = first + 1; last < end && order_[last].key == order_[first].key;) ++last;
@@ -91,6 +93,7 @@ class TreeBuilder {
     });
     Entry *from = order_.data(), *to = spare_.data();
     for (int shift = 0; shift < 3 * kBits; shift += kDigitBits, std::swap(from, to)) {
+      check_interrupt();
       int starts[1 << kDigitBits] = {};
       const auto digit = [&](int slot) {
         return from[slot].key >> shift & ((1 << kDigitBits) - 1);

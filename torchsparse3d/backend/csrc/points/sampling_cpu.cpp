@@ -57,6 +57,7 @@ void sample_cloud(const Clouds<T>& clouds, int64_t cloud, int64_t k, int64_t* ou
     if (clouds.usable(cloud, i)) gaps[chosen = i] = std::numeric_limits<Bits>::max();
   }
   for (int64_t round = 0; round < k; ++round) {
+    if (round % 16 == 0) check_interrupt();
     out[round] = chosen;
     if (chosen < 0) continue;
     gaps[chosen] = -1;

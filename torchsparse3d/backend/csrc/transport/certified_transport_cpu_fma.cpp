@@ -151,6 +151,7 @@ struct Thread {
     with_vectors<T>([&](auto type) {
       using V = typename decltype(type)::type;
       for (; market.waiting > spare && market.bids_left > 0; --market.bids_left) {
+        if (market.bids_left % 256 == 0) check_interrupt();
         const Waiting next = market.queue[market.head];
         const Seeker<T, kDims> seeker(market.bidders.tiles, next.bidder);
         const Choice<T> choice = search<V>(seeker, objects, next.wanted, step);
@@ -171,6 +172,7 @@ struct Thread {
   template <int kDims>
   Minimum cheapest_arc(const Cloud<double, kDims>& x, int first, int rows,
                        const Cloud<double, kDims>& y, const double* a, const double* b) {
+    check_interrupt();
     Minimum best{kInfinity<double>, 0};
     with_vectors<double>([&](auto type) {
       using V = typename decltype(type)::type;
