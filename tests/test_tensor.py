@@ -228,7 +228,7 @@ def test_bad_combinations(device):
     with pytest.raises(TypeError, match=r"tensors\[1\] must be a SparseTensor"):
         ts3.cat([a, a.feats])
     with pytest.raises(TypeError):
-        1 + a
+        "1" + a
 
 
 KEEP_THE_LINK = {
