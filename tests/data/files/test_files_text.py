@@ -53,6 +53,20 @@ SAME = {
     "thousands by dots": "289.814,15;-0,5;1,25\n3;4.320.978,61;\u2212170\n",
     "reordered": ",z,kind,y,x\n0,1.25,tree,-0.5,289814.15\n1,-170,car,4320978.61,3\n",
     "joined files": CLEAN.replace("25\n", "25\nx,y,z\n"),
+    "header of savetxt": "# time px py pz\n0.5 289814.15 -0.5 1.25\n0.7 3 4320978.61 -170\n",
+    "height beside altitude": "easting,northing,altitude,height\n" + BARE.replace("\n", ",9\n"),
+    "comment under the header": "z,y,x\n# x y z\n1.25,-0.5,289814.15\n-170,4320978.61,3\n",
+    "comments after rows": CLEAN.replace("\n", " # a remark, in 2 parts\n"),
+    "comment as wide as the table": "# Made by scanner 7\n" + BARE.replace("\n", ",7\n"),
+    "title of three numbers": "Survey 12 05 2024\n" + CLEAN.replace(",", " "),
+    "comments after words": "x,y,z,kind\n" + BARE.replace("\n", ",oak # tall, old\n"),
+    "quotes among spaces": 'kind x y z\n"a b"  289814.15 -0.5  1.25 \n"" 3 4320978.61 -170 \n',
+    "row of dashes": "x,y,z\n-,-,-\n" + BARE,
+    "one trailing separator": CLEAN.replace("170", "170,"),
+    "other separators in a field": "x,y,z,tags\n" + BARE.replace("\n", ",a;b;c\n"),
+    "quotes after spaces": "kind, x, y, z\n" + ' "a, b", ' + BARE.replace("\n3", '\n"c", 3'),
+    "gap in the first row": "289814.15,-0.5,1.25,\n3,4320978.61,-170,7\n",
+    "thousands by spaces": "289 814,15;-0,5;1,25\n3;4\xa0320\xa0978,61;-170\n",
     "two scans": "1\n289814.15 -0.5 1.25\n1\n3 4320978.61 -170\n",
 }
 
@@ -62,6 +76,7 @@ def read(folder, text, encoding="utf-8", **options):
     return read_points(folder / "a.txt", **options)
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", SAME)
 def test_gives_the_same_points(tmp_path, name):
     assert read(tmp_path, SAME[name]).xyz.tolist() == POINTS
@@ -84,6 +99,60 @@ def test_a_column_of_codes_may_hold_numbers_and_gaps(tmp_path, codes):
     assert cloud.code.tolist() == codes
 
 
+@pytest.mark.parametrize("name", ["Pole #1", "Tree #12", "#12", "%5", "Tree # 12", "a // b"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "name,x,y,z\n{},1.5,2.5,3.5\n",
+        'name,x,y,z\n"{}",1.5,2.5,3.5\n',
+        'name x y z\n"{}" 1.5 2.5 3.5\n',
+        "x;y;z;name\n1,5;2,5;3,5;{}\n",
+        "x\ty\tz\tname\n1.5\t2.5\t3.5\t{}\n",
+        'x y z name\n1.5 2.5 3.5 "{}" # a remark\n',
+    ],
+)
+def test_a_comment_mark_may_be_part_of_a_name(tmp_path, name, layout):
+    cloud = read(tmp_path, layout.format(name))
+    assert cloud.xyz.tolist() == [[1.5, 2.5, 3.5]] and cloud["name"].tolist() == [name]
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "points"),
+    [
+        ("0,1,2\n5,6,7\n", "line 1 may be a point or column numbers", 2),
+        ("id,x,y,z\n1,5,6,7\n#2,5,6,7\n", "line 3 may be a point", 1),
+        ("id,x,y,z\nP1,5,6,7\n# P2,5,6,7\n", "line 3 may be a point", 1),
+        ("id,x,y,z\nlost,,,\nP2,5,6,7\n", "line 2 holds no numbers", 1),
+    ],
+)
+def test_a_doubtful_line_is_reported(tmp_path, text, message, points):
+    with pytest.warns(UserWarning, match=rf"a\.txt: {message}"):
+        assert len(read(tmp_path, text)) == points
+
+
+def test_a_first_row_of_gaps_is_a_point(tmp_path):
+    assert read(tmp_path, "x,y,z\nNA,NA,NA\n1,2,3\n").xyz.isnan().sum(1).tolist() == [3, 0]
+
+
+def test_a_damaged_first_row_is_no_title(tmp_path):
+    with pytest.raises(ValueError, match="line 1: 'abc' is not a number"):
+        read(tmp_path, "P1,abc,2,3\nP2,1,2,3\n", columns="name,x,y,z")
+
+
+def test_voxels_with_labels_are_not_taken_for_ids(tmp_path):
+    rows = [[x, y, x + y, 7] for y in range(3) for x in range(60)]
+    text = "".join(" ".join(map(str, row)) + "\n" for row in rows)
+    assert read(tmp_path, text).xyz.tolist() == [row[:3] for row in rows]
+
+
+def test_odd_rows_far_down_a_table(tmp_path):
+    rows = [f"{k}.5,2,3,{k},\n" for k in range(40000)]
+    rows[20000], rows[-1] = "# a remark\n\n20000.5,2,3,,TREE\n", "39999.5,NA,3,7,,,\n"
+    cloud = read(tmp_path, "x,y,z,w,code\n" + "".join(rows))
+    assert cloud.x.tolist() == [k + 0.5 for k in range(40000)] and cloud.y[-1].isnan()
+    assert cloud.w.isnan().nonzero().tolist() == [[20000]] and cloud.code[20000] == "TREE"
+
+
 def test_a_grid_of_whole_numbers_is_not_taken_for_ids(tmp_path):
     assert read(tmp_path, "1 0 0.5 0.25\n2 0 1.5 0.75\n").xyz.tolist() == [[1, 0, 0.5], [2, 0, 1.5]]
 
@@ -100,6 +169,26 @@ def test_a_grid_of_whole_numbers_is_not_taken_for_ids(tmp_path):
         ("x,y,z\n#DIV/0!,2,3\n", "line 2: '#DIV/0!' is not a number"),
         ("P1,1.5,2.5,3.5\n", "first column holds words"),
         ("", "empty"),
+        ("# time a b c\n0.5 1.5 2.5 3.5\n", "line 1 may be its header.*columns="),
+        ("# lat lon alt\n1.5 2.5 3.5\n", "line 1 may be its header"),
+        ("# t,u,v,w\n0.5 1.5 2.5 3.5\n", "line 1 may be its header"),
+        ("Time lat lon alt\n(s) (deg) (deg) (m)\n0.5 1.5 2.5 3.5\n", "line 1 may be its header"),
+        ("x,y,elevation,altitude\n1,2,3,4\n", "'elevation' and 'altitude' could both be z"),
+        ("pos_x,pos_y,pos_z,px,py,pz\n1,2,3,4,5,6\n", "could both be x"),
+        ("1,289814150,4320978610,170760\n", "first column counts the rows"),
+        ("1,1500,2500,300\n2,1400,2100,310\n", "first column counts the rows"),
+        ("70 289814150 432097861 170\n9 289814170 432097800 171\n", "first column counts the rows"),
+        ("".join(f"{9 - k} {k * k} 5 {k}\n" for k in range(9)), "first column counts the rows"),
+        ("".join(f"{k}.0 {k * k}.5 5.5 0.5\n" for k in range(9)), "first column counts the rows"),
+        ("ncols 3\nnrows 2\nxllcorner 0\nyllcorner 0\ncellsize 1\n1 2 3\n4 5 6\n", "raster grid"),
+        ("north: 2\nsouth: 0\neast: 3\nwest: 0\nrows: 2\ncols: 3\n1 2 3\n4 5 6\n", "raster grid"),
+        ("1.5\n1 2 3\n", "line 1 holds 1 values"),
+        ('x,y,z,kind\n1,2,3,"oak\n4,5,6,elm\n', "line 2 opens a quote"),
+        ('x,y,z,kind\n1,2,3,"\n4,5,6,"\n', "line 2 opens a quote"),
+        ("x,y,z,kind\n1,2,3,oak\n4,5,6,elm,old\n", "line 3 holds 5 values"),
+        ('x,y,z,kind\n1,2,3,5" pipe\n4,5,6,elm,old\n', "line 3 holds 5 values"),
+        ("x;y;z\n" + "1;2;3\n" * 99 + "1,234;5;6\n", "line 101.*'1,234'.*decimal="),
+        ("x,y,z\n1_0,2,3\n", "line 2"),
         ("1 2 3\n\n4 5\n", "line 3 holds 2 values.*truncated"),
         ("1 abc 3\n4 5 6\n", "line 1: 'abc' is not a number"),
         ("1 ab cd\n4 5 6\n", "line 1"),

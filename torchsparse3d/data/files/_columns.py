@@ -1,6 +1,7 @@
 """The named columns that readers and writers exchange, and the checks that they share."""
 
 import contextlib
+import csv
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ def naming(path: Path) -> Iterator[None]:
     """Puts the file's name before each complaint about it."""
     try:
         yield
-    except ValueError as error:
+    except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from error
 
 
@@ -113,6 +114,12 @@ def exactly_as(array: np.ndarray, dtype: np.dtype | str) -> np.ndarray | None:
         cast = array.astype(dtype)
         same = (cast == array) & (cast.astype(array.dtype) == array)
     return cast if (same | (np.isnan(cast) & np.isnan(array))).all() else None
+
+
+def as_declared(column: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Parsed text in the integer type that a header gives it, if it fits that; else float64."""
+    integers = None if dtype.kind == "f" else exactly_as(column, dtype)
+    return column if integers is None else integers
 
 
 def fits_float32(array: np.ndarray) -> bool:

@@ -43,7 +43,9 @@ def as_stored(columns: Columns, header: Header) -> Columns:
         n for n, a in columns.items() if a.dtype.kind != "U" and types.get(n, "U")[0] in "biuf"
     ]
     cast = {name: exactly_as(columns[name], types[name].replace("b", "u")) for name in numbers}
-    if any(cast.get(axis) is None for axis in XYZ):
+    if "delimiter" not in header and any(
+        cast.get(axis) is None for axis in XYZ
+    ):  # one type for all
         cast = {name: array for name, array in cast.items() if name not in XYZ}
     columns = columns | {name: array for name, array in cast.items() if array is not None}
     return in_order(columns, header.get("names", {}))

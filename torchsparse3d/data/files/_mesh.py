@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..._optional import require
 from ._columns import naming, xyz_of
-from ._ply import Lists, read_ply
+from ._lists import Lists, spans
+from ._ply import read_ply
 from ._polygons import read_obj, read_off
 
 POLYGON_READERS = {".ply": read_ply, ".obj": read_obj, ".off": read_off}
@@ -43,27 +44,29 @@ def read_mesh(path: str | os.PathLike[str]) -> Mesh:
         if not len(triangles):
             raise ValueError("it has no faces; read_points reads a cloud of points")
         wrong = ~((triangles >= 0) & (triangles < len(vertices)))
+        if triangles.dtype.kind == "f":
+            wrong |= triangles != np.floor(triangles)
         if wrong.any():
             raise ValueError(
-                f"a face refers to vertex {triangles[wrong][0]:.0f}, of {len(vertices):,} in all"
+                f"a face refers to vertex {triangles[wrong][0]:.12g}, of {len(vertices):,} in all"
             )
     return Mesh(torch.from_numpy(vertices), torch.from_numpy(triangles.astype(np.int64)))
 
 
 def _fans(faces: Lists) -> np.ndarray:
-    if not isinstance(faces, np.ndarray):
-        fans = [(face[0], *face[k : k + 2]) for face in faces for k in range(1, len(face) - 1)]
-        return np.array(fans, float).reshape(-1, 3)
-    if faces.ndim != 2 or faces.shape[1] < 3:
-        return np.zeros((0, 3))
-    return faces[:, [(0, k, k + 1) for k in range(1, faces.shape[1] - 1)]].reshape(-1, 3)
+    corners, lengths = faces
+    if len(lengths) and (lengths == 3).all():
+        return corners.reshape(-1, 3)
+    starts, counts = np.cumsum(lengths) - lengths, np.maximum(lengths - 2, 0)
+    second = spans(starts + 1, counts)
+    return corners[np.stack([np.repeat(starts, counts), second, second + 1], 1)]
 
 
-def _read_with_trimesh(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def _read_with_trimesh(path: Path) -> tuple[np.ndarray, Lists]:
     trimesh = require("trimesh", f"reading {path.suffix}")
     path.stat()  # a missing file raises as it does for the other formats
     try:
         mesh = trimesh.load_mesh(path, process=False, skip_materials=True)
     except Exception as error:  # its parsers raise whatever a damaged file leads them to
         raise ValueError(f"it is truncated or damaged ({error!r})") from error
-    return np.array(mesh.vertices), np.array(mesh.faces)
+    return np.array(mesh.vertices), Lists(np.ravel(mesh.faces), np.full(len(mesh.faces), 3))

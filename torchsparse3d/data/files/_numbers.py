@@ -2,191 +2,177 @@
 
 import contextlib
 import csv
-import json
+import dataclasses
+import itertools
 import re
-from collections.abc import Sequence
-from typing import BinaryIO
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ._columns import Columns, flattened
+from ._lines import Lines
 
-Line = tuple[int, str]  # its number in the file, and its text
-
-SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])([\s,;|\"]|$)")  # as #VALUE! or #DIV/0!
-_BLANK = ' \t,;|"\x1a\xa0'
-_MISSING = {"", "na", "n/a", "#n/a", "null", "none", "-", "-nan(ind)", "1.#qnan", "-1.#ind"}
-_NUMBER = re.compile(r"[-+]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
-_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
+SPREADSHEET_ERROR = r"#(?:N/A|NV|[A-Z/0]+[!?])(?![^\s,;|\"])"  # as #VALUE! or #DIV/0!
+GAPS = dict.fromkeys(
+    ("", "na", "n/a", "#n/a", "null", "none", "-", "-nan(ind)", "1.#qnan", "-1.#ind"), "nan"
+)
+_NO_VALUE = re.compile("|".join([*map(re.escape, GAPS), SPREADSHEET_ERROR]), re.IGNORECASE)
 _OTHER_MARK = {".": ",", ",": "."}
-_GROUP_GAP = re.compile(r"(?<=\d)[ '\xa0\u202f\u2019](?=\d{3}(?!\d))")
-
-
-def lines_of(data: bytes, first: int = 1) -> list[Line]:
-    """The lines that hold something."""
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    return [line for line in enumerate(text.splitlines(), first) if line[1].strip(_BLANK)]
-
-
-def delimiter_of(text: str) -> str | None:
-    """What separates the cells of this line; None for white space."""
-    text = re.sub(r'"[^"]*"', "0", text).strip()
-    for mark in ";|\t":
-        if text.count(mark) >= 2 and not (mark == "\t" and ",\t" in text):
-            return mark
-    words = text.split()
-    spaced = len(words) >= 3 and all(_NUMBER.fullmatch(w) and w[-1] != "," for w in words[:3])
-    return "," if "," in text and not spaced else None
-
-
-def cells_of(text: str, delimiter: str | None) -> list[str]:
-    if '"' not in text:
-        return [cell.strip() for cell in text.split(delimiter)]
-    if delimiter is None:
-        text = " ".join(text.split())
-    try:
-        cells = next(csv.reader([text], delimiter=delimiter or " ", skipinitialspace=True))
-    except csv.Error as error:
-        raise ValueError(f"it is not a text table: {error}") from error
-    return [cell.strip() for cell in cells]
+_SWAP_MARKS = bytes.maketrans(b".,", b",.")
+_SPACERS = " '\xa0\u202f\u2019"  # between thousands, as the other mark may be
+_DOUBT = 'line {}: the mark in {!r} may set off decimals or thousands; pass decimal="," or "."'
+_NUMBER = {
+    mark: re.compile(
+        rf"[-+\u2212]?(?:(?=\{mark}?\d)(?:[1-9]\d{{0,2}}(?:[{other}{_SPACERS}]\d{{3}})+|\d*)"
+        rf"(?:\{mark}\d*)?(?:[eE][-+]?\d+)?|(?i:nan|inf|infinity))"
+    )
+    for mark, other in _OTHER_MARK.items()
+}
 
 
 def is_number(cell: str) -> bool:
     """With either decimal mark; a date such as 05.01.2024 is none."""
-    spelled_as_one = bool(_NUMBER.fullmatch(_plain(cell)))
-    return spelled_as_one and any(_value(cell, decimal) is not None for decimal in ".,")
+    return bool(_NUMBER["."].fullmatch(cell) or _NUMBER[","].fullmatch(cell))
 
 
-def parse_columns(
-    lines: Sequence[Line],
-    width: int,
-    *,
-    decimal: str | None = None,
-    required: Sequence[int] | None = None,
-) -> list[np.ndarray]:
-    """`width` float64 columns. Those not `required` (by default all are) may be words or gaps."""
+def count_numbers(cells: Sequence[str]) -> int:
+    return sum(map(is_number, cells))
+
+
+def delimiter_of(text: str) -> str:
+    """What separates the cells of this line; a space stands for any white space."""
+    text = re.sub(r'"[^"]*"', "0", text).strip()
+    marks = [m for m in ";|\t" if text.count(m) >= 2 and not (m == "\t" and ",\t" in text)]
+    usual = ", " if re.search(r",\s|\s,", text) else " ,"
+    with_xyz = (m for m in (*marks, *usual) if count_numbers(cells_of(text, m)) >= 3)
+    return next(with_xyz, marks[0] if marks else "," if "," in text else " ")
+
+
+def cells_of(text: str, delimiter: str, trim: bool = True) -> list[str]:
+    """`trim` drops the empty cells at its end."""
+    text = " ".join(text.split()) if delimiter == " " else text
+    cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
+    while trim and cells and not cells[-1].strip():
+        cells.pop()
+    return [cell.strip() for cell in cells]
+
+
+def parse_columns(lines: Lines, width: int) -> list[np.ndarray]:
+    """`width` columns of float64."""
+    return parse_table(
+        lines, width, delimiter_of(lines.at(0) if lines else ""), None, range(width)
+    )[0]
+
+
+def parse_table(
+    lines: Lines, width: int, delimiter: str, decimal: str | None, required: Sequence[int]
+) -> tuple[list[np.ndarray], str]:
+    """The columns and the decimal mark. Columns that are not `required` may hold words or gaps."""
     if not lines:
-        return [np.zeros(0)] * width
-    delimiter = delimiter_of(lines[0][1])
-    if decimal != ",":
-        with contextlib.suppress(ValueError):  # anything unusual is left to the careful parser
-            texts = (text for _, text in lines)
-            table = np.loadtxt(texts, delimiter=delimiter, comments=None, ndmin=2)
-            if table.shape[1] == width:
-                return list(table.T)
-    rows = [_row(line, delimiter, width) for line in lines]
-    required = range(width) if required is None else required
-    decimal = decimal or _decimal_mark(lines, rows, required)
-    return [
-        _column(lines, cells, decimal, position in required)
-        for position, cells in enumerate(zip(*rows))
-    ]
+        return [np.zeros(0)] * width, "."
+    rows = [cells_of(text, delimiter, trim=False) for text in lines[:20]]
+    if delimiter == "\t" and any(len(row) < width or any(row[width:]) for row in rows):
+        delimiter = " "  # tabs that align, or are mixed with spaces
+    decimal = decimal or _decimal_mark(lines, delimiter, required)
+    table = _load(lines, width, delimiter, decimal, required)
+    columns = [table[name] for name in table.dtype.names or ()]
+    for k in (k for k, column in enumerate(columns) if column.dtype == object):
+        columns[k] = _column(lines, columns[k].tolist(), decimal, k in required)
+    return columns, decimal
 
 
-def as_declared(column: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Parsed text in the integer type that a header gives it, if it fits that; else float64."""
-    if dtype.kind == "f":
-        return column
-    with np.errstate(invalid="ignore"):
-        integers = column.astype(dtype)
-    return integers if (integers == column).all() else column
+def _load(
+    lines: Lines, width: int, delimiter: str, decimal: str, required: Sequence[int]
+) -> np.ndarray:
+    """NumPy parses the body: as numbers if it can, else with the fields, or all cells, as text."""
+    source, mark = lines, delimiter
+    if decimal == ",":
+        source = dataclasses.replace(lines, data=lines.data.translate(_SWAP_MARKS))
+        mark = _OTHER_MARK.get(mark, mark)
+    texts: Iterable[str] = source
+    if mark == " " and b'"' in source.data:  # NumPy misreads quotes among runs of spaces
+        texts = list(map(" ".join, map(str.split, source)))
+    elif b' "' in source.data:  # and sees none after a space
+        texts = re.sub(rf'([\n{mark}]) *("(?:[^"\n]|"")*")', r"\1\2", source.text()).split("\n")
+    if mark != " ":  # rows may end in separators, so NumPy is to ignore what follows `width`
+        _check_rows(lines[lines.longer_than(width, delimiter)], width, delimiter)
+    kept = None if mark == " " else range(width)
+    separator = None if mark == " " and texts is source else mark
+    for numeric in dict.fromkeys([tuple(range(width)), tuple(required), ()]):
+        dtype = [(f"f{k}", float if k in numeric else object) for k in range(width)]
+        with contextlib.suppress(ValueError):
+            table = np.loadtxt(texts, dtype, None, separator, usecols=kept, ndmin=1, quotechar='"')
+            if len(table) == len(lines):
+                return table
+    _check_rows(lines, width, delimiter)
+    raise ValueError("it is not a text table: its quotes do not pair up")
 
 
-def write_rows(file: BinaryIO, columns: Columns, delimiter: str = " ", prefix: str = "") -> None:
-    """Each number gets the fewest digits that read back as the same value of its dtype."""
-    arrays = list(flattened(columns).values())
-    for start in range(0, len(arrays[0]), 65536):
-        cells = [array[start : start + 65536].astype(str).tolist() for array in arrays]
-        file.write("".join(f"{prefix}{delimiter.join(row)}\n" for row in zip(*cells)).encode())
+def _check_rows(lines: Lines, width: int, delimiter: str) -> None:
+    for row, text in enumerate(lines):
+        cells = cells_of(text, delimiter, trim=False)
+        if text.count('"') % 2 and len(cells_of(f"{text}{delimiter}0", delimiter)) == len(cells):
+            raise lines.fault(row, "opens a quote that it does not close")
+        if len(cells) < width or any(cells[width:]):
+            surplus = "decimal commas need another separator" if delimiter == "," else "rows differ"
+            cause = surplus if len(cells) > width else "the file may be truncated"
+            raise lines.fault(
+                row, f"holds {len(cells)} values where {width} are expected ({cause})"
+            )
 
 
-def _plain(cell: str) -> str:
-    return _GROUP_GAP.sub("", cell).replace("\u2212", "-")
-
-
-def _row(line: Line, delimiter: str | None, width: int) -> list[str]:
-    number, text = line
-    cells = cells_of(text.partition(" #")[0], delimiter)
-    if len(cells) != width and delimiter == "\t":  # tabs used to align, or mixed with spaces
-        cells = cells if not any(cells[width:]) and len(cells) > width else cells_of(text, None)
-    if len(cells) < width or any(cells[width:]):
-        cause = "the file may be truncated"
-        if len(cells) > width:
-            cause = "decimal commas need another separator" if delimiter == "," else "rows differ"
-        raise ValueError(
-            f"line {number} holds {len(cells)} values where {width} are expected ({cause}): "
-            f"{text[:60]!r}"
-        )
-    return cells[:width]
-
-
-def _decimal_mark(
-    lines: Sequence[Line], rows: Sequence[Sequence[str]], required: Sequence[int]
-) -> str:
+def _decimal_mark(lines: Lines, delimiter: str, required: Sequence[int]) -> str:
     """Decided by the first number that can be read only one way.
 
     Another column, such as a time of 12.30, cannot make thousands of a required one's 1,234.
     """
-    decimal, in_required = _first_plain_mark(lines, rows, required)
-    if decimal:
-        return decimal
-    optional = [k for k in range(len(rows[0])) if k not in required]
-    decimal, in_optional = _first_plain_mark(lines, rows, optional)
-    doubt = (
-        in_required.get(_OTHER_MARK[decimal]) if decimal else (in_optional | in_required).get(",")
-    )
-    if doubt:
-        raise ValueError(
-            f"line {doubt[0]}: the mark in {doubt[1]!r} may set off decimals or thousands; "
-            'pass decimal="," or decimal="."'
-        )
-    return decimal or "."
+    mask = lines.containing(r'"[-+\d.]*,\d' if delimiter == "," else r",(?<=\d,)\d", 5000)
+    sample = lines[mask | (np.arange(len(lines)) < 20)]
+    doubts: dict[bool, dict[str, str]] = {True: {}, False: {}}
+    for is_required in (True, False):
+        for number, text in zip(sample.numbers, sample):
+            for k, cell in enumerate(cells_of(text, delimiter)):
+                marks = [mark for mark in ".," if _NUMBER[mark].fullmatch(cell)]
+                if len(marks) == 1 and (k in required) == is_required:
+                    if not is_required and (doubt := doubts[True].get(_OTHER_MARK[marks[0]])):
+                        raise ValueError(doubt)
+                    return marks[0]
+                for mark in (m for m in marks if m in cell):
+                    doubts[k in required].setdefault(mark, _DOUBT.format(number, cell))
+    if doubt := (doubts[False] | doubts[True]).get(","):
+        raise ValueError(doubt)
+    return "."
 
 
-def _first_plain_mark(
-    lines: Sequence[Line], rows: Sequence[Sequence[str]], columns: Sequence[int]
-) -> tuple[str | None, dict[str, tuple[int, str]]]:
-    """The mark that these columns settle; and for each mark, the first number to leave it open."""
-    doubts: dict[str, tuple[int, str]] = {}
-    for (number, _), row in zip(lines, rows):
-        for cell in map(_plain, filter(is_number, (row[k] for k in columns))):
-            marks = [mark for mark in cell if mark in ".,"]
-            if len(set(marks)) == 2 or (marks and not _GROUPED[marks[0]].fullmatch(cell)):
-                return marks[-1], doubts
-            if len(marks) > 1:
-                return _OTHER_MARK[marks[0]], doubts
-            if marks:
-                doubts.setdefault(marks[0], (number, cell))
-    return None, doubts
+def _column(lines: Lines, cells: list[str], decimal: str, required: bool) -> np.ndarray:
+    text = "\n".join(cells)
+    if decimal == ",":  # as they were before `_load`
+        cells = text.encode().translate(_SWAP_MARKS).decode().split("\n")
+    cells = list(map(str.strip, cells)) if " " in text or "\t" in text else cells
+    for mark in (decimal,) if required else (decimal, _OTHER_MARK[decimal]):
+        with contextlib.suppress(ValueError):
+            return _floats(cells, mark, required)
+    filled = list(filter(None, cells))
+    sample = [cell for cell in filled[:: len(filled) // 1000 + 1] if not _NO_VALUE.fullmatch(cell)]
+    if not required and 2 * count_numbers(sample) <= len(sample):  # codes: TREE may sit beside 101
+        return np.array(cells)
+    row = _first_misfit(cells, decimal, required) or 0
+    hint = f" with the decimal mark {decimal!r}" if is_number(cells[row]) else ""
+    raise ValueError(f"line {lines.numbers[row]}: {cells[row][:30]!r} is not a number{hint}")
 
 
-def _column(
-    lines: Sequence[Line], cells: Sequence[str], decimal: str, required: bool
-) -> np.ndarray:
-    values = [_value(cell, decimal) for cell in cells]
-    if not required and None in values:
-        if all(_value(cell, _OTHER_MARK[decimal]) is not None for cell in cells):
-            return _column(lines, cells, _OTHER_MARK[decimal], required)
-        filled = [c for c in cells if c.lower() not in _MISSING and not SPREADSHEET_ERROR.match(c)]
-        if 2 * sum(map(is_number, filled)) <= len(filled):  # codes such as TREE may sit beside 101
-            return np.array(cells)
-    for (number, _), cell, value in zip(lines, cells, values):
-        if value is None or (required and not cell):
-            hint = f" with the decimal mark {decimal!r}" if is_number(cell) else ""
-            raise ValueError(f"line {number}: {cell[:30]!r} is not a number{hint}")
-    return np.array(values)
+def _first_misfit(cells: list[str], decimal: str, required: bool) -> int | None:
+    others = itertools.filterfalse(_NUMBER[decimal].fullmatch, cells)
+    wrong = (cell for cell in others if cell.lower() not in GAPS or (required and not cell))
+    return next(map(cells.index, wrong), None)
 
 
-def _value(cell: str, decimal: str) -> float | None:
-    if cell.lower() in _MISSING:
-        return np.nan
-    group = _OTHER_MARK[decimal]
-    whole, mark, fraction = _plain(cell).partition(decimal)
-    if _GROUPED[group].fullmatch(whole):
-        whole = whole.replace(group, "")
-    if group in whole or "_" in cell:
-        return None
-    try:
-        return float(f"{whole}.{fraction}" if mark else whole)
-    except ValueError:
-        return None
+def _floats(cells: list[str], decimal: str, required: bool) -> np.ndarray:
+    text = plain = "\n".join(cells)
+    groups = [mark for mark in _OTHER_MARK[decimal] + _SPACERS + "_" if mark in text]
+    checked = cells if groups or (required and not all(cells)) else cells[:20]
+    if _first_misfit(checked, decimal, required) is not None:
+        raise ValueError
+    for old, new in (*((mark, "") for mark in groups), (decimal, "."), ("\u2212", "-")):
+        plain = plain.replace(old, new)
+    cells = cells if plain.lower() == text else plain.lower().split("\n")
+    return np.fromiter(map(float, map(GAPS.get, cells, cells)), float, len(cells))

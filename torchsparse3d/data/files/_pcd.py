@@ -15,6 +15,7 @@ from ._columns import (
     XYZ,
     Columns,
     Header,
+    as_declared,
     as_records,
     check_count,
     check_has_xyz,
@@ -26,7 +27,9 @@ from ._columns import (
     xyz_of,
 )
 from ._conventions import PCD_NORMALS
-from ._numbers import as_declared, lines_of, parse_columns, write_rows
+from ._lines import lines_of
+from ._numbers import parse_columns
+from ._text_writer import write_rows
 
 _DATA_LINE = re.compile(rb"(?<=[\r\n])[ \t]*DATA[ \t]+(\w+)[ \t]*(\r?\n|\r|\Z)")
 _PADDING = "_"
@@ -133,7 +136,7 @@ def _row_bytes(fields: list[_Field]) -> int:
 
 
 def _parse_header(data: bytes) -> tuple[list[_Field], int, Header]:
-    lines = [text.split() for _, text in lines_of(data)]
+    lines = [text.split() for text in lines_of(data) if text.split()]
     header = {words[0].lower(): words[1:] for words in lines if len(words) > 1}
     names = header.get("fields", header.get("columns", []))
     defaults = {"type": "f", "size": "4", "count": "1"}
@@ -164,7 +167,8 @@ def _parse_header(data: bytes) -> tuple[list[_Field], int, Header]:
 
 
 def _ascii(body: bytes, first_line: int, fields: list[_Field], points: int) -> list[np.ndarray]:
-    lines = [line for line in lines_of(body, first_line) if not line[1].startswith("#")]
+    lines = lines_of(body, first_line)
+    lines = lines[~lines.containing("\n#")]
     check_count(points, len(lines))
     columns = iter(parse_columns(lines, sum(field.width for field in fields)))
     return [

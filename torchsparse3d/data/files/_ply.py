@@ -1,8 +1,8 @@
 """PLY. Read here because trimesh rounds text to float32 and refuses mixed binary polygons."""
 
+import itertools
 import re
-import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -12,6 +12,7 @@ from ._columns import (
     XYZ,
     Columns,
     Header,
+    as_declared,
     as_records,
     check_count,
     check_nothing_follows,
@@ -22,7 +23,10 @@ from ._columns import (
     spelling,
     xyz_of,
 )
-from ._numbers import Line, as_declared, is_number, lines_of, parse_columns, write_rows
+from ._lines import Lines, lines_of
+from ._lists import NO_LISTS, Lists, parse_lists, spans
+from ._numbers import is_number, parse_columns
+from ._text_writer import write_rows
 
 _NAMES = {"i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort"}
 _NAMES |= {"i4": "int", "u4": "uint", "f4": "float", "f8": "double"}
@@ -31,7 +35,7 @@ _TYPES |= {"int64": "i8", "uint64": "u8"}
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _HEADER_END = re.compile(rb"(?<=[\r\n])[ \t]*end_header[ \t]*(\r?\n|\r|\Z)")
 
-Lists = np.ndarray | list[Sequence[float]]  # one list for each row; an array if equally long
+_Values = dict[str, np.ndarray | Lists]  # by property; [rows, K] for binary lists of one length
 
 
 class _Property(NamedTuple):
@@ -48,13 +52,31 @@ class _Element(NamedTuple):
 
 def read_ply(path: Path, with_faces: bool = False) -> tuple[Columns, Header, Lists]:
     """The vertices' columns and, if wanted, the corners of each face."""
-    found: dict[str, dict[str, Lists]] = {}
-    for name, values in _elements(path.read_bytes(), with_faces):
-        found[name] = values
+    data = path.read_bytes()
+    end = _HEADER_END.search(data)
+    head = lines_of(data[: end.start() if end else 100])
+    if not head or head.at(0).strip().lower() != "ply":
+        raise ValueError("it is not a PLY file: it does not start with 'ply'")
+    if not end:
+        raise ValueError("its header has no 'end_header': the file is truncated or damaged")
+    encoding, elements = _parse_header(head[1:])
+    wanted = ("vertex", "face") if with_faces else ("vertex",)
+    if encoding == "ascii":
+        found = _read_ascii(lines_of(data[end.end() :], head.numbers[-1] + 2), elements, wanted)
+    else:
+        found = _read_binary(data, end.end(), elements, wanted)
+
     vertices = {k: v for k, v in found.get("vertex", {}).items() if isinstance(v, np.ndarray)}
+    columns, header = spelled(list(vertices), vertices.values())
+    types = {p.name: p.dtype.str[1:] for e in elements if e.name == "vertex" for p in e.properties}
+    header["types"] = dict(zip(columns, map(types.get, vertices)))
+    header["comments"] = [text for text in head if text.startswith(("comment", "obj_info"))]
+    header["encoding"] = "ascii" if encoding == "ascii" else "binary"
     faces = found.get("face", {})
-    corners = faces.get("vertex_indices", faces.get("vertex_index", []))
-    return *spelled(list(vertices), vertices.values()), corners
+    corners = faces.get("vertex_indices", faces.get("vertex_index", NO_LISTS))
+    if isinstance(corners, np.ndarray):
+        corners = Lists(corners.ravel(), np.full(len(corners), corners[:1].size))
+    return columns, header, corners
 
 
 def write_ply(file: BinaryIO, columns: Columns, header: Header, encoding: str) -> None:
@@ -93,37 +115,10 @@ def _storable(name: str, array: np.ndarray) -> np.ndarray:
     raise ValueError(f"PLY cannot hold the 64-bit integers of {name!r}: use .npz or .pcd")
 
 
-def _elements(data: bytes, with_faces: bool) -> Iterator[tuple[str, dict[str, Lists]]]:
-    end = _HEADER_END.search(data)
-    header = lines_of(data[: end.start() if end else 100])
-    if not header or header[0][1].strip().lower() != "ply":
-        raise ValueError("it is not a PLY file: it does not start with 'ply'")
-    if not end:
-        raise ValueError("its header has no 'end_header': the file is truncated or damaged")
-    encoding, elements = _parse_header(header[1:])
-    lines = lines_of(data[end.end() :], header[-1][0] + 2) if encoding == "ascii" else []
-    position = 0 if encoding == "ascii" else end.end()
-    for element in elements:
-        what = "points" if element.name == "vertex" else f"rows of {element.name}"
-        if encoding != "ascii":
-            values, position = _binary(data, position, element, what)
-            yield element.name, values
-            continue
-        check_count(element.rows, len(lines) - position, what)
-        if element.name == "vertex" or (with_faces and element.name == "face"):
-            yield element.name, _ascii(lines[position : position + element.rows], element)
-        position += element.rows
-    if encoding != "ascii":
-        check_nothing_follows(data[position:])
-    for number, text in lines[position:]:
-        if all(map(is_number, text.split())):
-            raise ValueError(f"line {number} is a row more than its header counts: {text[:60]!r}")
-
-
-def _parse_header(lines: Sequence[Line]) -> tuple[str, list[_Element]]:
+def _parse_header(lines: Lines) -> tuple[str, list[_Element]]:
     encoding = ""
     elements: list[_Element] = []
-    for number, text in lines:
+    for row, text in enumerate(lines):
         try:
             match text.split():
                 case ["format", encoding, _]:
@@ -140,40 +135,75 @@ def _parse_header(lines: Sequence[Line]) -> tuple[str, list[_Element]]:
                 case ["format" | "element" | "property", *_]:
                     raise ValueError
         except (KeyError, ValueError):
-            raise ValueError(f"line {number} is not valid in a PLY header: {text[:60]!r}") from None
+            raise lines.fault(row, "is not valid in a PLY header") from None
     return encoding, elements
 
 
-def _ascii(lines: Sequence[Line], element: _Element) -> dict[str, Lists]:
-    properties = element.properties
-    if all(p.length_dtype is None for p in properties):
+def _rows_of(element: _Element) -> str:
+    return "points" if element.name == "vertex" else f"rows of {element.name}"
+
+
+def _read_ascii(
+    lines: Lines, elements: list[_Element], wanted: tuple[str, ...]
+) -> dict[str, _Values]:
+    found = {}
+    for element in elements:
+        check_count(element.rows, len(lines), _rows_of(element))
+        if element.name in wanted:
+            found[element.name] = _ascii_values(lines[: element.rows], element.properties)
+        lines = lines[element.rows :]
+    for number, text in zip(lines.numbers, lines):
+        if all(map(is_number, text.split())):
+            raise ValueError(f"line {number} is a row more than its header counts: {text[:60]!r}")
+    return found
+
+
+def _ascii_values(lines: Lines, properties: list[_Property]) -> _Values:
+    if not any(p.length_dtype for p in properties):
         columns = parse_columns(lines, len(properties))
         return {p.name: as_declared(column, p.dtype) for p, column in zip(properties, columns)}
-    values: dict[str, list] = {p.name: [] for p in properties}
-    for number, text in lines:
-        words = iter(text.split())
-        try:
-            for p in properties:
-                length = 1 if p.length_dtype is None else int(next(words))
-                values[p.name].append([float(next(words)) for _ in range(length)])
-        except (StopIteration, ValueError):
-            raise ValueError(f"line {number} is cut short or damaged: {text[:60]!r}") from None
-    return _with_scalars_as_arrays(values, properties)
-
-
-def _binary(data: bytes, start: int, element: _Element, what: str) -> tuple[dict[str, Lists], int]:
-    """An element's values, and where it ends."""
-    properties = element.properties
-    smallest_row = sum((p.length_dtype or p.dtype).itemsize for p in properties)
-    if not smallest_row:
-        return {}, start
-    check_count(element.rows, (len(data) - start) // smallest_row, what)
-
-    # Most files have lists of one length, so that every row is laid out like the first.
-    first, _ = _walk(data, start, element._replace(rows=min(element.rows, 1)))
-    lengths = {p.name: sum(map(len, first[p.name])) for p in properties if p.length_dtype}
-    layout: list[tuple] = []
+    numbers, widths = parse_lists(lines)
+    ends = np.cumsum(widths)
+    positions = ends - widths
+    values: _Values = {}
     for p in properties:
+        first = numbers.take(positions, mode="clip").astype(np.float64)
+        lengths = first if p.length_dtype else np.zeros(len(lines))
+        if (wrong := ~((lengths >= 0) & (positions + lengths < ends))).any():
+            raise lines.fault(int(wrong.argmax()), "is cut short or damaged")
+        lengths = lengths.astype(np.int64)
+        lists = Lists(numbers[spans(positions + 1, lengths)], lengths)
+        values[p.name] = lists if p.length_dtype else as_declared(first, p.dtype)
+        positions += 1 + lengths
+    return values
+
+
+def _read_binary(
+    data: bytes, start: int, elements: list[_Element], wanted: tuple[str, ...]
+) -> dict[str, _Values]:
+    found = {}
+    for element in (element for element in elements if element.properties):
+        smallest_row = sum((p.length_dtype or p.dtype).itemsize for p in element.properties)
+        check_count(element.rows, (len(data) - start) // smallest_row, _rows_of(element))
+        if rows := _equal_rows(data, start, element):
+            found[element.name], start = rows
+        elif element.name in wanted:
+            starts: list[int] = []
+            start = _walk(data, start, element, starts.append)
+            found[element.name] = _binary_values(data, np.array(starts), element.properties)
+        else:
+            start = _walk(data, start, element)
+    check_nothing_follows(data[start:])
+    return found
+
+
+def _equal_rows(data: bytes, start: int, element: _Element) -> tuple[_Values, int] | None:
+    """The values and their end, if all rows are laid out like the first, as in most files."""
+    _walk(data, start, element._replace(rows=min(element.rows, 1)))
+    first = _binary_values(data, np.array([start][: element.rows], int), element.properties)
+    lengths = {name: len(value.values) for name, value in first.items() if isinstance(value, Lists)}
+    layout: list[tuple] = []
+    for p in element.properties:
         if p.length_dtype:
             layout += [(f"{p.name} length", p.length_dtype), (p.name, p.dtype, (lengths[p.name],))]
         else:
@@ -182,35 +212,61 @@ def _binary(data: bytes, start: int, element: _Element, what: str) -> tuple[dict
     if end <= len(data):
         rows = np.frombuffer(data, layout, element.rows, start)
         if all((rows[f"{name} length"] == length).all() for name, length in lengths.items()):
-            return {p.name: rows[p.name] for p in properties}, end
-    values, end = _walk(data, start, element)
-    return _with_scalars_as_arrays(values, properties), end
+            return {p.name: rows[p.name] for p in element.properties}, end
+    return None
 
 
-def _walk(data: bytes, position: int, element: _Element) -> tuple[dict[str, list], int]:
-    def take(dtype: np.dtype, count: int) -> tuple:
-        nonlocal position
-        start, position = position, position + count * dtype.itemsize
-        if not start <= position <= len(data):
-            raise ValueError(f"it ends inside its {element.name} rows: the file is truncated")
-        code = {"i8": "q", "u8": "Q"}.get(dtype.str[1:], dtype.char)
-        return struct.unpack_from(f"{dtype.str[0].replace('|', '=')}{count}{code}", data, start)
-
-    values: dict[str, list] = {p.name: [] for p in element.properties}
-    for _ in range(element.rows):
-        for p in element.properties:
-            values[p.name].append(
-                take(p.dtype, take(p.length_dtype, 1)[0] if p.length_dtype else 1)
+def _walk(
+    data: bytes, position: int, element: _Element, visit: Callable[[int], None] | None = None
+) -> int:
+    """Where the rows end. Each row's start depends on the lengths of all lists before it."""
+    lists, fixed = [], 0
+    for p in element.properties:
+        if p.length_dtype:
+            # Unsigned, so that a damaged length runs past the end.
+            unsigned = np.dtype(p.length_dtype.str.replace("i", "u"))
+            read = (
+                data.__getitem__ if unsigned.itemsize == 1 else _at_each_byte(data, unsigned).item
             )
-    return values, position
+            lists.append((read, fixed, p.dtype.itemsize))
+        fixed += (p.length_dtype or p.dtype).itemsize
+    try:
+        if len(lists) == 1 and not visit:  # as in most meshes
+            ((read, offset, size),) = lists
+            position += offset
+            for _ in itertools.repeat(None, element.rows):
+                position += read(position) * size + fixed
+            position -= offset
+        else:
+            for _ in range(element.rows):
+                if visit:
+                    visit(position)
+                for read, offset, size in lists:
+                    position += read(position + offset) * size
+                position += fixed
+    except (IndexError, OverflowError):
+        position = len(data) + 1
+    if position > len(data):
+        raise ValueError(f"it ends inside its {element.name} rows: the file is truncated")
+    return position
 
 
-def _with_scalars_as_arrays(
-    values: dict[str, list], properties: Sequence[_Property]
-) -> dict[str, Lists]:
-    scalars = {
-        p.name: as_declared(np.array(values[p.name], float).reshape(-1), p.dtype)
-        for p in properties
-        if p.length_dtype is None
-    }
-    return {**values, **scalars}
+def _binary_values(data: bytes, positions: np.ndarray, properties: list[_Property]) -> _Values:
+    values: _Values = {}
+    for p in properties:
+        items = _at_each_byte(data, p.dtype)
+        if p.length_dtype:
+            lengths = _at_each_byte(data, p.length_dtype)[positions].astype(np.int64)
+            if (lengths < 0).any():
+                raise ValueError(f"it is damaged: a list of {p.name} has a negative length")
+            positions = positions + p.length_dtype.itemsize
+            values[p.name] = Lists(items[spans(positions, lengths, p.dtype.itemsize)], lengths)
+            positions = positions + lengths * p.dtype.itemsize
+        else:
+            values[p.name], positions = items[positions], positions + p.dtype.itemsize
+    return values
+
+
+def _at_each_byte(data: bytes, dtype: np.dtype) -> np.ndarray:
+    """A view whose item k is the number that starts at byte k."""
+    return np.ndarray(len(data) - dtype.itemsize + 1, dtype, data, strides=1)

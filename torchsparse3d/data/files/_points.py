@@ -22,7 +22,8 @@ from ._pcd import read_pcd, write_pcd
 from ._ply import write_ply
 from ._polygons import write_vertices
 from ._raw import read_raw, write_raw
-from ._text import read_text, write_text
+from ._text import read_text
+from ._text_writer import write_text
 
 _TEXT = (".xyz", ".pts", ".csv", ".tsv", ".txt", ".asc", ".xyzn", ".xyzrgb")
 _SELF_DESCRIBING = (".ply", ".pcd", ".las", ".laz", ".obj", ".off")
@@ -130,7 +131,7 @@ def _read(
     if suffix in (".las", ".laz"):
         return read_las(path)
     if suffix in _TEXT:
-        return read_text(path, columns, decimal), {}
+        return read_text(path, columns, decimal)
     return read_npy(path, columns) if suffix == ".npy" else read_npz(path, columns)
 
 
@@ -151,7 +152,7 @@ def _write(file: BinaryIO, path: Path, columns: Columns, header: Header, encodin
         case ".obj" | ".off" as suffix:
             write_vertices(file, columns, suffix)
         case suffix:
-            write_text(file, columns, suffix)
+            write_text(file, columns, header, suffix)
 
 
 def _checked_columns(cloud: PointCloud, added: Mapping[str, Any], with_words: bool) -> Columns:
