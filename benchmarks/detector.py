@@ -9,7 +9,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchsparse3d as ts3
-from examples._detection_data import Augmented, Batch, collate
+from torchsparse3d.tasks._detector import Batch
+from torchsparse3d.tasks._frames import Augmentation
+from torchsparse3d.tasks._loading import Mapped
 
 from .timing import Step, gpu_ms, wall_ms
 
@@ -58,11 +60,12 @@ def _inference(model: torch.nn.Module, scans: list[torch.Tensor]) -> Step:
 
 
 def _batches(frames: ts3.data.Kitti, count: int) -> Iterator[Batch]:
-    data = Augmented(frames, ts3.data.ObjectBank(frames))
+    task = ts3.tasks.Detector()
+    data = Mapped(frames, Augmentation(task.point_range, ts3.data.ObjectBank(frames), 3))
     draws = torch.randint(len(frames), (count, BATCH_SIZE)).tolist()
     return iter(
         DataLoader(
-            data, batch_sampler=draws, num_workers=WORKERS, collate_fn=collate, pin_memory=True
+            data, batch_sampler=draws, num_workers=WORKERS, collate_fn=task.collate, pin_memory=True
         )
     )
 

@@ -31,6 +31,7 @@ SECTIONS = (
     ("Functions", "F", ts3.nn.functional),
     ("Layers", "spnn", ts3.nn),
     ("Networks", "ts3.models", ts3.models),
+    ("Tasks", "ts3.tasks", ts3.tasks),
     ("Data", "ts3.data", ts3.data),
     ("Metrics", "ts3.metrics", ts3.metrics),
     ("Pictures", "ts3.pictures", ts3.pictures),

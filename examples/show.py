@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from _files import add_file_options, file_options
-from _run import plain_parser, positive
+from _command import file_parser, positive
 from torch import Tensor
 
 import torchsparse3d as ts3
@@ -20,7 +19,7 @@ MOST_CLASSES = 40
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = plain_parser(__doc__)
+    parser = file_parser(__doc__)
     add = parser.add_argument
     add("file", type=Path)
     add("--color", type=str.lower, metavar="FIELD", help="a field, or rgb; default: the height")
@@ -28,7 +27,6 @@ def make_parser() -> argparse.ArgumentParser:
     add("--up", choices=("x", "y", "z"), default="z")
     add("--voxel-size", type=positive, help="also draw the voxels of this size")
     add("--out", type=Path, help="default: runs/show/<name>.png")
-    add_file_options(parser)
     return parser
 
 
@@ -64,7 +62,7 @@ def voxel_panel(finite: Tensor, size: float) -> ts3.pictures.Panel:
 
 
 def show(args: argparse.Namespace) -> None:
-    cloud = ts3.data.read_points(args.file, **file_options(args))
+    cloud = ts3.data.read_points(args.file, columns=args.columns, decimal=args.decimal)
     finite = cloud.xyz[cloud.xyz.isfinite().all(1)]
     describe(cloud, finite)
     content, names = colouring(cloud, args.color)

@@ -321,7 +321,7 @@ def test_a_checkpoint_resumes(tmp_path):
         step = 0.005 * 0.9 * index / 0.99**0.5  # the last step has half the peak rate
         torch.testing.assert_close(weights[key], model[key] - step, rtol=0, atol=1e-6)
     written = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
-    assert (written.keys(), written["config"]) == (saved.keys(), saved["config"])
+    assert written.keys() > saved.keys() and written["config"].items() >= saved["config"].items()
 
 
 def test_a_segmentation_checkpoint_opens(tmp_path):

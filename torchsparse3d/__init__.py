@@ -1,6 +1,6 @@
 """Sparse 3D deep learning for PyTorch."""
 
-from . import compat, data, metrics, models, nn, pictures
+from . import compat, data, metrics, models, nn, pictures, tasks
 from ._capture import capture
 from ._version import __version__
 from .data.collate import sparse_collate, sparse_collate_fn
@@ -19,4 +19,5 @@ __all__ = [
     "pictures",
     "sparse_collate",
     "sparse_collate_fn",
+    "tasks",
 ]

@@ -10,6 +10,7 @@ from helpers import assert_near, short_name
 import torchsparse3d.nn.functional as F
 from torchsparse3d.data import ProceduralShapes, read_points, write_points
 from torchsparse3d.models import CompletionNet
+from torchsparse3d.tasks import load
 
 TINY = ["--preset", "small", "--resolution", 16, "--width", 0.125, "--points", 512]
 TINY += ["--emd-points", 32, "--batch-size", 2, "--val-shapes", 4, "--workers", 0]
@@ -105,13 +106,14 @@ def test_the_example_learns_and_completes_a_file(device, tmp_path, capsys):
     far = torch.tensor([5e5, 4e6, 100])
     plain = completed(partial)
     assert plain.shape == (512, 3)
+    assert load(tmp_path / "checkpoint.pt", device).predict(partial).equal(plain)
     turned = completed(partial[:, [2, 0, 1]] + far, "--up", "z") - far
     assert F.chamfer_distance(turned[:, [1, 2, 0]], plain, kind="l1") < 0.005
 
 
 @pytest.mark.no_sanitizer
 def test_the_example_trains_on_pcn_and_on_meshes(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("complete.draw", lambda *args: None)
+    monkeypatch.setattr("torchsparse3d.pictures.draw", lambda *args, **options: None)
     pcn, meshes = tmp_path / "pcn", tmp_path / "meshes"
     for split, views in (("train", 3), ("val", 1), ("test", 2)):
         scanned = [f"partial/0269/a/{view:02}.pcd" for view in range(views)]
@@ -129,7 +131,5 @@ def test_the_example_trains_on_pcn_and_on_meshes(tmp_path, capsys, monkeypatch):
     assert re.findall(r"(\d+) scans", capsys.readouterr().out) == ["1", "1", "4"]
     call_main("complete", *options, "--data", meshes, "--test", pcn, pcn / "train")
     assert re.findall(r"(\d+) scans", capsys.readouterr().out) == ["4", "2", "3"]
-    with pytest.raises(SystemExit, match="score it with --test"):
-        call_main("complete", *options, "--data", pcn / "train")
     with pytest.raises(SystemExit, match="--scan needs --checkpoint"):
         call_main("complete", *options, "--scan", meshes / "a.off")

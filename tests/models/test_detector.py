@@ -299,7 +299,7 @@ def test_the_example_learns_and_detects_in_a_file(tmp_path, capsys, device):
 
 @pytest.mark.no_sanitizer
 def test_the_example_runs_on_kitti(tmp_path, capsys, monkeypatch, real_data):
-    monkeypatch.setattr("detect.draw", lambda *args: None)
+    monkeypatch.setattr("torchsparse3d.pictures.draw", lambda *args, **options: None)
     root = tmp_path / "kitti"
     (root / "ImageSets").mkdir(parents=True)
     for folder in ("training", "testing"):

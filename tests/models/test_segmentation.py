@@ -1,7 +1,5 @@
-import importlib
 import math
 import re
-from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -136,7 +134,7 @@ def test_the_example_learns_and_labels_a_file(tmp_path, capsys, monkeypatch, dev
     ],
 )
 def test_the_example_chooses_sequences(tmp_path, capsys, monkeypatch, names, options, expected):
-    monkeypatch.setattr("segment.draw", lambda *args, **labels: None)
+    monkeypatch.setattr("torchsparse3d.pictures.draw", lambda *args, **options: None)
     for name in names.split():
         write_sequence(tmp_path, name)
     write_sequence(tmp_path, "11", None)
@@ -149,17 +147,6 @@ def test_the_example_refuses_to_score_on_what_it_trains_on(tmp_path):
     options = ["--train-sequences", 0, "--val-sequences", 0]
     with pytest.raises(SystemExit, match="both trained on and held out"):
         call_main("segment", *TINY, "--data", tmp_path, "--out", tmp_path, *options)
-
-
-def test_a_scan_s_intensities_may_have_gaps_but_not_words(tmp_path, capsys):
-    read_lidar = importlib.import_module("_lidar").read_lidar
-    args = Namespace(scan=tmp_path / "own.csv", sensor=None, columns=None, decimal=None)
-    args.scan.write_text("x,y,z,intensity\n1,2,3,nan\n4,5,6,0.5\n")
-    assert read_lidar(args).tolist() == [[1, 2, 3, 0], [4, 5, 6, 0.5]]
-    assert "no intensity for 1 points" in capsys.readouterr().err
-    args.scan.write_text("x,y,z,intensity\n1,2,3,high\n")
-    with pytest.raises(ValueError, match="intensity must be one number"):
-        read_lidar(args)
 
 
 def write_streets(root, names, scale=1):
@@ -191,3 +178,15 @@ def test_a_missing_held_out_label_is_found_before_training(tmp_path):
     with pytest.raises(SystemExit, match=r"000077\.label"):
         call_main("segment", *TINY, "--data", tmp_path, "--out", tmp_path, "--steps", 1)
     assert not (tmp_path / "checkpoint.pt").exists()
+
+
+def test_own_ids_need_classes_and_give_submission_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchsparse3d.pictures.draw", lambda *args, **options: None)
+    write_sequence(tmp_path, "00", [0, 1, 1, 0])
+    write_sequence(tmp_path, "11", None)
+    options = [*TINY, "--data", tmp_path, "--out", tmp_path / "run", "--steps", 1]
+    with pytest.warns(UserWarning), pytest.raises(SystemExit, match=r"ids are \[0, 1\]"):
+        call_main("segment", *options)
+    call_main("segment", *options, "--classes", "low=5+0,high=1", "--test-sequences", 11)
+    written = np.fromfile(tmp_path / "run/sequences/11/predictions/000000.label", "<u4")
+    assert len(written) == 4 and {*written} <= {5, 1}

@@ -85,7 +85,7 @@ def test_a_resumed_run_s_data_may_move_but_not_appear(tmp_path):
         with pytest.raises(Stop):
             toy(tmp_path / name, *options, stop_at=4, has_data=True)
     assert len(toy(tmp_path / "real", "--resume", "--data", "there", has_data=True)["drawn"]) == 9
-    with pytest.raises(SystemExit, match="--data is there, but the run to resume has None"):
+    with pytest.raises(SystemExit, match="data is there, but the run to resume has None"):
         toy(tmp_path / "simulated", "--resume", "--data", "there", has_data=True)
 
 
@@ -182,15 +182,15 @@ def test_unusable_checkpoints_are_named(tmp_path):
     with pytest.raises(SystemExit, match="no checkpoint at"):
         toy(tmp_path, "--resume")
     toy(tmp_path, "--steps", 2)
-    with pytest.raises(SystemExit, match="--steps is 5, but the run to resume has 2"):
+    with pytest.raises(SystemExit, match="steps is 5, but the run to resume has 2"):
         toy(tmp_path, "--resume", "--steps", 5)
     with pytest.raises(SystemExit, match="another model"):
         toy(tmp_path, "--checkpoint", path, "--hidden", 3)
     good, raw = load(tmp_path), path.read_bytes()
     for contents, message in [
-        ({**good, "format": 2}, "has format 2"),
+        ({**good, "format": 3}, "has format 3"),
         ({**good, "example": "detect"}, "belongs to detect"),
-        (good["model"], "not written by these examples"),
+        (good["model"], "not written by a task"),
     ]:
         torch.save(contents, path)
         with pytest.raises(SystemExit, match=message):
@@ -240,3 +240,30 @@ def test_a_run_that_meets_a_bad_sample_saves_first(tmp_path, monkeypatch, worker
     assert load(tmp_path)["step"] == 2
     monkeypatch.delenv("BAD_SAMPLE")
     assert_same_weights(toy(tmp_path, "--resume"), whole)
+
+
+def test_one_command_starts_a_requeued_job_and_continues_it(tmp_path):
+    options = ["--resume", "auto", "--hidden", 5, "--steps", 9]
+    with pytest.raises(Stop):
+        toy(tmp_path, *options, stop_at=5)
+    continued = toy(tmp_path, *options)
+    assert len(continued["drawn"]) == 5
+    assert_same_weights(continued, toy(tmp_path / "whole", *options))
+
+
+def test_a_signal_does_not_wait_for_the_scores(tmp_path):
+    def interrupt():
+        signal.raise_signal(signal.SIGINT)
+        raise Stop
+
+    with pytest.raises(SystemExit, match="Stopped after step 4"):
+        toy(tmp_path, "--eval-every", 4, "--save-every", 9, on_score=interrupt)
+    assert_same_weights(toy(tmp_path, "--resume"), toy(tmp_path / "whole"))
+
+
+def test_tensorboard_gets_losses_and_scores(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    toy(tmp_path, "--tensorboard", "--eval-every", 5)
+    log = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [event.step for event in log.Scalars("val/sum")] == [5, 10, 12]
+    assert log.Scalars("loss/loss")[-1].step == 12

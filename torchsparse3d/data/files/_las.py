@@ -1,9 +1,12 @@
 """Reading LAS and LAZ, through laspy."""
 
+import contextlib
 import io
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +19,26 @@ _BYTES_AT_ONCE = 2**25  # reading in parts keeps a false count from allocating
 
 
 def read_las(path: Path) -> tuple[Columns, Header]:
+    with opened_las(path) as (reader, header):
+        own = reader.header
+        parts = list(reader.chunk_iterator(_BYTES_AT_ONCE // own.point_format.size))
+    check_count(own.point_count, sum(map(len, parts)))
+    parts = parts or [import_laspy(False).ScaleAwarePointRecord.zeros(0, header=own)]
+    names = [*XYZ, *(n for n in own.point_format.dimension_names if n not in ("X", "Y", "Z"))]
+    arrays = [np.concatenate([np.asarray(part[name]) for part in parts]) for name in names]
+    check_bounds(path, arrays[:3], own)
+    columns, spellings = spelled(names, arrays)
+    extra = list(columns)[len(names) - len(list(own.point_format.extra_dimensions)) :]
+    return columns, {**spellings, **header, "extra_bytes": extra}
+
+
+@contextlib.contextmanager
+def opened_las(path: Path) -> Iterator[tuple[Any, Header]]:
+    """laspy's reader and our header. Damage, also that met while reading, raises `ValueError`."""
     try:
-        return _read(path)
+        reader, header = _open(path)
+        with reader:
+            yield reader, header
     except BaseException as error:
         # A panic of lazrs is no Exception, and its class cannot be imported.
         damage = isinstance(error, RuntimeError | ArithmeticError | struct.error)
@@ -34,7 +55,7 @@ def import_laspy(compressed: bool) -> ModuleType:
     return require("laspy", "LAS", "laspy[lazrs]")
 
 
-def _read(path: Path) -> tuple[Columns, Header]:
+def _open(path: Path) -> tuple[Any, Header]:
     data = path.read_bytes()
     header, points_end, laszip = read_header(data)
     if not np.isfinite([*header["scales"], *header["offsets"]]).all():
@@ -42,29 +63,19 @@ def _read(path: Path) -> tuple[Columns, Header]:
     laspy = import_laspy(laszip is not None)
     stream = io.BytesIO(data)
     stream.getbuffer()[DATE_AT : DATE_AT + 4] = bytes(4)  # laspy overflows on day 0 of year 1
-    with laspy.open(stream, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False) as reader:
-        own = reader.header
-        held, size = points_end - own.offset_to_point_data, own.point_format.size
-        if laszip is None:
-            check_count(own.point_count, held // size)
-        elif own.point_count:
-            _check_compression(data, laszip, own.offset_to_point_data, size)
-        if not own.point_count and held >= size:
-            raise ValueError(
-                f"its header counts no points, but {held:,} bytes follow it: "
-                "the writer may not have finished"
-            )
-        del data
-        parts = list(reader.chunk_iterator(_BYTES_AT_ONCE // size))
-    check_count(own.point_count, sum(map(len, parts)))
-    parts = parts or [laspy.ScaleAwarePointRecord.zeros(0, header=own)]
-    names = [*XYZ, *(n for n in own.point_format.dimension_names if n not in ("X", "Y", "Z"))]
-    arrays = [np.concatenate([np.asarray(part[name]) for part in parts]) for name in names]
-    if laszip is not None and own.point_count:
-        _check_bounds(path, arrays[:3], own.mins - own.scales, own.maxs + own.scales)
-    columns, spellings = spelled(names, arrays)
-    extra = list(columns)[len(names) - len(list(own.point_format.extra_dimensions)) :]
-    return columns, {**spellings, **header, "extra_bytes": extra}
+    reader = laspy.open(stream, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False)
+    own = reader.header
+    held, size = points_end - own.offset_to_point_data, own.point_format.size
+    if laszip is None:
+        check_count(own.point_count, held // size)
+    elif own.point_count:
+        _check_compression(data, laszip, own.offset_to_point_data, size)
+    if not own.point_count and held >= size:
+        raise ValueError(
+            f"its header counts no points, but {held:,} bytes follow it: "
+            "the writer may not have finished"
+        )
+    return reader, header
 
 
 def _check_compression(data: bytes, laszip: bytes, start: int, point_size: int) -> None:
@@ -81,8 +92,11 @@ def _check_compression(data: bytes, laszip: bytes, start: int, point_size: int) 
             check_count(struct.unpack_from("<I", data, table + 4)[0], table - start, "chunks")
 
 
-def _check_bounds(path: Path, xyz: list[np.ndarray], lows: np.ndarray, highs: np.ndarray) -> None:
+def check_bounds(path: Path, xyz: list[np.ndarray], own: Any) -> None:
     """LAZ has no checksum, and a damaged chunk decodes to points that wander off."""
+    if not own.are_points_compressed:
+        return
+    lows, highs = own.mins - own.scales, own.maxs + own.scales
     outside = np.any([(v < low) | (v > high) for v, low, high in zip(xyz, lows, highs)], 0)
     if outside.any() and not outside[0]:  # else the writer left the bounds unset
         warn(

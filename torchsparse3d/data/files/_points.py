@@ -1,9 +1,10 @@
 """`read_points` and `write_points`: argument checks, and the choice of format."""
 
+import contextlib
 import os
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -96,14 +97,20 @@ def write_points(
             columns, header = as_stored(columns, cloud.header), cloud.header
         else:
             columns, header = translated(columns, cloud.header, _format(path)), {}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            with partial.open("wb") as file:
-                _write(file, path, columns, header, encoding or "binary")
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with written_whole(path) as file:
+            _write(file, path, columns, header, encoding or "binary")
+
+
+@contextlib.contextmanager
+def written_whole(path: Path) -> Iterator[BinaryIO]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _suffix(path: Path) -> str:

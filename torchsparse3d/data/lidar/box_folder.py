@@ -78,11 +78,12 @@ class BoxFolder(Dataset[BoxFrame]):
         wanted = files.keys() & scans.keys() if class_names is None else self.frame_ids
         labels = {name: _read_boxes(files[name]) for name in sorted(wanted)}
         found = [kind for _, kinds in labels.values() for kind in kinds]
+        self._found = listing(found)
         spellings = {kind.lower(): kind for kind in reversed(found)}
         self.class_names = checked_names(class_names or sorted(spellings.values(), key=str.lower))
         numbers = {kind.lower(): number for number, kind in enumerate(self.class_names)}
         if self.frame_ids and not numbers.keys() & spellings.keys():
-            warn(f"no box in {root / 'labels'} counts. The classes found are: {listing(found)}")
+            warn(f"no box in {root / 'labels'} counts. The classes found are: {self._found}")
         self._objects = [
             (boxes, [numbers.get(kind.lower(), -1) for kind in kinds])
             for boxes, kinds in map(labels.__getitem__, self.frame_ids)
@@ -102,6 +103,9 @@ class BoxFolder(Dataset[BoxFrame]):
     def _boxes(self, index: int) -> tuple[Tensor, Tensor]:
         boxes, classes = self._objects[index]
         return torch.tensor(boxes).float().view(-1, 7), torch.tensor(classes, dtype=torch.int64)
+
+    def _classes_found(self) -> str:
+        return self._found
 
     def _check_files(self) -> None:
         for path in self.paths:

@@ -107,6 +107,10 @@ class Kitti(Dataset[KittiFrame]):
             self._objects(name, self._calibration(name))
             self._reader.count(self._scans[name])
 
+    def _classes_found(self) -> str:
+        paths = (self.label_dir / f"{name}.txt" for name in self.frame_ids)
+        return listing(name for path in paths for name in read_true_labels(path).names.tolist())
+
     def _calibration(self, name: str) -> KittiCalibration:
         size = self._image_size
         if size is None and self._images:

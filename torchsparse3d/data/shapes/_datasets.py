@@ -110,6 +110,7 @@ class MeshShapes(_Shapes):
     Args:
         split: "val" is every fourth file in name order, "train" the others, and "all" both.
         views: scans of each mesh.
+        up: the meshes' vertical axis, about which they are turned.
     """
 
     def __init__(
@@ -118,11 +119,14 @@ class MeshShapes(_Shapes):
         split: str = "all",
         *,
         views: int = 8,
+        up: str = "y",
         partial_size: int = 2048,
         complete_size: int = 16384,
         seed: int = 0,
     ) -> None:
         check_choice("split", split, ("train", "val", "all"))
+        check_choice("up", up, ("x", "y", "z"))
+        self._turn = 1 - "xyz".index(up)
         self.folder = Path(folder)
         found = files_below(self.folder, _MESH_SUFFIXES + _UNREAD_MESH_SUFFIXES)
         paths = list(filter(_may_be_read, found))
@@ -148,9 +152,11 @@ class MeshShapes(_Shapes):
         path = self.paths[index % len(self.paths)]
         mesh = read_mesh(path)
         try:
-            return *self._scanned(corners_of(mesh), random), _name(path, self.folder)
+            clouds = self._scanned(np.roll(corners_of(mesh), self._turn, 2), random)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
+        partial, complete = (np.roll(cloud, -self._turn, 1) for cloud in clouds)
+        return partial, complete, _name(path, self.folder)
 
 
 class PairedShapes(_Shapes):

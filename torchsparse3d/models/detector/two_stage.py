@@ -25,7 +25,7 @@ KITTI_RANGE = (0, -40, -3, 70.4, 40, 1)
 KITTI_ANCHORS = ((-1.0, 3.9, 1.6, 1.56), (-0.9, 0.8, 0.6, 1.73), (-0.9, 1.76, 0.6, 1.73))
 _BEV_STRIDE = 8
 _POOLED = slice(2, 4)  # the levels at strides 4 and 8
-_FEWEST_LAYERS = 24  # with fewer, the backbone's four steps down in z would leave none
+FEWEST_LAYERS = 24  # with fewer, the backbone's four steps down in z would leave none
 
 
 class TwoStageDetector(nn.Module):
@@ -67,9 +67,9 @@ class TwoStageDetector(nn.Module):
         self.score_threshold = as_real("score_threshold", score_threshold, 0, 1)
         self.nms_threshold = as_real("nms_threshold", nms_threshold, 0, 1)
         layers = math.ceil((self.point_range[5] - self.point_range[2]) / self.voxel_size[2] - 1e-4)
-        if layers < _FEWEST_LAYERS:
+        if layers < FEWEST_LAYERS:
             raise ValueError(
-                f"point_range must be at least {_FEWEST_LAYERS} voxels high, got {layers}"
+                f"point_range must be at least {FEWEST_LAYERS} voxels high, got {layers}"
             )
         self._grid_range = (*self.point_range[:5], self.point_range[5] + self.voxel_size[2])
 
