@@ -45,6 +45,13 @@ def names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
+class NameList(argparse.Action):
+    """Names with commas or spaces between them."""
+
+    def __call__(self, parser: object, args: object, values: Any, option: object = None) -> None:
+        setattr(args, self.dest, names(",".join(values)))
+
+
 def count_or_names(text: str) -> int | list[str]:
     if text.isdecimal():
         return int(text)
@@ -139,6 +146,9 @@ class Command:
         for name, value in saved["config"].items():
             if name not in NOT_STORED and getattr(args, name, False) is None and value is not None:
                 setattr(args, name, Path(value) if name in saved["paths"] else value)
+        told = args.scan or getattr(args, "data", True) or getattr(args, "test", None)
+        if self.source and "data" not in saved["config"] and not told:
+            raise ValueError(f"{self.source} was fitted from Python, so it needs --data or --scan")
         args.preset = args.preset or saved.get("task", {}).get("preset", "full")
 
     def given(self, *names: str) -> dict[str, Any]:

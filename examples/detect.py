@@ -9,7 +9,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from _command import Command, at_least, names, one_line_errors, positive, say, task_parser
+from _command import Command, NameList, at_least, one_line_errors, positive, say, task_parser
 from _simulated_kitti import SimulatedKitti
 
 import torchsparse3d as ts3
@@ -26,8 +26,18 @@ def make_parser() -> argparse.ArgumentParser:
     parser = task_parser(__doc__)
     add = parser.add_argument
     add("--data", type=Path, help="a folder with points and labels, or KITTI; default: simulated")
-    add("--classes", type=names, help="as Car,Bus; default: all that are found, or KITTI's three")
-    add("--features", type=names, help="as intensity,ring, or xyz for none; default: all columns")
+    add(
+        "--classes",
+        nargs="+",
+        action=NameList,
+        help="as Car,Bus; default: all that are found, or KITTI's three",
+    )
+    add(
+        "--features",
+        nargs="+",
+        action=NameList,
+        help="as intensity,ring, or xyz for none; default: all columns",
+    )
     add(
         "--point-range", type=float, nargs=6, metavar="X", help="x0 y0 z0 x1 y1 z1; default: fitted"
     )

@@ -9,7 +9,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from _command import Command, at_least, names, one_line_errors, positive, say, task_parser
+from _command import Command, NameList, at_least, one_line_errors, positive, say, task_parser
 from torch.utils.data import Subset
 
 import torchsparse3d as ts3
@@ -29,7 +29,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--data", type=Path, help="labelled point files or SemanticKITTI; default: simulated")
     add("--label-field", metavar="NAME", help="default: classification, label or class")
     add("--classes", help="as ground=2,plants=3+4+5; default: each value found")
-    add("--features", type=names, help="as intensity,red, or xyz for none; default: the usual ones")
+    add(
+        "--features",
+        nargs="+",
+        action=NameList,
+        help="as intensity,red, or xyz for none; default: the usual ones",
+    )
     add("--train-sequences", nargs="+", metavar="NN", help="default: all other labelled ones")
     add("--val-sequences", nargs="+", metavar="NN", help="default: 08, or the last labelled one")
     add("--test-sequences", nargs="+", metavar="NN", help="write their files for the benchmark")

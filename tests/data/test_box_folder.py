@@ -44,6 +44,7 @@ def test_labels_as_people_save_them(tmp_path, lines):
         (LINES + "1 2 0 4 2 1 0", "line 3: expected x y z"),
         ("1 2 0 4 2 1 0 0.5 0.1 van", "line 1: expected x y z"),
         ("1 2 0 4 2 1 0 van 0.9", "line 1: expected x y z"),
+        ("1,2,0,4,2,1,0,van,checked", "line 1: expected x y z"),
         ("1 2 0 4 2 1 90 van", "line 1: the heading must be in radians"),
         ("1 2 0 4 0 1 0 van", "line 1: sizes must be positive"),
         ("x y z h w l yaw name\n" + LINES, "line 1: the columns must be in the order"),

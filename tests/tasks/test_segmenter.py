@@ -211,3 +211,18 @@ def test_a_scan_s_intensities_may_have_gaps_but_not_words(tmp_path):
     (tmp_path / "own.csv").write_text("x,y,z,intensity\n1,2,3,high\n")
     with pytest.raises(ValueError, match="intensity must be one number"):
         task.predict(tmp_path / "own.csv")
+
+
+@pytest.mark.parametrize("suffix", [".bin", ".npy"])
+def test_a_new_file_may_lack_the_column_of_labels(tmp_path, suffix):
+    cloud = village(side=20)
+    xyz, fields = (cloud.xyz - FAR).float(), {"a": cloud.intensity, "b": cloud.classification}
+    write_points(tmp_path / f"data/old{suffix}", xyz, fields)
+    write_points(tmp_path / f"new{suffix}", xyz, {"a": cloud.intensity})
+    task = Segmenter.from_data(tmp_path / "data", columns=[*"xyz", "intensity", "label"], **TINY)
+    assert task.predict(tmp_path / f"new{suffix}").equal(
+        task.predict(tmp_path / f"data/old{suffix}")
+    )
+    task.save(tmp_path / "own.pt")
+    with pytest.raises(SystemExit, match="needs --data or --scan"):
+        call_main("segment", "--checkpoint", tmp_path / "own.pt")

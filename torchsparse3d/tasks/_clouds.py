@@ -113,13 +113,26 @@ class Reading(NamedTuple):
         own = self if suffix.lower() == self.suffix else Reading()
         return {"columns": columns or own.columns, "decimal": decimal or own.decimal}
 
+    def options_for(
+        self, path: Path, columns: ScanColumns, decimal: str | None, optional: str = ""
+    ) -> dict[str, Any]:
+        """For a file to predict on, which may lack the training files' `optional` column."""
+        options = self.options(path.suffix, columns, decimal)
+        if columns is None and isinstance(names := options["columns"], list):
+            try:  # names would skip the check of a .bin's width
+                read_points(path, columns=len(names), decimal=options["decimal"])
+            except ValueError:
+                options["columns"] = [name for name in names if name.lower() != optional]
+                read_points(path, columns=len(options["columns"]), decimal=options["decimal"])
+        return options
+
     def opened(
         self, cloud: CloudLike, columns: ScanColumns, decimal: str | None
     ) -> tuple[CloudLike, str]:
         """The cloud, read if it is a path, and its name for messages."""
         if not isinstance(cloud, str | os.PathLike):
             return cloud, "the cloud"
-        return read_points(cloud, **self.options(Path(cloud).suffix, columns, decimal)), str(cloud)
+        return read_points(cloud, **self.options_for(Path(cloud), columns, decimal)), str(cloud)
 
 
 def feature_names(names: Sequence[str]) -> tuple[str, ...]:

@@ -288,7 +288,7 @@ class Segmenter(Task):
         out.mkdir(parents=True, exist_ok=True)
         np.save(indices := out / f"{path.stem}-labels.npy", labels.astype(np.int64))
         values = [own[0] for own in self.classes.values()]
-        options = self._reading.options(path.suffix, columns, decimal)
+        options = self._reading.options_for(path, columns, decimal, self.label_field)
         written = [indices, write_labelled(path, out, self.label_field, values, labels, options)]
         if picture:
             written.append(indices.with_suffix(".png"))
@@ -361,8 +361,8 @@ class Segmenter(Task):
     ) -> Columns:
         name, is_file = "the cloud", isinstance(cloud, str | os.PathLike)
         if isinstance(cloud, str | os.PathLike):
-            name, options = str(cloud), self._reading.options(Path(cloud).suffix, columns, decimal)
-            cloud = read_cloud(Path(cloud), self.features, options)
+            options = self._reading.options_for(Path(cloud), columns, decimal, self.label_field)
+            name, cloud = str(cloud), read_cloud(Path(cloud), self.features, options)
         own = self._features.columns(cloud, name, strict=bool(self.tile_size))
         if is_file:
             check_has_points(own.xyz, name)
@@ -381,7 +381,7 @@ class Segmenter(Task):
         windows: Any
         if self.tile_size:
             tiles = Tiles(cloud, self._features, self.voxel_size, self.tile_size, truth)
-            windows = progress_bar("tiles", tiles, leave=False, delay=1)
+            windows = progress_bar("tiles", tiles, leave=False) if len(tiles) > 1 else tiles
         else:
             points = self._features.scan(cloud, sensor)
             rows = points.isfinite().all(1).nonzero()[:, 0]

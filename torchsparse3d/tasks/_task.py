@@ -109,7 +109,13 @@ class Task(nn.Module):
         given = {"steps": steps, "batch_size": batch_size, "lr": lr, "seed": seed}
         given = {**given, "augment": augment, "sync_bn": sync_bn, "preset": preset}  # type: ignore
         folder = {"data": Path(train)} if isinstance(train, str | os.PathLike) else {}
-        asked = {**(config or {}), **folder, **options, **without_none(given)}
+        # The command line takes "data" for a folder whose own split was trained on and held out.
+        asked = {
+            **(config or {}),
+            **(folder if val is None else {}),
+            **options,
+            **without_none(given),
+        }
         with own_folder(run), torch.random.fork_rng([run.device] * (run.device.type == "cuda")):
             saved = self._run_to_resume(run, resume, asked)
             own = {**(saved["config"] if saved else {}), **plain(without_none(asked))}
@@ -131,7 +137,7 @@ class Task(nn.Module):
             with self._samples(training, own.setdefault("augment", True)) as samples:
                 plan = self._plan(run, own, samples, save_every, eval_every, tensorboard)
                 unset = {name: self._settings.get(name) for name in asked}
-                self._config = {"data": None, **unset, **own}
+                self._config = unset | own
                 paths = [name for name, value in asked.items() if isinstance(value, os.PathLike)]
                 self._paths = sorted({*paths, *(saved["paths"] if saved else ())})
                 if eval_first and not saved and len(scored):

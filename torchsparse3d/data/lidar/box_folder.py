@@ -149,8 +149,11 @@ def _read_boxes(path: Path) -> tuple[list[list[float]], list[str]]:
         if could_be_title and not is_number(fields[0]) and len(re.findall(r"\d+", text)) < 7:
             check_header(path, number, fields, _COLUMNS)
             continue
-        has_more_numbers = len(fields) > 8 and (is_number(fields[7]) or is_number(fields[-1]))
-        if len(fields) < 8 or has_more_numbers or not is_number(fields[0]):
+        name = " ".join(fields[7:])  # which may have spaces, but is not further columns
+        has_more = len(fields) > 8 and (
+            name not in text or any(map(is_number, (fields[7], fields[-1])))
+        )
+        if len(fields) < 8 or has_more or not is_number(fields[0]):
             raise ValueError(
                 f"{path}, line {number}: expected x y z dx dy dz heading name, got {text!r}"
             )
@@ -160,7 +163,7 @@ def _read_boxes(path: Path) -> tuple[list[list[float]], list[str]]:
         if abs(box[6]) > 2 * math.tau:
             raise ValueError(f"{path}, line {number}: the heading must be in radians, got {box[6]}")
         boxes.append(box)
-        names.append(unicodedata.normalize("NFKC", " ".join(fields[7:])))
+        names.append(unicodedata.normalize("NFKC", name))
     return boxes, names
 
 
