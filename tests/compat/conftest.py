@@ -8,7 +8,9 @@ NAMES = {name.split(".")[0] for i in _finder.INTERFACES for name in _finder.impo
 
 
 def peer_modules():
-    return [name for name in sys.modules if name.split(".")[0] in NAMES]
+    return [
+        name for name in sys.modules if name.split(".")[0] in NAMES or name.startswith("Minkowski")
+    ]
 
 
 @pytest.fixture

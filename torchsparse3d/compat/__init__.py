@@ -1,7 +1,7 @@
-"""The interfaces of spconv and torchsparse, over the native ops."""
+"""The interfaces of spconv, torchsparse and MinkowskiEngine, over the native ops."""
 
-from . import spconv, torchsparse, torchsparse14
+from . import minkowski, spconv, torchsparse, torchsparse14
 from ._checkpoints import convert_state_dict
 from ._install import install
 
-__all__ = ["convert_state_dict", "install", "spconv", "torchsparse", "torchsparse14"]
+__all__ = ["convert_state_dict", "install", "minkowski", "spconv", "torchsparse", "torchsparse14"]

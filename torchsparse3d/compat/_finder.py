@@ -15,7 +15,12 @@ PACKAGE = "torchsparse3d.compat"
 STARTUP_VARIABLE = "TS3D_STAND_INS"
 
 # Whole libraries, by their import names. `install` enters all their submodules at once.
-LIBRARIES = {"spconv": "spconv", "torchsparse": "torchsparse", "torchsparse14": "torchsparse"}
+LIBRARIES = {
+    "spconv": "spconv",
+    "torchsparse": "torchsparse",
+    "torchsparse14": "torchsparse",
+    "minkowski": "MinkowskiEngine",
+}
 
 _KITTI_IOU = "pcdet.datasets.kitti.kitti_object_eval_python.rotate_iou"
 # For each interface, the module of `_extensions` behind each import name.

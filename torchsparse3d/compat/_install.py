@@ -19,6 +19,11 @@ _TORCHSPARSE_FILES = {
     "nn.utils": "apply kernel",
     "utils": "utils",
 }
+_MINKOWSKI_FILES = """
+    Broadcast ChannelwiseConvolution Common Convolution CoordinateManager Interpolation
+    KernelGenerator Network Nonlinearity Normalization Ops Pooling Pruning SparseTensor Tensor
+    TensorField Union
+"""
 _installed: dict[str, ModuleType] = {}
 
 
@@ -29,8 +34,8 @@ def install(*interfaces: str, strict: bool = False) -> None:
 
     Args:
         interfaces: any of "spconv", one of "torchsparse" (2.1) and "torchsparse14" (1.4 and 2.0),
-            "pcdet", "pointnet2", "chamfer", "emd", "knn_cuda", "pointops", "torch_scatter",
-            "torch_cluster" and "flash_attn". By default, the first two.
+            "minkowski", "pcdet", "pointnet2", "chamfer", "emd", "knn_cuda", "pointops",
+            "torch_scatter", "torch_cluster" and "flash_attn". By default, the first two.
         strict: duplicate coordinates raise `ValueError` instead of warning, in every interface.
     """
     interfaces = interfaces or ("spconv", "torchsparse")
@@ -59,7 +64,8 @@ def check_interfaces(interfaces: Sequence[str]) -> None:
 
 
 def enter_library(interface: str) -> None:
-    modules = _spconv() if interface == "spconv" else _torchsparse(interface)
+    own = {"spconv": _spconv, "minkowski": _minkowski}.get(interface)
+    modules = own() if own else _torchsparse(interface)
     sys.modules.update(modules)
     _installed[interface] = modules[LIBRARIES[interface]]
 
@@ -92,6 +98,19 @@ def _spconv() -> dict[str, ModuleType]:
         if name.rpartition(".")[0] == "spconv":
             setattr(modules["spconv"], name.removeprefix("spconv."), module)
     return modules
+
+
+def _minkowski() -> dict[str, ModuleType]:
+    """The peer puts its own folder on `sys.path`, so its files have two names each."""
+    modules = _public_tree("minkowski", "MinkowskiEngine")
+    root = modules["MinkowskiEngine"]
+    for file in (f"Minkowski{name}" for name in _MINKOWSKI_FILES.split()):
+        modules[file] = modules[f"MinkowskiEngine.{file}"] = root
+        vars(root).setdefault(file, root)
+    for file in ("collation", "init", "quantization"):
+        modules[f"MinkowskiEngine.utils.{file}"] = root.utils
+        vars(root.utils).setdefault(file, root.utils)
+    return modules | dict.fromkeys(["MinkowskiEngineBackend", "MinkowskiEngineBackend._C"], root)
 
 
 def _torchsparse(interface: str) -> dict[str, ModuleType]:
