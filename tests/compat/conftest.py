@@ -7,6 +7,9 @@ from torchsparse3d.compat import _finder, _install, _rows
 NAMES = {name.split(".")[0] for i in _finder.INTERFACES for name in _finder.import_names(i)}
 
 
+NAMES.add("cumm")
+
+
 def peer_modules():
     return [
         name for name in sys.modules if name.split(".")[0] in NAMES or name.startswith("Minkowski")

@@ -1,6 +1,5 @@
 import importlib
 import importlib.util
-import pickle
 import sys
 import types
 
@@ -41,7 +40,7 @@ def test_spconv_imports():
 
 def test_the_numpy_voxeliser():
     compat.install()
-    from spconv.utils import Point2VoxelCPU3d, VoxelGeneratorV2
+    from spconv.utils import Point2VoxelGPU3d, VoxelGeneratorV2
 
     generator = VoxelGeneratorV2(
         voxel_size=[1, 1, 2], point_cloud_range=np.array([0, 0, 0, 4, 3, 2]), max_num_points=2
@@ -51,8 +50,21 @@ def test_the_numpy_voxeliser():
     assert found["voxels"].tolist() == [[[3.5, 1, 1, 9], [0, 0, 0, 0]]]
     assert found["coordinates"].tolist() == [[0, 1, 3]]
     assert found["num_points_per_voxel"].tolist() == [1]
-    with pytest.raises(NotImplementedError, match="Point2VoxelCPU3d"):
-        Point2VoxelCPU3d()
+    with pytest.raises(NotImplementedError, match="Point2VoxelGPU3d"):
+        Point2VoxelGPU3d()
+
+
+def test_the_tensorview_voxeliser_without_cumm(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    compat.install()
+    import cumm.tensorview as tv
+    from spconv.utils import Point2VoxelCPU3d, VoxelGenerator
+
+    grid, points = ([1, 1, 2], [0, 0, 0, 4, 3, 2]), np.array([[3.5, 1, 1, 9]], np.float32)
+    found = Point2VoxelCPU3d(*grid, 4, 10, 2).point_to_voxel(tv.from_numpy(points))
+    expected = [[[[3.5, 1, 1, 9], [0, 0, 0, 0]]], [[0, 1, 3]], [1]]
+    assert [part.numpy().tolist() for part in found] == expected
+    assert [part.tolist() for part in VoxelGenerator(*grid, 2).generate(points)] == expected
 
 
 @pytest.mark.parametrize("interface", ["torchsparse", "torchsparse14"])
@@ -109,13 +121,11 @@ def test_strict_refuses_duplicates(device):
         )
 
 
-def test_spconv_1_names_give_the_remedy():
+def test_spconv_1_imports():
     compat.install("spconv")
     import spconv
+    from spconv.modules import SparseModule
 
-    with pytest.raises(AttributeError, match=r"import spconv\.pytorch as spconv"):
-        spconv.SubMConv3d(1, 1, 3)
-    with pytest.raises(ImportError, match="spconv1"):
-        from spconv.modules import SparseModule  # noqa: F401
-    with pytest.raises(ImportError, match="spconv1"):
-        pickle.loads(b"cspconv.conv\nSubMConv3d\n.")
+    assert spconv.SubMConv3d is compat.spconv1.SubMConv3d is not spconv.pytorch.SubMConv3d
+    assert issubclass(spconv.SubMConv3d, spconv.conv.SparseConvolution)
+    assert SparseModule is spconv.pytorch.SparseModule

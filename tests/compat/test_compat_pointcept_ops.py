@@ -142,11 +142,11 @@ def test_extremes_outputs_integers_and_softmax(device):
     src, index = torch.tensor([[-3, -1, -1, 4], [0, 0, 0, 2]], device=device)
     assert [t.tolist() for t in torch_scatter.scatter_max(src, index)] == [[-1, 0, 4], [1, 4, 3]]
     assert torch_scatter.scatter_mean(src, index).tolist() == [-2, 0, 4]
-    out = src.new_tensor([0, 7, 1])
+    out = src.new_tensor([0, 7, 4])
     assert torch_scatter.scatter_min(src, index, out=out)[1].tolist() == [0, 4, 4]
-    assert torch_scatter.scatter_add(src, index, out=out) is out and out.tolist() == [-8, 7, 5]
-    assert torch_scatter.gather_csr(out, src.new_tensor([0, 2, 2, 3])).tolist() == [-8, -8, 5]
-    assert torch_scatter.gather_coo(out, index).tolist() == [-8, -8, -8, 5]
+    assert torch_scatter.scatter_add(src, index, out=out) is out and out.tolist() == [-8, 7, 8]
+    assert torch_scatter.gather_csr(out, src.new_tensor([0, 2, 2, 3])).tolist() == [-8, -8, 8]
+    assert torch_scatter.gather_coo(out, index).tolist() == [-8, -8, -8, 8]
     many = torch.ones(3000, device=device, dtype=torch.bfloat16)
     assert torch_scatter.scatter_mean(many, many.long()).tolist() == [0, 1]
     scores = (100 + torch.randn(4, 2, device=device)).requires_grad_()

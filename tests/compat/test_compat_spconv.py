@@ -468,7 +468,7 @@ def keyed(*layers):
         (lambda x: sp.SparseConvolution(1, 1, 1, act_type=1), NotImplementedError, "act_type"),
         (lambda x: sp.ops.get_indice_pairs(x), NotImplementedError, "ops.get_indice_pairs"),
         (lambda x: sp.functional.indice_conv(x), NotImplementedError, "indice_conv"),
-        (lambda x: three_taps()(x).indice_dict["same"].pair_fwd, NotImplementedError, "pair_fwd"),
+        (lambda x: three_taps()(x).indice_dict["same"].masks, NotImplementedError, "pair_fwd"),
         (lambda x: setattr(x, "features", x.features), ValueError, "replace_feature"),
         (lambda x: three_taps()(x.features), TypeError, "must be a compat.spconv.SparseConv"),
         (lambda x: sp.SparseConvTensor(x.features, x.indices, [4, 4], 1), ValueError, r"\[N, 3\]"),

@@ -11,6 +11,7 @@ from torch import nn
 
 from benchmarks.compat import second_backbone
 from torchsparse3d.compat import spconv as ours
+from torchsparse3d.compat.spconv._package import Point2VoxelCPU
 
 theirs = pytest.importorskip("spconv.pytorch")
 CPU_WHEEL = pytest.importorskip("spconv.cppconstants").CPU_ONLY_BUILD
@@ -199,3 +200,31 @@ def test_point_to_voxel_on_a_scan(device, real_data):
     kept = actual[3] >= 0
     for part in (1, 2):
         assert torch.equal(actual[part][actual[3][kept]], expected[part][expected[3][kept]])
+
+
+@pytest.mark.parametrize("layer", ["SparseConv3d", "SparseConvTranspose3d"])
+def test_pair_tables(layer):
+    indices = (torch.rand(2, 5, 6, 7) < 0.2).nonzero().int().contiguous()
+    tables = []
+    for sp in (theirs, ours):
+        conv = getattr(sp, layer)(1, 1, (3, 2, 3), 2, 1, indice_key="k")
+        out = conv(sp.SparseConvTensor(torch.ones(len(indices), 1), indices, [5, 6, 7], 2))
+        record, sites = out.indice_dict["k"], out.indices.tolist()
+        taps = record.indice_pairs.permute(1, 2, 0).tolist()
+        pairs = [sorted((i, sites[o]) for i, o in tap if i >= 0) for tap in taps]
+        tables.append((pairs, record.indice_pairs.shape, record.indice_pair_num.tolist()))
+    assert tables[0] == tables[1]
+    for tap, rows in zip(pairs, record.pair_fwd.tolist(), strict=True):
+        assert tap == sorted((i, site) for i, site in zip(rows, sites, strict=True) if i >= 0)
+
+
+def test_the_tensorview_voxeliser():
+    from cumm import tensorview
+    from spconv.utils import Point2VoxelCPU3d
+
+    points = tensorview.from_numpy(np.random.default_rng(0).uniform(-1, 5, (300, 4)).astype("f4"))
+    kinds = (Point2VoxelCPU3d, Point2VoxelCPU)
+    voxelisers = [kind([1, 0.5, 2], [0, 0, 0, 4, 4, 4], 4, 40, 3) for kind in kinds]
+    assert voxelisers[0].grid_size == voxelisers[1].grid_size
+    for expected, found in zip(*(v.point_to_voxel(points) for v in voxelisers), strict=True):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), atol=1e-6, strict=True)

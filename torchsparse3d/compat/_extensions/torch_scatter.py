@@ -66,6 +66,8 @@ def _extreme(
     best = values.new_zeros(shape) if out is None else out.detach().clone()
     best.scatter_reduce_(dim, index, values, "a" + kind, include_self=out is not None)
     wins = (values == best.gather(dim, index)) | values.isnan()
+    if out is not None:  # which keeps a tie
+        wins &= values != out.gather(dim, index)
     places = _spread(torch.arange(length, device=src.device), src, dim).where(wins, length)
     first = index.new_full(shape, length).scatter_reduce_(dim, index, places, "amin")
     if length and src.requires_grad:

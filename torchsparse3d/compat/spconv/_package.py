@@ -1,15 +1,15 @@
 """The modules beside `spconv.pytorch` that model code reaches into."""
 
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+from .. import spconv1
 from .._unsupported import unsupported
-from . import __all__ as _LAYERS
 from .core import ConvAlgo
 from .utils import PointToVoxel
 
@@ -47,6 +47,42 @@ class VoxelGeneratorV2:
         }
 
 
+class VoxelGenerator(VoxelGeneratorV2):
+    """The same, with the voxels, coordinates and counts as a tuple."""
+
+    def generate(self, points: np.ndarray, max_voxels: int | None = None) -> Any:
+        return tuple(super().generate(points, max_voxels).values())[:3]
+
+
+class _HostArray:
+    """As much of a `cumm.tensorview` tensor as data loaders use."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array, self.shape = array, list(array.shape)
+
+    def numpy(self) -> np.ndarray:
+        return self._array.copy()
+
+    def numpy_view(self) -> np.ndarray:
+        return self._array
+
+
+class Point2VoxelCPU(PointToVoxel):
+    """`PointToVoxel` for `cumm.tensorview.from_numpy(points)`."""
+
+    def point_to_voxel(self, points: _HostArray, clear_voxels: bool = True) -> list[_HostArray]:
+        return self._voxels_of(points, False)
+
+    def point_to_voxel_empty_mean(
+        self, points: _HostArray, clear_voxels: bool = True
+    ) -> list[_HostArray]:
+        return self._voxels_of(points, True)
+
+    def _voxels_of(self, points: _HostArray, empty_mean: bool) -> list[_HostArray]:
+        parts = self(torch.from_numpy(points.numpy()), empty_mean=empty_mean)
+        return [_HostArray(part.numpy()) for part in parts]
+
+
 class _Pickled:
     """Holds the state of a timer or an enum that spconv leaves in its pickles."""
 
@@ -60,48 +96,33 @@ class _Pickled:
         return _Pickled, (), self._state
 
 
-def _version_1_names(module: str, error: type[Exception]) -> Callable[[str], Any]:
-    """A module's `__getattr__`. Callers that try both versions catch `error`."""
-
-    def missing(name: str) -> Any:
-        if name not in _LAYERS:
-            raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        raise error(
-            f"{module}.{name} is spconv 1's. Write `import spconv.pytorch as spconv`, and "
-            "`x = x.replace_feature(f)` for `x.features = f`. Load its state_dict() through "
-            'torchsparse3d.compat.convert_state_dict(state_dict, model, "spconv1")'
-        )
-
-    return missing
-
-
 def outer_modules() -> dict[str, ModuleType]:
     """By import name, parents first."""
-    advice = "it takes cumm tensors; use spconv.pytorch.utils.PointToVoxel"
-    voxelisers = [f"Point2Voxel{kind}{n}d" for kind in ("CPU", "GPU") for n in (1, 2, 3, 4)]
+    advice = "use spconv.pytorch.utils.PointToVoxel"
+    on_gpu = [f"Point2VoxelGPU{n}d" for n in (1, 2, 3, 4)]
+    version_1 = {name: getattr(spconv1, name) for name in spconv1.__all__}
     contents: dict[str, dict[str, Any]] = {
         "spconv": {
             "__path__": [],
             "__version__": _VERSION,
             "SPCONV_VERSION_NUMBERS": [int(part) for part in _VERSION.split(".")],
-            "ConvAlgo": ConvAlgo,
-            "__getattr__": _version_1_names("spconv", AttributeError),
+            **version_1,
         },
-        **{
-            name: {"__getattr__": _version_1_names(name, ImportError)}
-            for name in ("spconv.conv", "spconv.modules", "spconv.pool")
-        },
+        **dict.fromkeys(["spconv.conv", "spconv.modules", "spconv.pool"], version_1),
         "spconv.tools": {"CUDAKernelTimer": _Pickled},
         "spconv.core": {"ConvAlgo": ConvAlgo},
         # Scripts set these to tune spconv. Nothing reads them.
         "spconv.constants": {"SPCONV_ALLOW_TF32": False, "SPCONV_USE_DIRECT_TABLE": True},
         "spconv.utils": {
             "VoxelGeneratorV2": VoxelGeneratorV2,
-            **{name: unsupported(name, advice) for name in voxelisers},
+            "VoxelGenerator": VoxelGenerator,
+            **{f"Point2VoxelCPU{n}d": Point2VoxelCPU for n in (1, 2, 3, 4)},
+            **{name: unsupported(name, advice) for name in on_gpu},
         },
     }
     if importlib.util.find_spec("cumm") is None:
         contents["cumm"], contents["cumm.core_cc"] = {"__path__": []}, {"__path__": []}
+        contents["cumm.tensorview"] = {"from_numpy": _HostArray, "Tensor": _HostArray}
         contents["cumm.core_cc.tensorview_bind"] = {"Activation": _Pickled}
     modules = {name: ModuleType(name) for name in contents}
     for name, module in modules.items():

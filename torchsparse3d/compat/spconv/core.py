@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..._checks import INTEGERS, as_int, check_not_values_and_indices, check_tensor
 from ..._eager import never_compiled
-from ...geometry import Window
+from ...geometry import KernelMap, Window
 from .._coordinates import Coordinates, check_rows
 from .._ops import as_native
 from .._rows import Frame, Rows
@@ -67,13 +68,50 @@ class IndiceData:
     padding = property(lambda self: self._own_axes(self._window.padding))
     dilation = property(lambda self: self._own_axes(self._window.dilation))
 
+    @property
+    def pair_fwd(self) -> Tensor:
+        """int32 `[taps, output rows]`: the input row of each tap, or -1. A copy, like the rest."""
+        return _pair_table(self._source[1], self._target[1], self._window, self._transposed)
+
+    @property
+    def pair_bwd(self) -> Tensor:
+        """int32 `[taps, input rows]`: the output row of each tap, or -1."""
+        return _pair_table(self._target[1], self._source[1], self._window, not self._transposed)
+
+    @property
+    def indice_pairs(self) -> Tensor:
+        """int32 `[2, taps, input rows]`: each tap's input rows and output rows, and then -1."""
+        outputs = self.pair_bwd
+        inputs = (outputs < 0).byte().argsort(dim=1, stable=True)
+        outputs = outputs.gather(1, inputs)
+        return torch.stack([inputs.int().where(outputs >= 0, -1), outputs])
+
+    @property
+    def indice_pair_num(self) -> Tensor:
+        return (self.pair_bwd >= 0).sum(1, dtype=torch.int32)
+
+    def __getitem__(self, place: int) -> Any:
+        """spconv 1 kept these five as a tuple."""
+        names = ("out_indices", "indices", "indice_pairs", "indice_pair_num", "spatial_shape")
+        return getattr(self, names[place])
+
     def _own_axes(self, values: Sequence[int]) -> list[int]:
         return list(values[: self._source[1].frame.axes])
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith(("indice_pair", "pair_", "mask")):
-            refuse(f"IndiceData.{name}", "the neighbour tables are private")
+        if name.startswith(("pair_mask", "mask")):
+            refuse(f"IndiceData.{name}", "read pair_fwd, pair_bwd or indice_pairs")
         raise AttributeError(f"'IndiceData' object has no attribute {name!r}")
+
+
+def _pair_table(source: Rows, target: Rows, window: Window, transposed: bool) -> Tensor:
+    links = KernelMap(source.voxels.sites, target.voxels.sites, window, transposed)
+    rows = links.neighbors().to(target.voxels.device)
+    if source.lowest is not None:
+        rows = source.lowest.members[:, 0][rows].where(rows >= 0, -1)
+    if target.spread is not None:
+        rows = rows[target.spread.members[:, 0]]
+    return rows.T.to(torch.int32, memory_format=torch.contiguous_format)
 
 
 class SparseConvTensor:
