@@ -45,7 +45,7 @@ class FeatureRows:
         return coordinates
 
     def _with(self: Self, features: Tensor, key: CoordinateMapKey | None = None) -> Self:
-        out = object.__new__(self._kind())
+        out: Self = object.__new__(self._kind())
         out._F, out._manager, out.coordinate_key = (
             features,
             self._manager,
