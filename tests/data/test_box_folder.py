@@ -27,7 +27,7 @@ def folder(root, names=("a",), lines=LINES, scan=SCAN):
         f"Drive 7\nx y z dx dy dz heading name\n\n{LINES}".replace("\n", "\r\n"),
         LINES.replace(" ", ", ").replace("Traffic,", "Traffic"),
         LINES.replace(" ", ";").replace(".", ",").replace("Traffic;", "Traffic "),
-        LINES.replace(" ", "\t"),
+        LINES.replace(" ", "\t").replace("Traffic\t", "Traffic "),
     ],
 )
 def test_labels_as_people_save_them(tmp_path, lines):
