@@ -358,6 +358,28 @@ def test_a_detection_checkpoint_opens(tmp_path):
     assert best.tolist() == pytest.approx(best_detection(network)[:3].tolist(), abs=0.01)
 
 
+def test_a_loaded_completer_thins_a_scan_as_the_first_release_did(tmp_path):
+    scan = waves(3000, 3)
+    torch.manual_seed(0)
+    network = ts3.models.CompletionNet(256, resolution=16, width=0.25).eval()
+    expected = network(scan[torch.randperm(3000)[:2048]][None]).points[0]
+    config = {"data": None, "resolution": 16, "width": 0.25, "points": 256, "emd_points": 128}
+    torch.save(checkpoint("complete", config, network.state_dict()), tmp_path / "old.pt")
+    torch.testing.assert_close(ts3.tasks.load(tmp_path / "old.pt").predict(scan), expected)
+
+
+def test_a_loaded_segmenter_scales_intensities_as_the_first_release_did(tmp_path):
+    network = ts3.models.MinkUNet(4, 11, 0.25).eval()
+    points = torch.rand(500, 4) * tensor([9, 9, 2, 3])
+    x, rows = F.voxelize(points[:, :3], points / tensor([30, 30, 1, 255]), 0.3)
+    network.head.bias.data -= network(x).detach().mean(0)
+    config = {"data": None, "model": "minkunet", "width": 0.25, "voxel_size": 0.3}
+    torch.save(checkpoint("segment", config, network.state_dict(prefix="network.")), tmp_path / "a")
+    with pytest.warns(UserWarning, match="divided by 255"):
+        labels = ts3.tasks.load(tmp_path / "a").predict(points)
+    assert labels.equal(network(x).argmax(1)[rows]) and len(labels.unique()) > 3
+
+
 def apply_to_a_file(folder, example, config, weights):
     torch.save(checkpoint(example, config, weights), folder / "old.pt")
     POINTS.numpy().tofile(folder / "own.bin")

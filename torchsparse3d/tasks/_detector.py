@@ -21,7 +21,7 @@ from ..data.lidar._scan import ScanColumns
 from ..data.lidar.kitti import CLASS_NAMES
 from ..metrics import average_precision
 from ..models import BoxTargets, Detections, TwoStageDetector
-from ..models.detector.two_stage import FEWEST_LAYERS, KITTI_ANCHORS, KITTI_RANGE
+from ..models.detector.two_stage import FEWEST_LAYERS, KITTI_ANCHORS
 from ._clouds import (
     FARTHEST_MEDIAN,
     CloudLike,
@@ -31,11 +31,9 @@ from ._clouds import (
     check_has_points,
     check_near_sensor,
     device_of,
-    feature_names,
-    fitted_scaling,
-    numbered_features,
 )
-from ._frames import Augmentation, anchors_of, boxes_of, check_frames, frame_of, range_of
+from ._detector_settings import PRESET_SETTINGS, is_kitti, settings_for
+from ._frames import Augmentation, check_frames, frame_of
 from ._kitti_scores import STAGES, score_results, write_results
 from ._loading import (
     Items,
@@ -43,28 +41,11 @@ from ._loading import (
     batches,
     joined,
     progress_bar,
-    sampled,
-    source_of,
     to_device,
 )
 from ._run import Device, PathLike, Run, choose_device, say
 from ._task import PRESETS, Data, Scores, Settings, Task, initialising, own_folder, without_none
 
-_SETTINGS: dict[str, Settings] = {
-    "full": {
-        "point_range": KITTI_RANGE,
-        "voxel_size": (0.05, 0.05, 0.1),
-        "proposals": 100,
-        "width": 1.0,
-    },
-    "small": {
-        "point_range": (0, -12.8, -2.6, 32, 12.8, 1),
-        "voxel_size": (0.1, 0.1, 0.15),
-        "proposals": 32,
-        "width": 0.5,
-    },
-}
-_GRIDS = {"full": (1600, 40), "small": (640, 24)}  # the most voxels along a side, and those in z
 _EPOCHS, _FEWEST_STEPS = 80, 1000
 _MOST_PASTED_FRAMES = 50_000  # a larger data set has objects enough
 _DRAWN_ABOVE = 0.3
@@ -126,7 +107,7 @@ class Detector(Task):
                 f"classes must have a name for each of {len(anchors)} anchors, got {classes!r}"
             )
         given = {"point_range": point_range, "voxel_size": voxel_size, "proposals": proposals}
-        own = _SETTINGS[preset] | without_none({**given, "width": width, "pooling": pooling})
+        own = PRESET_SETTINGS[preset] | without_none({**given, "width": width, "pooling": pooling})
         sizes = np.ravel(own["voxel_size"]).tolist()
         own["voxel_size"] = as_lengths("voxel_size", sizes[0] if len(sizes) == 1 else sizes)
         if len(bounds := own["point_range"]) == 6 and bounds[2] < bounds[5]:
@@ -173,40 +154,10 @@ class Detector(Task):
         """
         own = {"preset": "full", **without_none(settings)}
         check_choice("preset", own["preset"], PRESETS)
-        names = None if features is None else feature_names(features)
-        if isinstance(data, str | os.PathLike) and _is_kitti(Path(data)):
-            options: Settings = {"class_names": classes or CLASS_NAMES, "columns": columns}
-            listed = train_split or Path(data, "ImageSets", "train.txt").is_file()
-            data = Kitti(data, train_split or "train" if listed else None, **options)
-            own["reading"] = (".bin", columns)
-            found = data._reader.settle_features(data._scans[data.frame_ids[0]])
-            if names not in (None, found):
-                raise ValueError(f"the features of these KITTI scans are {found}, got {names}")
-            names = found
-        elif isinstance(data, str | os.PathLike):
-            options = {"class_names": classes, "columns": columns, "decimal": decimal}
-            data = BoxFolder(data, train_split or "train", features=names, **options)
-            own["reading"] = (
-                "".join(p.suffix.lower() for p in data.paths[:1]),
-                data.columns,
-                decimal,
-            )
-        if len(data) == 0:
-            raise ValueError("there is no training data")
-        scans = [frame_of(item).points for item in sampled(data, 16)]
-        if names is None:
-            usual = numbered_features(scans[0].shape[1] - 3)
-            names = feature_names(getattr(source_of(data), "features", usual))
-        samples = list(map(Features(names, None).columns, scans))
-        own = fitted_scaling(names, samples) | own
-        classes = classes or getattr(source_of(data), "class_names", None)
-        if not isinstance(data, Kitti) or data.class_names != CLASS_NAMES:
-            own = _fitted_geometry(data, classes, own)
-        task = cls(**{"classes": classes, "features": names, **own})
-        say(
-            f"Classes: {', '.join(task.class_names)}; columns: {', '.join(('x, y, z', *names))}; "
-            f"range: {task.point_range}; voxel size: {task.voxel_size}"
-        )
+        task = cls(**settings_for(data, own, classes, features, columns, decimal, train_split))
+        say(f"Classes: {', '.join(task.class_names)}")
+        say(f"Columns: {', '.join(('x', 'y', 'z', *task.features))}")
+        say(f"Range: {task.point_range}; voxel size: {task.voxel_size}")
         return task.to(choose_device(device))
 
     def dataset(
@@ -231,7 +182,7 @@ class Detector(Task):
             listed = val_split or Path(folder, "ImageSets", "val.txt").is_file()
             split = "val" if listed else "all"
         name, own = lists.get(split, split), self._reading
-        if _is_kitti(Path(folder)):
+        if is_kitti(Path(folder)):
             columns = own.options(".bin", columns, None)["columns"]
             return Kitti(folder, name, class_names=self.class_names, columns=columns)
         suffix = next((path.suffix for path in Path(folder).glob("points/[!.]*")), "")
@@ -425,40 +376,6 @@ class Detector(Task):
     def _settings_of_format_1(cls, config: Settings) -> Settings:
         own = {name: config[name] for name in ("preset", "seed", "width", "pooling")}
         return own | {"rescale_above": 1}
-
-
-def _is_kitti(folder: Path) -> bool:
-    if (folder / "points").is_dir():
-        return False
-    if not any((folder / part).is_dir() for part in ("training", "testing")):
-        raise FileNotFoundError(f"{folder} has neither points and labels, nor KITTI's training")
-    return True
-
-
-def _fitted_geometry(data: Items, names: Sequence[str] | None, given: Settings) -> Settings:
-    """`given`, with the anchors, range, voxels and proposals that it lacks."""
-    frames = [(b[c >= 0], c[c >= 0]) for b, c in boxes_of(data, 200)]
-    boxes, classes = map(torch.cat, zip(*frames))
-    if len(boxes) == 0:
-        check_frames(data, names or (), KITTI_RANGE)
-        raise ValueError("the first frames have too few boxes to choose anchors and a range from")
-    names = names or [str(number) for number in range(int(classes.max()) + 1)]
-    usual, (side, layers) = _SETTINGS[given["preset"]], _GRIDS[given["preset"]]
-    bounds = given.get("point_range") or range_of(boxes)
-    extents = np.subtract(bounds[3:], bounds[:3])
-    anchors = anchors_of(boxes, classes, len(names))
-    # The preset's voxels suit pedestrians. Smaller things get smaller ones, as the grid allows.
-    wanted = usual["voxel_size"][0] * min(min(min(own[1:3]) for own in anchors) / 0.5, 1)
-    across = float(f"{max(wanted, extents[:2].max() / side):.2g}")
-    crowd = int(np.quantile([len(own) for own, _ in frames], 0.95))
-    return {
-        "classes": names,
-        "anchors": anchors,
-        "point_range": bounds,
-        "voxel_size": (across, across, math.ceil(1000 * extents[2] / layers - 1e-6) / 1000),
-        "proposals": min(max(usual["proposals"], 2 * crowd), 1000),
-        **given,
-    }
 
 
 def _moved(found: Detections, sensor: Sequence[float] | None) -> Detections:

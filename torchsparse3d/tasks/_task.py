@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeGuard
 
 import torch
 from torch import nn
@@ -106,34 +106,19 @@ class Task(nn.Module):
         if device is not None:
             self.to(choose_device(device))
         run = Run(self._device, amp, workers, out)
-        given = {"steps": steps, "batch_size": batch_size, "lr": lr, "seed": seed}
-        given = {**given, "augment": augment, "sync_bn": sync_bn, "preset": preset}  # type: ignore
-        folder = {"data": Path(train)} if isinstance(train, str | os.PathLike) else {}
         # The command line takes "data" for a folder whose own split was trained on and held out.
-        asked = {
-            **(config or {}),
-            **(folder if val is None else {}),
-            **options,
-            **without_none(given),
-        }
+        folder = {"data": Path(train)} if is_path(train) and val is None else {}
+        asked: Settings = {**(config or {}), **folder, **options}
+        asked |= without_none({"steps": steps, "batch_size": batch_size, "lr": lr, "seed": seed})
+        asked |= without_none({"augment": augment, "sync_bn": sync_bn, "preset": preset})
         with own_folder(run), torch.random.fork_rng([run.device] * (run.device.type == "cuda")):
             saved = self._run_to_resume(run, resume, asked)
             own = {**(saved["config"] if saved else {}), **plain(without_none(asked))}
-            if saved and folder:
+            if saved and is_path(train):
                 options = {**self._data_options(own), **without_none(options)}
-            if options and not folder and not isinstance(val, str | os.PathLike):
-                raise TypeError(f"fit got {', '.join(options)}, but no folder to apply it to")
-            held_out = train if val is None and folder else val
-            is_split = val is None or (folder and _has_splits(folder["data"]))
-            splits = ("train" if is_split else "all", "val" if val is None else None)
-            training = self._items(train, splits[0], options)
-            scored = [] if held_out is None else self._items(held_out, splits[1], options)
-            if len(training) == 0:
-                raise ValueError("there is no training data")
+            training, scored = self._training_and_scored(train, val, options)
             if eval_every and len(scored) == 0:
                 raise ValueError("eval_every needs held-out data")
-            self._check(training, "train")
-            self._check(scored, "val")
             with self._samples(training, own.setdefault("augment", True)) as samples:
                 plan = self._plan(run, own, samples, save_every, eval_every, tensorboard)
                 unset = {name: self._settings.get(name) for name in asked}
@@ -230,6 +215,24 @@ class Task(nn.Module):
     def _data_options(self, config: Settings) -> Settings:
         names = self.dataset.__kwdefaults__ or {}
         return without_none({name: config.get(name) for name in names})
+
+    def _training_and_scored(
+        self, train: Data, val: Data | None, options: Settings
+    ) -> tuple[Items, Items]:
+        if options and not is_path(train) and not is_path(val):
+            raise TypeError(f"fit got {', '.join(options)}, but no folder to apply it to")
+        if val is None:
+            training = self._items(train, "train", options)
+            scored = self._items(train, "val", options) if is_path(train) else []
+        else:
+            is_split = is_path(train) and _has_splits(Path(train))
+            training = self._items(train, "train" if is_split else "all", options)
+            scored = self._items(val, None, options)
+        if len(training) == 0:
+            raise ValueError("there is no training data")
+        self._check(training, "train")
+        self._check(scored, "val")
+        return training, scored
 
     def _items(self, data: Data, split: str | None, options: Settings) -> Items:
         if isinstance(data, str | os.PathLike):
@@ -343,6 +346,10 @@ def load(path: PathLike, device: Device = "cpu", **settings: object) -> Any:
     task._load_weights(saved)
     task._config, task._paths = saved["config"], saved["paths"]
     return task.to(choose_device(device)).eval()
+
+
+def is_path(data: object) -> TypeGuard[PathLike]:
+    return isinstance(data, str | os.PathLike)
 
 
 def without_none(values: Mapping[str, Any]) -> Settings:
