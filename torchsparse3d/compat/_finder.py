@@ -39,6 +39,7 @@ EXTENSIONS = {
     "pointnet2": {
         "pointnet2_ops": "pointnet2",
         "pointnet2_ops._ext": "pointnet2.kernels",
+        "pointnet2_ops._version": "pointnet2",
         "pointnet2_ops.pointnet2_modules": "pointnet2.pointnet2_modules",
         "pointnet2_ops.pointnet2_utils": "pointnet2.pointnet2_utils",
         "pointnet2": "pointnet2",
