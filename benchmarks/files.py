@@ -44,7 +44,8 @@ def text_meshes(xyz: np.ndarray, faces: np.ndarray) -> Iterator[tuple[str, str]]
     vertices = rows_of("v %.3f %.3f %.3f\n", xyz)
     yield "triangles.obj", vertices + rows_of("f %d %d %d\n", faces + 1)
     yield "one quad.obj", vertices + rows_of("f %d %d %d\n", faces + 1) + "f 1 2 3 4\n"
-    yield "normals.obj", vertices + rows_of("f %d//1 %d//1 %d//1\n", faces + 1)
+    corners = np.repeat(faces + 1, 2, 1)
+    yield "corners as 7//7.obj", vertices + rows_of("f %d//%d %d//%d %d//%d\n", corners)
     body = rows_of("%.3f %.3f %.3f\n", xyz) + rows_of("3 %d %d %d\n", faces)
     yield "triangles.off", f"OFF\n{len(xyz)} {len(faces)} 0\n{body}"
     yield "one quad.off", f"OFF\n{len(xyz)} {len(faces) + 1} 0\n{body}4 0 1 2 3\n"

@@ -153,6 +153,7 @@ def test_the_point_format_grows_for_new_fields(tmp_path):
     again = read_points(tmp_path / "b.las")
     assert (again.classification == 64).all() and again.xyz.equal(cloud.xyz)
     assert again.scan_angle_rank.equal(cloud.scan_angle_rank)
+    assert (again.scan_angle * 0.006 - cloud.scan_angle_rank).abs().max() < 0.004
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.float32])
@@ -206,6 +207,29 @@ def test_a_damaged_laz_is_read_or_refused_by_name(tmp_path, point_format, versio
                 assert "a.laz" in str(error)
                 refused += 1
     assert refused > 30
+
+
+@pytest.mark.parametrize("chunk_size", [0, 2**32 - 1])
+def test_a_laz_from_before_chunks_is_read(tmp_path, chunk_size):
+    path = survey(tmp_path / "a.laz")
+    data, expected = bytearray(path.read_bytes()), laspy.read(path).xyz
+    (start,) = struct.unpack_from("<I", data, 96)
+    (table,) = struct.unpack_from("<q", data, start)
+    compression = data.index(b"laszip encoded") + 52
+    data[compression] = 1
+    struct.pack_into("<I", data, compression + 12, chunk_size)
+    path.write_bytes(data[:start] + data[start + 8 : table])
+    assert np.array_equal(read_points(path).xyz, expected)
+
+
+def test_a_false_size_in_a_chunk_is_not_allocated(tmp_path):
+    path = survey(tmp_path / "a.laz", 6, "1.4")
+    data = bytearray(path.read_bytes())
+    (start,) = struct.unpack_from("<I", data, 96)
+    struct.pack_into("<I", data, start + 8 + 30 + 4, 2**32 - 1)
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match=r"a\.laz.*bytes in a chunk"):
+        read_points(path)
 
 
 def test_points_that_damage_has_scattered_are_reported(tmp_path):

@@ -87,6 +87,11 @@ def test_encodings(tmp_path, encoding):
     assert read(tmp_path, "Höhenmodell\n" + CLEAN, encoding).xyz.tolist() == POINTS
 
 
+def test_letters_of_another_encoding_are_not_lost_in_silence(tmp_path):
+    with pytest.warns(UserWarning, match="not UTF-8"):
+        assert read(tmp_path, "x,y,z,kind\n1,2,3,Föhre\n", "cp1252").kind == "F\ufffdhre"
+
+
 def test_fields_may_hold_words_and_gaps(tmp_path):
     cloud = read(tmp_path, "X,Y,Z,Kind,Scan Time\n1,2,3,tree,\n4,5,6,lamp post,7\n")
     assert cloud.kind.tolist() == ["tree", "lamp post"]

@@ -15,6 +15,8 @@ from ..._warn import warn
 from ._columns import XYZ, Columns, Header, check_count, spelled
 from ._las_header import DATE_AT, read_header
 
+_UNCHUNKED = 1  # the compressor of LASzip 1
+_LAYERS = {10: 9, 11: 1, 12: 2, 13: 1}  # by kind of item; extra bytes have one each
 _BYTES_AT_ONCE = 2**25  # reading in parts keeps a false count from allocating
 
 
@@ -63,6 +65,9 @@ def _open(path: Path) -> tuple[Any, Header]:
     laspy = import_laspy(laszip is not None)
     stream = io.BytesIO(data)
     stream.getbuffer()[DATE_AT : DATE_AT + 4] = bytes(4)  # laspy overflows on day 0 of year 1
+    if laszip and laszip[0] == _UNCHUNKED:  # lazrs panics unless this too states a chunk size
+        at = data.index(laszip) + 12
+        stream.getbuffer()[at : at + 4] = struct.pack("<I", 2**32 - 2)
     reader = laspy.open(stream, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False)
     own = reader.header
     held, size = points_end - own.offset_to_point_data, own.point_format.size
@@ -79,17 +84,25 @@ def _open(path: Path) -> tuple[Any, Header]:
 
 
 def _check_compression(data: bytes, laszip: bytes, start: int, point_size: int) -> None:
-    """lazrs panics on these, or ends the process when it allocates for a false count."""
-    (compressor,), (count,) = struct.unpack_from("<H", laszip), struct.unpack_from("<H", laszip, 32)
-    items = [struct.unpack_from("<3H", laszip, 34 + 6 * k) for k in range(count)]
-    if sum(size for _, size, _ in items) != point_size or compressor not in (1, 2, 3):
+    """lazrs panics on these, or allocates gigabytes for a false count and ends the process."""
+    compressor, count = struct.unpack_from("<H30xH", laszip)
+    items = [struct.unpack_from("<2H", laszip, 34 + 6 * k) for k in range(count)]
+    if sum(size for _, size in items) != point_size or compressor not in (1, 2, 3):
         raise ValueError("it is damaged: the record of its compression does not fit its points")
-    if compressor > 1:
-        (table,) = struct.unpack_from("<q", data, start)
-        if table == -1:  # written to a stream
-            (table,) = struct.unpack_from("<q", data, len(data) - 8)
-        if start < table <= len(data) - 8:
-            check_count(struct.unpack_from("<I", data, table + 4)[0], table - start, "chunks")
+    if compressor == _UNCHUNKED:
+        return
+    (table,) = struct.unpack_from("<q", data, start)
+    if table == -1:  # written to a stream
+        (table,) = struct.unpack_from("<q", data, len(data) - 8)
+    if start < table <= len(data) - 8:
+        check_count(struct.unpack_from("<I", data, table + 4)[0], table - start, "chunks")
+    # From format 6 on, a chunk is one plain point, a count, and the sizes and bytes of its layers.
+    layers = sum(_LAYERS.get(kind, size) for kind, size in items if kind >= min(_LAYERS))
+    position, head = start + 8, struct.Struct(f"<{point_size + 4}x{layers}I")
+    while layers and position + head.size <= min(table, len(data)):
+        size = sum(head.unpack_from(data, position))
+        check_count(size, len(data) - position, "bytes in a chunk")
+        position += head.size + size
 
 
 def check_bounds(path: Path, xyz: list[np.ndarray], own: Any) -> None:

@@ -84,6 +84,9 @@ def _choose_format(header: Header, fields: Columns) -> None:
 def _take_standard_fields(laspy: ModuleType, header: Header, fields: Columns) -> Columns:
     """Removes from `fields` those that the point format has a place for."""
     values: Columns = {}
+    if header["point_format"] >= 6 and "scan_angle_rank" in fields:
+        degrees = np.nan_to_num(fields["scan_angle_rank"]).clip(-180.0, 180.0)
+        values["scan_angle"] = (degrees / 0.006).round().astype("i2")
     for dimension in list(laspy.PointFormat(header["point_format"]).dimensions)[3:]:
         name, is_float = dimension.name, dimension.kind == laspy.DimensionKind.FloatingPoint
         # PDAL says GpsTime, and CloudCompare scalar_Intensity.

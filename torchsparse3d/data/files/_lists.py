@@ -22,7 +22,7 @@ def spans(starts: np.ndarray, lengths: np.ndarray, step: int = 1) -> np.ndarray:
 
 
 def word_counts(lines: Lines) -> np.ndarray:
-    return np.concatenate([NO_LISTS.lengths, *(_words(b.text())[1] for b in lines.blocks())])
+    return np.concatenate([NO_LISTS.lengths, *(_count_words(b.text()) for b in lines.blocks())])
 
 
 def parse_lists(lines: Lines) -> Lists:
@@ -41,25 +41,34 @@ def _parse_block(lines: Lines) -> Lists:
     )
 
 
-def _words(text: str) -> tuple[np.ndarray, np.ndarray]:
-    """Where each word starts, and how many each line has."""
-    letters = np.frombuffer(text.encode("ascii", "replace"), np.uint8)
+def _letters(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("ascii", "replace"), np.uint8)
+
+
+def _count_words(text: str) -> np.ndarray:
+    letters = _letters(text)
     is_space = letters <= ord(" ")
     starts = np.flatnonzero(is_space[:-1] > is_space[1:])
-    return starts + 1, np.diff(np.searchsorted(starts, np.flatnonzero(letters == ord("\n"))))
+    return np.diff(np.searchsorted(starts, np.flatnonzero(letters == ord("\n"))))
+
+
+def _before_slashes(text: str) -> str:
+    letters = _letters(text)
+    is_slash, is_space = letters == ord("/"), letters <= ord(" ")
+    if (is_space[:-1] & is_slash[1:]).any():
+        raise ValueError
+    marks = np.flatnonzero(is_slash | is_space)
+    is_cut = np.repeat(is_slash[marks], np.diff(marks, append=len(letters)))
+    return letters[~is_cut].tobytes().decode()
 
 
 def _parse(text: str) -> Lists:
-    starts, lengths = _words(text)
-    spaced = text.replace("/", " ")
-    if not len(starts):
+    text = _before_slashes(text) if "/" in text else text
+    lengths = _count_words(text)
+    if not lengths.any():
         return Lists(NO_LISTS.values, lengths)
     dtype = float if "." in text or "e" in text or "n" in text else np.int64
-    values = np.loadtxt([spaced.replace("\n", " ")], dtype, comments=None, ndmin=1)
-    if "/" in text:
-        values = values[
-            np.frombuffer(text.encode("ascii"), np.uint8)[_words(spaced)[0] - 1] != ord("/")
-        ]
-    if len(values) != len(starts):
+    values = np.loadtxt([text.replace("\n", " ")], dtype, comments=None, ndmin=1)
+    if len(values) != lengths.sum():
         raise ValueError
     return Lists(values, lengths)

@@ -73,17 +73,15 @@ def parse_table(
     if delimiter == "\t" and any(len(row) < width or any(row[width:]) for row in rows):
         delimiter = " "  # tabs that align, or are mixed with spaces
     decimal = decimal or _decimal_mark(lines, delimiter, required)
-    table = _load(lines, width, delimiter, decimal, required)
+    table = _load(lines, width, delimiter, decimal)
     columns = [table[name] for name in table.dtype.names or ()]
     for k in (k for k, column in enumerate(columns) if column.dtype == object):
         columns[k] = _column(lines, columns[k].tolist(), decimal, k in required)
     return columns, decimal
 
 
-def _load(
-    lines: Lines, width: int, delimiter: str, decimal: str, required: Sequence[int]
-) -> np.ndarray:
-    """NumPy parses the body: as numbers if it can, else with the fields, or all cells, as text."""
+def _load(lines: Lines, width: int, delimiter: str, decimal: str) -> np.ndarray:
+    """NumPy parses the body. Where it stops at a word or a gap, that column is read as text."""
     source, mark = lines, delimiter
     if decimal == ",":
         source = dataclasses.replace(lines, data=lines.data.translate(_SWAP_MARKS))
@@ -97,12 +95,21 @@ def _load(
         _check_rows(lines[lines.longer_than(width, delimiter)], width, delimiter)
     kept = None if mark == " " else range(width)
     separator = None if mark == " " and texts is source else mark
-    for numeric in dict.fromkeys([tuple(range(width)), tuple(required), ()]):
+    numeric = set(range(width))
+    while True:
         dtype = [(f"f{k}", float if k in numeric else object) for k in range(width)]
-        with contextlib.suppress(ValueError):
+        try:
             table = np.loadtxt(texts, dtype, None, separator, usecols=kept, ndmin=1, quotechar='"')
             if len(table) == len(lines):
                 return table
+            break
+        except ValueError as error:
+            if not numeric:
+                break
+            stop = re.search(r"to float64 at row (\d+)", str(error))
+            cells = cells_of(source.at(int(stop[1])), mark) if stop else []
+            plain = numeric & {k for k, c in enumerate(cells) if re.fullmatch(r"[-+.\deE]*\d", c)}
+            numeric = plain if plain < numeric else set()
     _check_rows(lines, width, delimiter)
     raise ValueError("it is not a text table: its quotes do not pair up")
 

@@ -56,6 +56,8 @@ def read_text(
         titles.check_has_no_ids(arrays, sample)
     columns = named(names, arrays)
     above = above if names[0] in XYZ else lines[:start]
+    if lines[start if header is None else header :].containing("\ufffd").any():
+        warn(f"{path} is not UTF-8, so some of its letters are lost: save it as UTF-8")
     return columns, layout_of(columns, above, header, sample, delimiter, decimal, own is None)
 
 
@@ -114,9 +116,12 @@ def _before_comment(text: str, delimiter: str, width: int = 3) -> str:
 
 
 def _without_comments(path: Path, body: Lines, names: Sequence[str], delimiter: str) -> Lines:
+    if not any(mark in body.data for mark in (b"#", b"%", b"/")):
+        return body
     marked = body.containing("\n" + titles.COMMENT)
     after_a_value = r"#(?<=\s#)" if delimiter == " " else r"#(?:(?<=[\d\s,;|]\s#)| \D)"
-    for row in np.flatnonzero(body.containing(after_a_value) & ~marked).tolist():
+    unquoted = r'(?![^"\n]*"(?:[^"\n]*"[^"\n]*")*[^"\n]*\n)'
+    for row in np.flatnonzero(body.containing(after_a_value + unquoted) & ~marked).tolist():
         body.shorten(row, _before_comment(body.at(row), delimiter, len(names)))
     if names[0] not in XYZ and marked.any():  # the mark may be part of a name, as in "#12"
         is_words = not count_numbers([cells_of(t, delimiter)[0] for t in body[~marked][:_SAMPLE]])
