@@ -162,6 +162,13 @@ def sparse_case(name, function=None, **options):
     return Case(name, lambda d: {"x": d.voxels(), **options}, "x", function=function)
 
 
+def attention_case(variant, **options):
+    def draw(d):
+        return {"qkv": d._replace(c=6 * d.c).voxels(), "heads": 2, **options}
+
+    return Case(f"attention-{variant}", draw, "qkv", "autocast", twice=False, error=2)
+
+
 def cloud_case(name, **options):
     return Case(name, lambda d: {**d.clouds(), **options}, "x y", "wide", twice=False)
 
@@ -280,6 +287,10 @@ FUNCTIONS = [
     sparse_case("global_avg_pool"),
     sparse_case("global_max_pool"),
     Case("broadcast", lambda d: {"values": d.normal(2, d.c), "x": d.voxels()}, "values"),
+    Case("serialize", lambda d: {"x": d.voxels(), "order": "hilbert"}),
+    attention_case("samples"),
+    attention_case("windows", window=(2, 3, 4), shift=1),
+    attention_case("patches", patch=4, order="z-trans"),
     sparse_case("upsample-nearest", scale_factor=(2, 1, 2), generative=True),
     sparse_case("upsample-trilinear", scale_factor=2, generative=True, mode="trilinear"),
     sparse_case("to_bev-stack"),

@@ -114,6 +114,8 @@ def test_one_graph_with_inductor():
 
 # These make new voxels or need a count on the host, so they run eagerly between two graphs.
 BREAK_THE_GRAPH = (
+    "attention",
+    "serialize",
     "add",
     "devoxelize",
     "pad_points",

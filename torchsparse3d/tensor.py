@@ -217,6 +217,14 @@ class SparseTensor(_Fields):
         """A copy of the features, on the same voxels."""
         return on_voxels(self._feats.clone(), voxels_of(self))
 
+    def unbounded(self) -> "SparseTensor":
+        """The same tensor without a `spatial_shape`, so that no layer clips at its border."""
+        voxels = voxels_of(self)
+        if voxels.spatial_shape is None:
+            return self
+        level = (voxels.stride, None, voxels.known_batch_size, voxels.parent)
+        return on_voxels(self._feats, CoordinateSet(voxels.sites, voxels.device, *level))
+
     def pin_memory(self) -> "SparseTensor":
         voxels = voxels_of(self)
         pinned = voxels.with_storage(voxels.sites.coords.pin_memory(), voxels.device, voxels.parent)

@@ -41,6 +41,7 @@ SHELLS = {
     "voxelize": "Voxelize",
 }
 TESTED_APART = {
+    "Attention",
     "ChamferDistance",
     "Conv3d",
     "Dropout",

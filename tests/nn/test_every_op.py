@@ -37,6 +37,7 @@ pytestmark = pytest.mark.usefixtures("exact_float32")
 def test_every_public_function_has_a_case():
     public = {name for name in F.__all__ if not inspect.isclass(getattr(F, name))}
     public -= set(rowwise.__all__)  # torch's own functions, which test_layers.py compares
+    public -= {"curve_orders"}  # it gives no tensor
     assert public - {case.op for case in FUNCTIONS} == set()
 
 
@@ -295,7 +296,7 @@ def test_repeats_bit_for_bit_under_the_deterministic_flag(case, device, determin
     assert_repeats(case, device)
 
 
-ATOMIC_GRADIENTS = ("max_pool3d", "nn_distance", "chamfer", "3d-dense", "RoIGridPool")
+ATOMIC_GRADIENTS = ("attention", "max_pool3d", "nn_distance", "chamfer", "3d-dense", "RoIGridPool")
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import torch
 from helpers import FLOATS, TOLERANCE, assert_matches, assert_near, random_tensor, short_name
 from torch import nn
 
+import torchsparse3d as ts3
 import torchsparse3d.nn as spnn
 import torchsparse3d.nn.functional as F
 from torchsparse3d.nn.functional import rowwise
@@ -86,7 +87,8 @@ def test_rowwise_layers_equal_their_namesakes(device, dtype, name):
     # torch's own CPU layer norm adds its parameters' gradients in the narrow dtype.
     slack = 20 if (name, device) == ("LayerNorm", "cpu") else 1
     slack *= 3 if name in ("RMSNorm", "PReLU", "Softmax", "LogSoftmax", "Sigmoid", "Tanh") else 1
-    assert_matches(layer(x).feats, inputs, reference, slack * TOLERANCE[dtype])
+    floor = 1e-7 * (name == "Hardswish")  # torch's CUDA kernel has 1 / 6 in float32
+    assert_matches(layer(x).feats, inputs, reference, max(slack * TOLERANCE[dtype], floor))
 
 
 @pytest.mark.parametrize("rows", [0, 1])
@@ -162,3 +164,44 @@ def test_rowwise_applies_any_module(device):
 def test_softmax_never_crosses_voxels():
     with pytest.raises(ValueError, match="the channels"):
         spnn.Softmax(0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", FLOATS[:3], ids=short_name)
+@pytest.mark.parametrize("channels", [4, 32, 48, 132, 384, 512])
+@pytest.mark.parametrize("rows", [0, 1, 9001])
+def test_the_layer_norm_kernel(dtype, channels, rows):
+    x = random_tensor(rows, channels, "cuda", dtype, (20, 20, 20)) + 3
+    inputs = [x.feats, *torch.randn(2, channels).to("cuda", dtype)]
+    _, weight, bias = (tensor.requires_grad_() for tensor in inputs)
+
+    def reference(feats, weight, bias):
+        return torch.layer_norm(feats, [channels], weight, bias)
+
+    assert_matches(F.layer_norm(x, weight, bias).feats, inputs, reference, TOLERANCE[dtype])
+
+
+def test_layer_norm_has_second_derivatives(device):
+    x, layer = random_tensor(50, 8, device), spnn.LayerNorm(8).to(device)
+    inputs, results = [x.feats.requires_grad_(), *layer.parameters()], []
+    for out in (layer(x).feats, nn.LayerNorm.forward(layer, x.feats)):
+        grads = torch.autograd.grad(out.sin().sum(), inputs, create_graph=True)
+        results.append(torch.autograd.grad(sum(grad.square().sum() for grad in grads), inputs))
+    for pair in zip(*results):
+        assert_near(*pair, 1e-4)
+
+
+@pytest.mark.parametrize("same_rows", [True, False])
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=short_name)
+def test_layer_norm_adds_a_residual_and_casts(device, same_rows, dtype):
+    x, layer = random_tensor(300, 8, device), spnn.LayerNorm(8).to(device)
+    added = torch.randn_like(x.feats, requires_grad=True)
+    residual = ts3.SparseTensor(added.flip(0), x.coords.flip(0))
+    x.feats.requires_grad_()
+    out = layer(x, residual=x.replace_feats(added) if same_rows else residual, dtype=dtype).feats
+    assert out.dtype == (dtype or torch.float32)
+
+    def reference(feats, added, weight, bias):
+        return torch.layer_norm(feats, [8], weight, bias) + added
+
+    assert_matches(out, [x.feats, added, *layer.parameters()], reference, TOLERANCE[out.dtype])

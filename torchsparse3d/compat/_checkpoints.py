@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from .._checks import check_choice
 from ..nn import Conv3d
+from . import _pointcept
 from ._torchsparse.taps import dense_weight
 from .spconv._base import VOXEL_COUNT
 from .spconv.conv import SparseConvolution
 
 # The places of the output channels, the kernel and the input channels in each stored layout.
 _SPCONV_LAYOUTS = {"spconv": ("oki",), "spconv2.1": ("koi", "oki"), "spconv1": ("kio",)}
-_SOURCES = (*_SPCONV_LAYOUTS, "torchsparse")
+_SOURCES = (*_SPCONV_LAYOUTS, "torchsparse", "pointcept")
 
 
 def convert_state_dict(
@@ -27,10 +28,14 @@ def convert_state_dict(
         model: its convolutions are native `Conv3d`s or those of `compat.spconv`. They supply the
             kernel sizes and layer kinds, which a state dict does not hold.
         source: "spconv" (2.2 and later), "spconv2.1" (2.0 and 2.1, where each layer's shape tells
-            which of two layouts it has), "spconv1", or "torchsparse" (any version).
+            which of two layouts it has), "spconv1", "torchsparse" (any version), or "pointcept".
+            The last is for `models.PointTransformerV3`, and also renames the keys, which are
+            those of Pointcept's backbone or of its segmentor.
         reverse_axes: the checkpoint saw z, y, x and `model` sees x, y, z, or the other way round.
     """
     check_choice("source", source, _SOURCES)
+    if source == "pointcept":
+        state_dict, source = _pointcept.renamed(state_dict, model), "spconv2.1"
     converted = dict(state_dict)
     for name, layer in model.named_modules(remove_duplicate=False):
         if not isinstance(layer, Conv3d | SparseConvolution):

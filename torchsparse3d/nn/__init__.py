@@ -4,6 +4,7 @@ from . import functional
 from .modules import boxes as _boxes
 from .modules import points as _points
 from .modules import transport as _transport
+from .modules.attention import Attention
 from .modules.boxes import *
 from .modules.container import ResidualBlock, Sequential
 from .modules.conv import Conv3d
@@ -35,6 +36,7 @@ from .modules.transport import *
 __all__ = [
     "ELU",
     "GELU",
+    "Attention",
     "AvgPool3d",
     "BatchNorm",
     "Conv3d",

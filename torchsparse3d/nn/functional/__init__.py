@@ -4,6 +4,7 @@ from . import boxes as _boxes
 from . import points as _points
 from . import rowwise as _rowwise
 from . import transport as _transport
+from .attention import attention, curve_orders, serialize
 from .boxes import *
 from .conv import conv3d
 from .detection import decode_detections, roi_geometry
@@ -18,10 +19,12 @@ from .transport import *
 from .voxelize import voxelize
 
 __all__ = [
+    "attention",
     "avg_pool3d",
     "broadcast",
     "calc_ti_weights",
     "conv3d",
+    "curve_orders",
     "decode_detections",
     "devoxelize",
     "global_avg_pool",
@@ -31,6 +34,7 @@ __all__ = [
     "max_pool3d",
     "prune",
     "roi_geometry",
+    "serialize",
     "spcount",
     "spdevoxelize",
     "sphash",

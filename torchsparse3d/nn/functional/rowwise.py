@@ -8,6 +8,7 @@ from torch.nn import functional as plain
 
 from ..._checks import check_same_device, check_tensor
 from ...tensor import SparseTensor, on_rows, on_voxels, voxels_of
+from ._layer_norm import normalized_rows
 
 __all__ = [
     "dropout",
@@ -86,11 +87,20 @@ def dropout(
 
 
 def layer_norm(
-    x: SparseTensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+    x: SparseTensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    residual: SparseTensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> SparseTensor:
-    """Normalises the channels of each voxel. `weight` and `bias` are `[C]`."""
-    shape = _checked_channels(x, weight=weight, bias=bias)
-    return on_rows(lambda feats: plain.layer_norm(feats, shape, weight, bias, eps), x)
+    """Normalises the channels of each voxel. `weight` and `bias` are `[C]`.
+
+    The result has `residual` added, and is then cast to `dtype`. On CUDA all that is one kernel.
+    """
+    _checked_channels(x, weight=weight, bias=bias)
+    return normalized_rows(x, weight, bias, eps, residual, dtype)
 
 
 def rms_norm(

@@ -11,6 +11,7 @@ from ...backend import accumulator_dtype
 from ...backend.batch_norm import Statistics
 from ...tensor import SparseTensor, on_rows, on_voxels, voxels_of
 from ..functional._batch_norm import batch_norm
+from ..functional._layer_norm import normalized_rows
 from ..functional.norm import group_norm
 from ._hooks import is_plain
 
@@ -227,11 +228,17 @@ class InstanceNorm(GroupNorm):
 
 
 class LayerNorm(nn.LayerNorm):
-    """Normalises the channels of each voxel."""
+    """Normalises the channels of each voxel; see `functional.layer_norm`."""
 
-    def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self,
+        x: SparseTensor,
+        *,
+        residual: SparseTensor | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> SparseTensor:
         _check_channels(x, self.normalized_shape)
-        return on_rows(super().forward, x)
+        return normalized_rows(x, self.weight, self.bias, self.eps, residual, dtype)
 
 
 class RMSNorm(nn.RMSNorm):

@@ -1,0 +1,134 @@
+"""Point Transformer V3 against the same network written out densely, on Pointcept's keys."""
+
+import copy
+
+import pytest
+import torch
+from helpers import assert_near, output_and_gradients, random_tensor
+from reference.point_transformer import NaiveNetwork
+
+import torchsparse3d as ts3
+
+SMALL = {
+    "order": ("z", "hilbert", "hilbert-trans"),
+    "stride": (2, 2),
+    "enc_depths": (2, 3, 2),
+    "enc_channels": (16, 32, 32),
+    "enc_num_head": (1, 2, 1),
+    "enc_patch_size": (40, 24, 16),
+    "dec_depths": (2, 1),
+    "dec_channels": (16, 24),
+    "dec_num_head": (1, 2),
+    "dec_patch_size": (64, 64),
+    "drop_path": 0.0,
+    "shuffle_orders": False,
+}
+
+
+def small(classes=5, **changes):
+    return ts3.models.PointTransformerV3(3, classes, **SMALL | changes)
+
+
+def scan(rows, device, dtype=torch.float32, **options):
+    return random_tensor(rows, 3, device, dtype, (15, 13, 7), **options)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"pre_norm": False, "qk_scale": 0.1}, {"stride": (4, 2), "enc_depths": (0, 1, 1)}],
+    ids=str,
+)
+def test_values_and_gradients(device, changes):
+    x = scan(300, device, torch.float64, spatial_shape=(15, 13, 7))
+    model, naive = small(**changes).to(device).double(), NaiveNetwork(3, 5, **SMALL | changes)
+    expected = naive(x.feats.cpu(), x.coords.cpu().long())
+    model.load_state_dict(ts3.compat.convert_state_dict(naive.state, model, "pointcept"))
+    assert_near(output_and_gradients(model, x)[0], expected, 1e-9)
+    expected.sin().sum().backward()
+    grads = {key: value if value.grad is None else value.grad for key, value in naive.state.items()}
+    grads = ts3.compat.convert_state_dict(grads, model, "pointcept")
+    for name, parameter in model.named_parameters():
+        wanted = grads[name if name in grads else name.replace(".norm.", ".")]
+        torch.testing.assert_close(parameter.grad.cpu(), wanted, rtol=1e-6, atol=1e-8)
+
+
+def test_a_backbone_or_a_segmentor_loads_into_either():
+    naive, x = NaiveNetwork(3, 5, **SMALL), scan(100, "cpu", torch.float64)
+    expected = naive(x.feats, x.coords.long())
+    wrapped = {f"module.{key}": value for key, value in naive.state.items()}
+    backbone = {k.removeprefix("backbone."): v for k, v in naive.state.items() if "seg_" not in k}
+    head = naive.state["seg_head.weight"], naive.state["seg_head.bias"]
+    for state in (wrapped, {"state_dict": wrapped}, backbone):
+        model = small(0).double()
+        model.load_state_dict(ts3.compat.convert_state_dict(state, model, "pointcept"))
+        assert_near(torch.nn.functional.linear(model(x), *head), expected, 1e-9)
+    with pytest.warns(UserWarning, match="head keeps"):
+        (model := small()).load_state_dict(
+            ts3.compat.convert_state_dict(backbone, model, "pointcept")
+        )
+
+
+def test_the_default_network_has_pointcepts_size():
+    with torch.device("meta"):
+        model = ts3.models.PointTransformerV3(6, 0)
+    assert sum(parameter.numel() for parameter in model.parameters()) == 46_166_272
+
+
+@pytest.mark.parametrize("rows", [0, 1, 200])
+@pytest.mark.parametrize("enc_mode", [False, True])
+def test_every_random_option_trains(device, rows, enc_mode):
+    options = {"drop_path": 0.5, "attn_drop": 0.1, "proj_drop": 0.1, "shuffle_orders": True}
+    model = small(0, enc_mode=enc_mode, **options).to(device)
+    x = scan(rows, device, batch_size=3)
+    out, *grads = output_and_gradients(
+        model, ts3.SparseTensor(x.feats, x.coords - x.coords.new_tensor([0, 7, 7, 7]), batch_size=3)
+    )
+    assert out.shape == (rows, 80 if enc_mode else 16)
+    assert all(tensor.isfinite().all() for tensor in (out, *grads))
+
+
+@pytest.mark.parametrize(
+    "changes, name",
+    [
+        ({"stride": (3, 2)}, "stride"),
+        ({"dec_depths": (1,)}, "dec_depths"),
+        ({"order": ()}, "order"),
+        ({"enc_num_head": (3, 1, 1)}, "heads"),
+    ],
+)
+def test_bad_options(changes, name):
+    with pytest.raises(ValueError, match=name):
+        small(**changes)
+
+
+@pytest.mark.parametrize("low, tolerance", [(torch.float16, 0.02), (torch.bfloat16, 0.15)])
+def test_autocast(device, low, tolerance):
+    model, x = small().to(device), scan(600, device)
+    expected = output_and_gradients(model, x)
+    results = output_and_gradients(model, x, torch.autocast(device, low)(model.forward))
+    assert_near(results[0], expected[0], tolerance)
+    grads = (torch.cat([grad.flatten() for grad in each[1:]]) for each in (results, expected))
+    assert_near(*grads, 3 * tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:.*ran eagerly")
+def test_capture():
+    model = small().cuda().double()
+    plain, fast = copy.deepcopy(model), ts3.capture(model, scan(900, "cuda", torch.float64))
+    for rows in (1000, 200):
+        x = scan(rows, "cuda", torch.float64)
+        results = output_and_gradients(model, x, fast), output_and_gradients(plain, x)
+        torch.testing.assert_close(*results, rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:.*ran eagerly")
+def test_a_captured_network_shuffles_its_orders_anew():
+    model, x = small(shuffle_orders=True, drop_path=0.3).cuda(), scan(900, "cuda")
+    with torch.autocast("cuda", torch.float16):
+        fast = ts3.capture(model, x)
+        assert all(tensor.isfinite().all() for tensor in output_and_gradients(model, x, fast))
+        with torch.no_grad():
+            first, *others = (fast.eval()(x) for _ in range(5))
+    assert any(not torch.equal(first, other) for other in others)

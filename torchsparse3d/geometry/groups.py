@@ -1,0 +1,130 @@
+"""Sorts voxels along curves, and into the groups within which attention works."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._checks import Triple
+from .._eager import outside_modes
+from .._torch import current_stream_handle
+from ..backend import index as native
+from ..backend.attention import Groups, voxel_curve_keys
+from .coordinate_set import CoordinateSet
+from .sites import Sites, distinct_sites
+from .window import POINTWISE
+
+ORDERS = ("z", "z-trans", "hilbert", "hilbert-trans")
+_KEY_BITS = 63
+
+_Value = TypeVar("_Value")
+_CACHES: "weakref.WeakKeyDictionary[Sites, dict[Hashable, Any]]" = weakref.WeakKeyDictionary()
+
+
+class Curve(NamedTuple):
+    order: str
+    depth: int | None = None
+    halvings: int = 0  # without a depth: how far below the default one of the finest level
+
+
+@outside_modes
+def cached(voxels: CoordinateSet, key: Hashable, build: Callable[[], _Value]) -> _Value:
+    """Kept for as long as the voxels are. Each stream builds its own, so none waits for another."""
+    coords = voxels.sites.coords
+    cache = _CACHES.setdefault(voxels.sites, {})
+    key = (key, coords.is_cuda and current_stream_handle(coords.get_device()))
+    if key not in cache:
+        with torch.inference_mode(False):  # a training step may save it for its gradient
+            cache[key] = build()
+    return cache[key]
+
+
+def curve_order(voxels: CoordinateSet, curve: Curve, finest: CoordinateSet | None = None) -> Tensor:
+    """int64 [N]: the rows by sample, and then along the curve."""
+    finest = finest or voxels
+
+    def build() -> Tensor:
+        sites, kind = voxels.sites, (curve.order.startswith("hilbert"), "trans" in curve.order)
+        indexes = (sites.index(), finest.sites.index())
+        is_narrow = _key_bits(voxels, curve, finest) <= _KEY_BITS
+        low, high = voxel_curve_keys(sites.coords, sites.count, *indexes, *curve[1:], *kind)
+        order = low.argsort()
+        return order if is_narrow else order[high[order].argsort(stable=True)]
+
+    return cached(voxels, curve, build)
+
+
+def _key_bits(voxels: CoordinateSet, curve: Curve, finest: CoordinateSet) -> int:
+    highest = _highest(finest)
+    if highest is None:
+        return 2 * _KEY_BITS
+    if curve.depth is not None and voxels.sites.count is None and highest >> curve.depth:
+        raise ValueError(
+            f"depth must be at least {highest.bit_length()} for coordinates that reach {highest}, "
+            f"got {curve.depth}"
+        )
+    depth = max(curve.depth or 0, (highest + 1).bit_length())
+    bits = 3 * depth + voxels.batch_size.bit_length()
+    if bits > 2 * _KEY_BITS:
+        raise ValueError(f"too many samples for a curve of depth {depth}: {voxels.batch_size}")
+    return bits
+
+
+def _highest(voxels: CoordinateSet) -> int | None:
+    """The highest coordinate once none is negative. Inside a CUDA graph, a bound or None."""
+    if voxels.sites.count is not None:
+        return None if voxels.spatial_shape is None else max(voxels.spatial_shape)
+    header = cached(voxels, "header", voxels.sites.index().read_header)
+    return max(0, *(high - min(low, 0) for low, high in zip(header.low[1:], header.high[1:])))
+
+
+def sample_groups(voxels: CoordinateSet) -> Groups:
+    def build() -> Groups:
+        samples, order = voxels.sample_of_row().sort(stable=True)
+        return _disjoint(voxels, order, voxels.sample_starts(samples), voxels.rows)
+
+    return cached(voxels, ("samples", voxels.batch_size), build)
+
+
+def window_groups(voxels: CoordinateSet, window: Triple, shift: Triple) -> Groups:
+    def build() -> Groups:
+        sites = voxels.sites
+        sites.index()
+        columns = zip(sites.coords.long().unbind(1), (1, *window), (0, *shift))
+        cells = torch.stack([(column + by % size) // size for column, size, by in columns], 1).int()
+        if sites.budget is not None and sites.budget.streams:  # indexes are built on the first
+            sites.budget.streams[0].wait_stream(torch.cuda.current_stream())
+        windows = distinct_sites(cells, count=sites.count, budget=sites.budget)
+        count = windows.coords.shape[0]
+        numbers = native.neighbors(cells, sites.count, POINTWISE.flat(), True, windows.index())[0]
+        numbers, order = numbers.where(numbers >= 0, count).sort(stable=True)
+        starts = torch.searchsorted(numbers, torch.arange(count + 1, device=order.device))
+        return _disjoint(voxels, order, starts, window[0] * window[1] * window[2])
+
+    return cached(voxels, ("windows", window, shift), build)
+
+
+def _disjoint(voxels: CoordinateSet, order: Tensor, starts: Tensor, most: int) -> Groups:
+    if voxels.sites.count is None and voxels.rows:
+        most = int(starts.diff().max())
+    return Groups(order, starts, starts[:-1], min(most, voxels.rows))
+
+
+def patch_groups(voxels: CoordinateSet, order: Tensor, patch: int) -> Groups:
+    """Runs of `patch` rows of any `order` by sample. Empty ones fill up a bound on their number."""
+
+    def build() -> tuple[Tensor, Tensor]:
+        starts = voxels.sample_starts(voxels.sample_of_row()[order])
+        patches = (starts.diff() + (patch - 1)) // patch
+        first_patches = torch.cat([starts[:1], patches.cumsum(0)])
+        most = voxels.rows // patch + min(voxels.batch_size, voxels.rows)
+        numbers = torch.arange(most + 1, device=order.device)
+        samples = torch.searchsorted(first_patches, numbers, right=True) - 1
+        own_starts = starts[samples]
+        queries = (own_starts + (numbers - first_patches[samples]) * patch).minimum(starts[-1:])
+        return queries, (queries[1:] - patch).maximum(own_starts[:-1])
+
+    starts = cached(voxels, ("patches", patch, voxels.batch_size), build)
+    return Groups(order, *starts, min(patch, voxels.rows))
