@@ -1,7 +1,9 @@
-# Each target sets up what it needs in $(VENV). Nothing is installed anywhere else.
+# Each target sets up what it needs in $(VENV); only the two that need micromamba go outside it.
 #   make demo          trains the examples at a small size; pictures go to runs/demo/
 #   make test          all tests; those that need a GPU skip without one
 #   make test-gpu      the GPU tests, which fail without one
+#   make test-versions one wheel on torch 2.4, 2.6, 2.8 and the usual one (needs micromamba)
+#   make test-arm      the kernels on Arm, under emulation (needs Debian and micromamba)
 #   make build         compiles in place: with CUDA if there is a GPU, or as TS3D_CUDA says
 #   make lint          ruff, mypy and clang-format; `make format` applies the formatters
 #   make sanitize      the CPU tests under AddressSanitizer and UBSan (Linux, GCC)
@@ -27,11 +29,11 @@ endif
 EXAMPLES ?= segment detect complete
 NATIVE_SOURCES = $(shell find torchsparse3d -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: help setup demo test test-gpu build lint format sanitize sanitize-gpu docs clean
+.PHONY: help setup demo test test-gpu test-versions test-arm build lint format sanitize sanitize-gpu docs clean
 .NOTPARALLEL:
 
 help:
-	@sed -n 's/^# \{0,1\}//p' Makefile | head -10
+	@sed -n 's/^# \{0,1\}//p' Makefile | head -12
 
 setup: $(addprefix $(VENV)/.with-,examples test lint)
 
@@ -53,6 +55,14 @@ test-gpu: build
 	@$(MAKE) --no-print-directory $(VENV)/.with-test || \
 	  echo "Going on without the test extra: tests that need a missing package will skip"
 	TS3D_REQUIRE_GPU=1 "$(BIN)/python" -m pytest -m gpu $(PYTEST_ARGS)
+
+test-versions: $(VENV)/.with-test
+	bash .ci/wheel
+	set -e; for torch in 2.4 2.6 2.8 "$(BIN)/python"; do bash .ci/versions "$$torch"; done
+	_TS3D_FALLBACKS=1 bash .ci/versions "$(BIN)/python"
+
+test-arm: $(VENV)/.created
+	bash .ci/arm "$(BIN)/python"
 
 build: export PYTHONPATH := $(PYTHONPATH):$(abspath $(VENV))/nvcc
 build: $(VENV)/.with-examples

@@ -2,10 +2,12 @@
 
 import math
 
+import pytest
 import torch
 
 import torchsparse3d as ts3
 import torchsparse3d.nn as spnn
+from torchsparse3d import _torch
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 # The largest error allowed, as a share of the largest reference value.
@@ -16,6 +18,9 @@ TOLERANCE = {
     torch.float64: 1e-12,
     "tf32": 2e-3,
 }
+
+whole_graphs = pytest.mark.skipif(_torch.VERSION < (2, 8), reason="fullgraph needs torch 2.8")
+dispatch_modes = pytest.mark.skipif(_torch.FALLBACKS_FORCED, reason="no public API shows a mode")
 
 
 def short_name(value):

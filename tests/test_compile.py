@@ -4,13 +4,14 @@ import copy
 
 import pytest
 import torch
-from helpers import SmallUNet, assert_all_near, output_and_gradients, random_tensor
+from helpers import SmallUNet, assert_all_near, output_and_gradients, random_tensor, whole_graphs
 from op_cases import FUNCTIONS, METHODS, Sizes, assert_agree, backward, flattened, run
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchsparse3d as ts3
 import torchsparse3d.nn as spnn
+from torchsparse3d import _torch
 
 pytestmark = [pytest.mark.no_sanitizer, pytest.mark.usefixtures("exact_float32")]
 
@@ -19,9 +20,17 @@ pytestmark = [pytest.mark.no_sanitizer, pytest.mark.usefixtures("exact_float32")
 def fresh_compiler():
     torch.compiler.reset()
     # Past its limit the compiler would fall back to eager mode, and every test would pass.
-    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+    settings = ("fail_on_recompile_limit_hit", "fail_on_cache_limit_hit")
+    known = [name for name in settings if hasattr(torch._dynamo.config, name)]
+    with torch._dynamo.config.patch(dict.fromkeys(known[:1], True)):
         yield
     torch.compiler.reset()
+
+
+def without_recompiling(enforced=True):
+    if not hasattr(torch.compiler, "set_stance"):
+        return torch._dynamo.config.patch(error_on_recompile=enforced)
+    return torch.compiler.set_stance("fail_on_recompile" if enforced else "default")
 
 
 def scan(rows, device):
@@ -34,12 +43,13 @@ def assert_trains_like_eager(model, compiled, eager, x):
     assert_all_near(model.buffers(), eager.buffers(), 1e-5)
 
 
+@pytest.mark.skipif(_torch.FALLBACKS_FORCED, reason="each frame then compiles by itself")
 def test_new_voxel_counts_do_not_recompile(device):
     model = SmallUNet().to(device)
     eager, compiled = copy.deepcopy(model), torch.compile(model, backend="aot_eager")
     for rows in (10, 1000):
         assert_trains_like_eager(model, compiled, eager, scan(rows, device))
-    with torch.compiler.set_stance("fail_on_recompile"):
+    with without_recompiling():
         for rows in (300, 77, 2000):
             assert_trains_like_eager(model, compiled, eager, scan(rows, device))
 
@@ -47,9 +57,9 @@ def test_new_voxel_counts_do_not_recompile(device):
 def test_a_whole_network_stays_under_the_recompile_limit(device):
     model = ts3.models.MinkUNet(2, 3, 0.125).to(device).eval()
     compiled = torch.compile(model, backend="eager")
-    for rows, stance in [(10, "default"), (1000, "default"), (300, "fail_on_recompile")]:
+    for rows, is_warm in [(10, False), (1000, False), (300, True)]:
         x = scan(rows, device)
-        with torch.compiler.set_stance(stance):
+        with without_recompiling(is_warm):
             assert_all_near([compiled(x)], [model(x)], 1e-5)
 
 
@@ -70,11 +80,12 @@ def check_one_graph(model, device, sizes, **options):
         x = scan(rows, device)
         x.feats.requires_grad_()
         keeps_the_maps = warmer(x)
-        with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
+        with without_recompiling(step > 1):
             assert_trains_like_eager(model, compiled, eager, x)
         del keeps_the_maps
 
 
+@whole_graphs
 def test_one_graph_once_the_maps_are_built(device):
     check_one_graph(DownAndUp().to(device), device, (100, 300, 1500), backend="aot_eager")
 
@@ -108,6 +119,7 @@ def test_other_tracers_are_refused_where_they_would_miss_a_kernel(device):
 
 
 @pytest.mark.gpu
+@whole_graphs
 def test_one_graph_with_inductor():
     check_one_graph(SmallUNet().cuda(), "cuda", (100, 1500, 700))
 
@@ -131,19 +143,21 @@ BREAK_THE_GRAPH = (
 
 @pytest.mark.gpu  # only because tracing them all takes minutes
 @pytest.mark.parametrize("case", FUNCTIONS + METHODS, ids=lambda case: case.name)
+@whole_graphs
 def test_every_op(case, device="cuda"):
     whole = not case.name.startswith(BREAK_THE_GRAPH)
     compiled = torch.compile(lambda given: case.call(given), backend="aot_eager", fullgraph=whole)
     for step, sizes in enumerate([Sizes(23, 5), Sizes(31, 9), Sizes(41, 11)]):
         arguments = case.arguments(sizes, device, torch.float32)
         keeps_the_maps = case.call(arguments)
-        with torch.compiler.set_stance("fail_on_recompile" if whole and step == 2 else "default"):
+        with without_recompiling(whole and step == 2):
             outputs = flattened(compiled(arguments))
         assert_agree(outputs + backward(case, arguments, outputs), run(case, arguments), 1e-5)
         del keeps_the_maps
 
 
 @pytest.mark.gpu
+@whole_graphs
 def test_the_compilers_cuda_graphs():
     model, x = DownAndUp().cuda().eval(), scan(300, "cuda")
     compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)

@@ -7,6 +7,7 @@ import torch
 
 from torchsparse3d import _devices
 from torchsparse3d.backend import _native
+from torchsparse3d.tasks import _run
 
 CPU = torch.device("cpu")
 
@@ -34,3 +35,13 @@ def test_a_card_runs_code_that_was_built_and_keeps_to_its_shared_memory():
     architecture, shared = _native.cuda.code_in_use(torch.empty(1, device="cuda"))
     assert f"_{architecture}" in _native.cuda.architectures
     assert shared == {70: 96 * 1024, 75: 64 * 1024}.get(architecture, shared) >= 64 * 1024
+
+
+def test_training_passes_over_a_gpu_that_it_cannot_use(monkeypatch):
+    for name, value in {"is_available": True, "device_count": 1, "current_device": 0}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    monkeypatch.setattr(_run, "why_unusable", lambda device: "it is too old")
+    with pytest.warns(UserWarning, match="running on the CPU.*too old"):
+        assert _run.choose_device(None) == CPU
+    with pytest.raises(ValueError, match="cuda, but it is too old"):
+        _run.choose_device("cuda")

@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from helpers import SmallUNet, assert_all_near, random_coords, random_tensor
+from helpers import SmallUNet, assert_all_near, dispatch_modes, random_coords, random_tensor
 from torch import nn
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -38,6 +38,7 @@ def count_pairs(x, kernel, **options):
         (6, {"stride": 6, "transposed": True, "generative": True}),
     ],
 )
+@dispatch_modes
 def test_flops_count_the_linked_pairs(device, groups, kernel, options):
     x = random_tensor(300, 4, device)
     conv = spnn.Conv3d(4, 6, kernel, groups=groups, **options).to(device)
@@ -49,6 +50,7 @@ def test_flops_count_the_linked_pairs(device, groups, kernel, options):
     assert flops(lambda: block.train()(x).feats.sum().backward()) == 3 * expected
 
 
+@dispatch_modes
 def test_flops_of_the_stand_ins(device):
     x = random_tensor(300, 4, device)
     expected = 2 * count_pairs(x, 3) * 4 * 6

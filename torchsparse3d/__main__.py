@@ -20,7 +20,8 @@ from ._version import __version__
 from .backend import _native
 from .compat._run import run
 
-_INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")  # as in csrc/core/parallel.h
+_BASELINE = "NEON" if platform.machine() in ("aarch64", "arm64") else "portable"
+_INSTRUCTION_SETS = (_BASELINE, "AVX2", "AVX-512")  # as in csrc/core/parallel.h
 
 
 def _ask_driver(*options: str) -> str:

@@ -8,6 +8,7 @@ import torch
 
 from ._torch import (
     CAN_SKIP_FRAMES,
+    VERSION,
     disable_compiler,
     has_dispatch_mode,
     is_recording,
@@ -41,6 +42,8 @@ def whole_or_eager(function: _Function) -> _Function:
     Otherwise a map that is not built yet would have it compile each frame on the way there, once
     for every layer, until it hit its limit. It also keeps the fused kernels for that call.
     """
+    if VERSION < (2, 7):  # that compiler cannot follow the maps' caches
+        return cast(_Function, disable_compiler(function))
     skip_frames(function.__code__)
     return function
 

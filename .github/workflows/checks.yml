@@ -14,7 +14,7 @@ concurrency:
 
 jobs:
   checks:
-    # Lint, tests, sanitizers and a CUDA build with nvcc from PyPI. The runners have no GPU.
+    # All of .ci/run, with nvcc from PyPI. The runners have no GPU.
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
@@ -22,16 +22,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
-
-  oldest:
-    name: Oldest Python and torch
-    runs-on: ubuntu-latest
-    timeout-minutes: 30
-    steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.10"
-      - run: python -m pip install --no-cache-dir "torch==2.11.*"
-      - run: make test

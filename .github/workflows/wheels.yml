@@ -28,12 +28,19 @@ jobs:
       matrix:
         os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest]
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 90
+    timeout-minutes: 120
     steps:
       - uses: actions/download-artifact@v4
         with:
           name: sdist
+      - if: runner.os == 'Linux'
+        uses: mamba-org/setup-micromamba@v2
+      - name: nvcc 12.9, the last to compile for Volta and for drivers of CUDA 12
+        if: runner.os == 'Linux'
+        run: micromamba create --yes --prefix /tmp/cuda --channel conda-forge cuda-nvcc=12.9
       - run: pipx run "cibuildwheel==3.*" --output-dir wheels ./*.tar.gz
+      - name: Within PyPI's 100 MB
+        run: test "$(wc -c < "$(ls wheels/*.whl)")" -lt 100000000
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}
@@ -48,7 +55,7 @@ jobs:
       matrix:
         os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest]
         versions:
-          - { python: "3.10", torch: "torch==2.11.*" }
+          - { python: "3.10", torch: "torch==2.4.*" }
           - { python: "3.x", torch: torch }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 30
@@ -65,3 +72,20 @@ jobs:
           for example in segment detect complete; do
             python -m torchsparse3d $example --preset small --steps 2 --device cpu
           done
+
+  publish:
+    # PyPI must list this workflow and environment as the project's trusted publisher.
+    if: startsWith(github.ref, 'refs/tags/v')
+    needs: [sdist, wheel, installed]
+    runs-on: ubuntu-latest
+    environment: pypi
+    permissions:
+      id-token: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          path: dist
+          merge-multiple: true
+      - name: The tag is the package's version
+        run: ls "dist/torchsparse3d-${GITHUB_REF_NAME#v}.tar.gz"
+      - uses: pypa/gh-action-pypi-publish@release/v1

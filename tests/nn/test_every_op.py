@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 import torch
-from helpers import FLOATS, TOLERANCE, short_name
+from helpers import FLOATS, TOLERANCE, dispatch_modes, short_name
 from op_cases import (
     CASES,
     FUNCTIONS,
@@ -324,6 +324,7 @@ def operator_calls(device):
 
 
 @pytest.mark.no_sanitizer
+@dispatch_modes
 def test_opcheck(device):
     calls = operator_calls(device)
     registered = {name for name in torch._C._dispatch_get_all_op_names() if "torchsparse3d" in name}

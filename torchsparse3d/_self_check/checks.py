@@ -79,7 +79,7 @@ def _batch_norm(device: str) -> None:
 
 
 def _network(device: str, captured: bool = False) -> None:
-    side = 48 if device != "cpu" and not captured else 16  # enough to fill a large card
+    side = 16 if device == "cpu" else 48  # fills a large card, and averages out roundings
 
     def call(network: nn.Module, device: str, dtype: torch.dtype) -> Tensor:
         x = _voxels(_feats(4, side).to(dtype).to(device), side)

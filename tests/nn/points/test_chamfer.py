@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import FLOATS, assert_near, short_name
+from helpers import FLOATS, assert_near, short_name, whole_graphs
 from reference import point as reference
 from reference.point import CLOUDS, lattice, pairwise, sphere
 
@@ -271,6 +271,7 @@ def test_a_second_derivative_is_refused():
         torch.autograd.grad(F.chamfer_distance(x, x.detach() + 1), x, create_graph=True)
 
 
+@whole_graphs
 def test_compiles_as_one_graph(device):
     def loss(x, y, lengths):
         dist1 = F.nn_distance(x, y).dist1

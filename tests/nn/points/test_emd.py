@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import FLOATS, assert_near, short_name
+from helpers import FLOATS, assert_near, short_name, whole_graphs
 from reference.emd import PLACEMENTS, approxmatch_plan, cost_and_gradients, real_shapes
 
 import torchsparse3d.nn as spnn
@@ -175,6 +175,7 @@ def test_results_repeat_bit_for_bit(device, method, m):
 
 
 @each_method
+@whole_graphs
 def test_it_compiles_as_one_graph(device, method):
     x, y = clouds(device)
     loss = torch.compile(spnn.EMDLoss(method=method), backend="aot_eager", fullgraph=True)

@@ -88,6 +88,11 @@ TS3D_DEFINE_TILE(avx512_tile, TS3D_AVX512, 64)
 template <typename T>
 Tile<T> choose_tile(int columns) {
   const int64_t bytes = int64_t(columns) * sizeof(T);
+#ifdef __aarch64__
+  // The portable vectors are NEON's here, which has 32 registers and multiplies by a lane.
+  if (bytes <= 32) return portable_tile<T, 2, 8>();
+  return portable_tile<T, 4, 5>();
+#else
   const InstructionSet set = instruction_set();
   if (set == InstructionSet::Portable) return portable_tile<T, 2, 4>();
   if (bytes <= 32) return avx2_tile<T, 1, 8>();
@@ -96,6 +101,7 @@ Tile<T> choose_tile(int columns) {
   if (vectors == 1) return avx512_tile<T, 1, 8>();
   if (vectors % 4 == 0) return avx512_tile<T, 4, 6>();
   return vectors % 3 == 0 ? avx512_tile<T, 3, 8>() : avx512_tile<T, 2, 8>();
+#endif
 }
 
 // Writes the positions of the non-negative entries, without branching on them.
