@@ -27,6 +27,10 @@ class BuildWithNinja(build_ext):
             self.extensions = [e for e in self.extensions if not e.name.endswith("_cuda")]
         super().run()
 
+    def get_ext_filename(self, fullname: str) -> str:
+        # Python 3.15 would add the platform to the name, where older ones do not look.
+        return os.path.join(*fullname.split(".")) + ".abi3.so"
+
     def build_extension(self, ext: Extension) -> None:
         toolkit = self.toolkit if ext.name.endswith("_cuda") else None
         output = Path(self.get_ext_fullpath(ext.name))
