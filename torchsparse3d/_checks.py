@@ -91,7 +91,7 @@ def as_real(
     """A number in a closed range; by default, any finite one."""
     if isinstance(value, Tensor) and value.dim() == 0:
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {value!r}")
     number = cast(float, value)  # not converted yet: a huge integer would overflow
     if not lowest <= number <= highest:
@@ -112,9 +112,9 @@ def check_not_values_and_indices(name: str, value: Any) -> None:
 
 def per_axis(name: str, value: Any) -> tuple[Any, ...]:
     """One value for each of the three axes, from one value or three."""
-    if isinstance(value, Tensor | np.ndarray):
+    if isinstance(value, (Tensor, np.ndarray)):
         value = value.tolist()
-    if not isinstance(value, tuple | list):
+    if not isinstance(value, (tuple, list)):
         return (value,) * 3
     if len(value) != 3:
         check_not_values_and_indices(name, value)

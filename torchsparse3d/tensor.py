@@ -375,7 +375,7 @@ def _elementwise(
     if isinstance(other, SparseTensor):
         return on_voxels(operation(feats, _factor_for(x, other)), voxels)
     if not isinstance(other, Tensor):
-        is_number = isinstance(other, int | float | numbers.Real)
+        is_number = isinstance(other, (int, float, numbers.Real))
         return on_voxels(operation(feats, other), voxels) if is_number else NotImplemented
     sizes = zip(other.shape[::-1], feats.shape[::-1])
     if other.dim() > 2 or any(size not in (1, own) for size, own in sizes):
