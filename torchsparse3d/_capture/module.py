@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._eager import never_compiled
+from .._torch import is_nvidia
 from .._warn import warn
 from ..tensor import SparseTensor, on_voxels, voxels_of
 from .graphs import Graphs
@@ -55,7 +56,7 @@ def capture(
                 f"examples[{position}] has {_layout(kept[-1])} and the first {_layout(kept[0])}"
             )
     captured = Captured(module, kept, headroom)
-    if kept[0].feats.is_cuda:
+    if is_nvidia(kept[0].feats):
         captured._record(kept[0])
     return captured
 
@@ -82,7 +83,7 @@ class Captured(nn.Module):
     @never_compiled
     def forward(self, x: SparseTensor) -> Any:
         voxels_of(x)
-        if not x._feats.is_cuda:
+        if not is_nvidia(x._feats):
             return self._module(x)
         if _layout(x) != _layout(self._examples[0]):
             return self._eagerly(
