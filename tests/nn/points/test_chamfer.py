@@ -306,3 +306,18 @@ def test_compiles_as_one_graph(device):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         F.chamfer_distance(**{"x": torch.zeros(2, 15, 3), "y": torch.zeros(2, 9, 3)} | options)
+
+
+@pytest.mark.gpu
+@pytest.mark.no_sanitizer
+def test_it_does_not_wait_for_another_streams_kernel():
+    x, y = torch.rand(2, 600, 2000, 3, device="cuda")
+    slow = torch.cuda.Stream()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        expected = F.chamfer_distance(x, y).item()  # loading kernels and allocating would wait
+        with torch.cuda.stream(slow):
+            torch.cuda._sleep(2_000_000_000)
+        assert F.chamfer_distance(x, y).item() == expected
+        assert not slow.query()
+    slow.synchronize()

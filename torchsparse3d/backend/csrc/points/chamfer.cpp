@@ -6,8 +6,6 @@
 #include "points/nearest.h"
 
 #ifdef __CUDACC__
-#include <cooperative_groups.h>
-
 #include "core/block.cuh"
 #endif
 
@@ -42,36 +40,28 @@ struct Distances {
 __device__ __forceinline__ double sum_over_block(double own) {
   __shared__ double by_warp[32];
   own = warp_sum(own);
-  __syncthreads();  // an earlier call may still be reading
   if (lane_id() == 0) by_warp[threadIdx.x / 32] = own;
   __syncthreads();
   return warp_sum(lane_id() < blockDim.x / 32 ? by_warp[lane_id()] : 0.0);
 }
 
+// A block a pair.
 template <typename T>
-struct Means {
-  Distances<T> x, y;
-  bool euclidean;
-  double weight;
-  T *values, *total;  // the latter may be null
-};
+__global__ void __launch_bounds__(1024)
+    add_means(Distances<T> x, Distances<T> y, bool euclidean, T* values) {
+  const double value = sum_over_block(x.mean(blockIdx.x, euclidean, threadIdx.x, blockDim.x) +
+                                      y.mean(blockIdx.x, euclidean, threadIdx.x, blockDim.x));
+  if (threadIdx.x == 0) values[blockIdx.x] = T(value);
+}
 
-// A block a pair, and then the first block adds them up.
+// One block, in a launch of its own: a grid-wide barrier would wait for other streams' kernels.
 template <typename T>
-__global__ void __launch_bounds__(1024) add_means(const Means<T> p) {
-  const int64_t count = p.x.clouds.count;
-  for (int64_t cloud = blockIdx.x; cloud < count; cloud += gridDim.x) {
-    const double value = sum_over_block(p.x.mean(cloud, p.euclidean, threadIdx.x, blockDim.x) +
-                                        p.y.mean(cloud, p.euclidean, threadIdx.x, blockDim.x));
-    if (threadIdx.x == 0) p.values[cloud] = T(value);
-  }
-  if (!p.total) return;
-  cooperative_groups::this_grid().sync();
-  if (blockIdx.x != 0) return;
+__global__ void __launch_bounds__(1024)
+    add_pairs(const T* values, int64_t count, double weight, T* total) {
   double own = 0;
-  for (int64_t i = threadIdx.x; i < count; i += blockDim.x) own += p.values[i];
-  const double total = sum_over_block(own);
-  if (threadIdx.x == 0) *p.total = T(p.weight * total);
+  for (int64_t i = threadIdx.x; i < count; i += blockDim.x) own += values[i];
+  const double sum = sum_over_block(own);
+  if (threadIdx.x == 0) *total = T(weight * sum);
 }
 #endif
 
@@ -99,11 +89,8 @@ void chamfer_distance(const Context& context, Array x_points, Array y_points, Ar
     T* values = out.dims ? out.as<T>({count}) : squared + rows;
 #ifdef __CUDACC__
     const int threads = larger(n, m) > 1024 ? 1024 : 128;
-    const int most =
-        resident_blocks(context, reinterpret_cast<const void*>(add_means<T>), threads, 0);
-    const Means<T> means{x, y, euclidean, weight, values, out.dims ? nullptr : out.as<T>()};
-    launch_cooperative(context, add_means<T>,
-                       int(smaller<int64_t>(most, larger<int64_t>(count, 1))), threads, 0, means);
+    launch(context, add_means<T>, dim3(count), threads, 0, x, y, euclidean, values);
+    if (!out.dims) launch(context, add_pairs<T>, 1, threads, 0, values, count, weight, out.as<T>());
 #else
     const auto add = [&](int64_t cloud) {
       values[cloud] = T(x.mean(cloud, euclidean, 0, 1) + y.mean(cloud, euclidean, 0, 1));
