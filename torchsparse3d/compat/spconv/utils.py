@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._checks import INTEGERS, as_int, check_tensor
 from ..._eager import never_compiled
+from ...backend.point_to_voxel import point_to_voxel
 from ...geometry.coordinate_set import geometry_device
 from ...geometry.sites import distinct_sites
 from ...nn.functional._links import Links
@@ -77,43 +78,45 @@ class PointToVoxel:
         if pc.device.type != self.device.type:
             raise ValueError(f"pc is on device {pc.device}, but the voxeliser is for {self.device}")
         points = pc.to(geometry_device(pc.device))
-        cells = self._cells(points)
-        sites = distinct_sites(cells)
-        sorted_voxel = sites.find(cells)[0].long()
-        members, starts = Links(sorted_voxel[:, None], sites.coords.shape[0]).by_column()
-        order = members[starts[:-1]].argsort()[: self.max_num_voxels]
-
-        counts = starts.diff()[order].clamp(max=self.max_num_points_per_voxel)
-        places = torch.arange(self.max_num_points_per_voxel, device=points.device)
-        unused = places >= counts[:, None]
-        chosen = members[(starts[order, None] + places).masked_fill(unused, 0)]
-        voxels = points[chosen].float().masked_fill(unused[..., None], 0)
+        points = points if points.dtype == torch.float64 else points.float()
+        # A tensor, because torch would multiply by the reciprocal of a number.
+        grid = points.new_tensor([self.coors_range[: self.ndim], self.vsize, self.grid_size])
+        group = _point_to_voxel_by_index if points.is_cuda else point_to_voxel
+        voxels, indices, counts, ids = group(
+            points, grid, self.max_num_voxels, self.max_num_points_per_voxel
+        )
         if empty_mean:
+            unused = torch.arange(voxels.shape[1], device=points.device) >= counts[:, None]
             means = voxels.sum(1, keepdim=True) / counts[:, None, None]
             voxels = torch.where(unused[..., None], means, voxels)
-        numbers = order.new_full((starts.shape[0],), -1)  # the spare last one serves voxel -1
-        numbers[order] = torch.arange(order.shape[0], device=order.device)
-        indices = sites.coords[order, 1 : 1 + self.ndim].contiguous()
         device = pc.device
-        return (
-            voxels.to(device),
-            indices.to(device),
-            counts.to(device, torch.int32),
-            numbers[sorted_voxel].to(device),
-        )
+        return voxels.to(device), indices.to(device), counts.to(device), ids.to(device)
 
-    def _cells(self, points: Tensor) -> Tensor:
-        """int32 `[N, 4]`, with batch -1 for a point that is outside or not finite."""
-        position = points[:, : self.ndim].flip(1)
-        position = position if position.dtype == torch.float64 else position.float()
-        # A tensor, because torch would multiply by the reciprocal of a number.
-        low, size = position.new_tensor([self.coors_range[: self.ndim], self.vsize])
-        scaled = ((position - low) / size).floor()
-        inside = ((scaled >= 0) & (scaled < scaled.new_tensor(self.grid_size))).all(1)
-        cells = points.new_zeros(points.shape[0], 4, dtype=torch.int32)
-        cells[:, 0] = inside.int() - 1
-        cells[:, 1 : 1 + self.ndim] = scaled.where(inside[:, None], 0)
-        return cells
+
+def _point_to_voxel_by_index(
+    points: Tensor, grid: Tensor, max_voxels: int, max_points: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`point_to_voxel` for CUDA, through the voxel index."""
+    (low, size, shape), axes = grid, grid.shape[1]
+    scaled = ((points[:, :axes].flip(1) - low) / size).floor()
+    inside = ((scaled >= 0) & (scaled < shape)).all(1)
+    cells = points.new_zeros(points.shape[0], 4, dtype=torch.int32)
+    cells[:, 0] = inside.int() - 1
+    cells[:, 1 : 1 + axes] = scaled.where(inside[:, None], 0)
+    sites = distinct_sites(cells)
+    sorted_voxel = sites.find(cells)[0].long()
+    members, starts = Links(sorted_voxel[:, None], sites.coords.shape[0]).by_column()
+    order = members[starts[:-1]].argsort()[:max_voxels]
+
+    counts = starts.diff()[order].clamp(max=max_points)
+    places = torch.arange(max_points, device=points.device)
+    unused = places >= counts[:, None]
+    chosen = members[(starts[order, None] + places).masked_fill(unused, 0)]
+    voxels = points[chosen].float().masked_fill(unused[..., None], 0)
+    numbers = order.new_full((starts.shape[0],), -1)  # the spare last one serves voxel -1
+    numbers[order] = torch.arange(order.shape[0], device=order.device)
+    indices = sites.coords[order, 1 : 1 + axes].contiguous()
+    return voxels, indices, counts.int(), numbers[sorted_voxel]
 
 
 def gather_features_by_pc_voxel_id(
