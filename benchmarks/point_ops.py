@@ -10,7 +10,8 @@ from torch import Tensor
 import torchsparse3d.nn.functional as F
 
 from .chamfer import spheres
-from .timing import require_agreement, wall_ms
+from .scans import kitti_scan
+from .timing import Step, require_agreement, wall_ms
 
 RADIUS = 0.1
 
@@ -74,9 +75,24 @@ def compare(device: str, count: int, peer: bool, iterations: int) -> list[dict[s
     return rows
 
 
+def large_clouds(data: Path, device: str, iterations: int) -> list[dict[str, Any]]:
+    torch.manual_seed(0)
+    scan, cube = kitti_scan(data, 0)[:, :3].contiguous().to(device), torch.rand(10**6, 3).to(device)
+    queries = scan[torch.randperm(len(scan))[:28_000]]
+    cases: dict[str, Step] = {
+        "farthest 4096 of a KITTI scan": lambda _: F.farthest_point_sample(scan, 4096),
+        "farthest 16384 of 200,000": lambda _: F.farthest_point_sample(cube[:200_000], 16384),
+        "farthest 2048 of a million": lambda _: F.farthest_point_sample(cube, 2048),
+        "balls of 32, 28,000 in a KITTI scan": lambda _: F.ball_query(queries, scan, 0.8, 32),
+    }
+    return [
+        {"case": case, "ms": wall_ms(step, device, iterations, 1)} for case, step in cases.items()
+    ]
+
+
 def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
-    return compare("cuda", 32, peer, iterations)
+    return compare("cuda", 32, peer, iterations) + large_clouds(data, "cuda", iterations)
 
 
 def run_cpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
-    return compare("cpu", 2, peer, iterations)
+    return compare("cpu", 2, peer, iterations) + large_clouds(data, "cpu", iterations)

@@ -45,13 +45,14 @@ def voxelized(clouds: list[torch.Tensor], voxel_size: float, device: str) -> Vox
     return Voxels(x.feats, coords, tuple(shape.tolist()), len(clouds))
 
 
+def kitti_scan(data: Path, number: int) -> torch.Tensor:
+    path = data / "kitti" / "training" / "velodyne" / f"{number:06}.bin"
+    return torch.from_numpy(np.fromfile(path, np.float32).reshape(-1, 4))
+
+
 def kitti_batches(data: Path, network: str, batch_size: int, device: str) -> list[Voxels]:
     """Three inputs, from KITTI scans 000000 to 000002 and their mirror images."""
-    folder = data / "kitti" / "training" / "velodyne"
-    scans = [
-        torch.from_numpy(np.fromfile(folder / f"{i:06}.bin", np.float32).reshape(-1, 4))
-        for i in range(3)
-    ]
+    scans = [kitti_scan(data, number) for number in range(3)]
     scans += [scan * torch.tensor([1, -1, 1, 1]) for scan in scans]
     batches = [scans[first : first + batch_size] for first in range(3)]
     if network == "MinkUNet":

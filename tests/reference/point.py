@@ -24,6 +24,29 @@ def knn(query, x, k):
     return distances, indices.masked_fill(indices >= len(x), -1)
 
 
+def balls(distances, limit, k):
+    """The indices and counts of the balls, given `[N, M]` squared distances."""
+    hits = [row.nonzero()[:k, 0].tolist() for row in distances < limit]
+    return [row + (row or [-1])[:1] * (k - len(row)) for row in hits], list(map(len, hits))
+
+
+def pairwise_float32(x, y):
+    """`pairwise`, rounded to float32 after each axis as a fused multiply-add is."""
+    total = torch.zeros(len(x), len(y))
+    for difference in (x.cpu()[:, None] - y.cpu()[None]).unbind(2):
+        total = (difference.double().square() + total).float()
+    return total
+
+
+def farthest_points(x, k, measure=pairwise):
+    gaps, chosen = torch.where(x.cpu().isfinite().all(1), math.inf, -1), []
+    while len(chosen) < k and (gaps >= 0).any():
+        chosen.append(int(gaps.argmax()))
+        gaps = gaps.fmin(measure(x, x[chosen[-1:]])[:, 0])
+        gaps[chosen[-1]] = -1
+    return chosen + [-1] * (k - len(chosen))
+
+
 def lattice(*shape, side=12):
     """Points whose distances are exact in float32, with many ties and duplicates."""
     return torch.randint(-side, side, shape).float() / 4

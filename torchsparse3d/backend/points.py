@@ -1,4 +1,4 @@
-"""Searches and sampling on padded clouds (nearest, point_tree, sampling and chamfer in csrc).
+"""Searches and sampling on padded clouds (csrc/points).
 
 Clouds are `[B, N, D]` float32 or float64, and lengths int64 `[B]` or None.
 """
@@ -16,6 +16,12 @@ _BRUTE_FORCE_CPU = 8
 _BRUTE_FORCE_CUDA = 32
 # The most points that one CUDA block sorts: kSmallCloud in points/point_tree.cu.
 _SMALL_CLOUD = 16384
+# From this size on, a tree of the cloud speeds up its ball queries and its sampling.
+_TREE_POINTS = 4096
+# Except that up to here, CUDA samples a float32 cloud faster in registers.
+_REGISTER_POINTS = 8192
+# Building one takes the CPU as long as this many passes over the cloud.
+_PASSES_A_TREE = 100
 
 
 def _empty_copy(integers: Tensor, *others: object) -> Tensor:
@@ -40,7 +46,21 @@ def point_indices(indices: Tensor, size: int) -> Tensor:
     return _empty_copy(indices).copy_(indices)
 
 
-def _curve_order(points: Tensor, lengths: Tensor | None) -> Tensor:
+def _in_3d(points: Tensor) -> Tensor:
+    """Contiguous, with zeros for the axes that a tree needs and the cloud lacks."""
+    missing = 3 - points.shape[2]
+    return (torch.nn.functional.pad(points, (0, missing)) if missing > 0 else points).contiguous()
+
+
+def _wants_tree(x: Tensor, passes: int) -> bool:
+    _, size, dims = x.shape
+    return dims == 3 and size >= _TREE_POINTS and (x.is_cuda or passes >= _PASSES_A_TREE)
+
+
+def _curve_order(points: Tensor, lengths: Tensor | None) -> Tensor | None:
+    """None where the kernel sorts the cloud itself."""
+    if not points.is_cuda or points.shape[1] <= _SMALL_CLOUD:
+        return None
     keys = points.new_empty(points.shape[:2], dtype=torch.int64)
     kernels(points).curve_keys(points, lengths, keys)
     return keys.argsort(dim=1, stable=True)
@@ -60,12 +80,11 @@ def _search_inputs(
     """The clouds with their lengths and orders, and the bytes that their trees need."""
     (count, n, dims), m, on_gpu = x.shape, y.shape[1], x.is_cuda
     tree_bytes = _tree_bytes(on_gpu, count, n, m, dims, x.dtype is torch.float64)
-    if tree_bytes and dims < 3:
-        x, y = (torch.nn.functional.pad(cloud, (0, 3 - dims)) for cloud in (x, y))
-    x, y = x.contiguous(), y.contiguous()
-    x_order = _curve_order(x, x_lengths) if n > _SMALL_CLOUD and on_gpu and tree_bytes else None
-    y_order = _curve_order(y, y_lengths) if m > _SMALL_CLOUD and on_gpu and tree_bytes else None
-    return (x, y, x_lengths, y_lengths, x_order, y_order), tree_bytes
+    if not tree_bytes:
+        return (x.contiguous(), y.contiguous(), x_lengths, y_lengths, None, None), 0
+    x, y = _in_3d(x), _in_3d(y)
+    orders = _curve_order(x, x_lengths), _curve_order(y, y_lengths)
+    return (x, y, x_lengths, y_lengths, *orders), tree_bytes
 
 
 def _search(
@@ -238,9 +257,10 @@ def ball_query(
     k: int,
 ) -> tuple[Tensor, Tensor]:
     out = _empty_balls(query, x, query_lengths, x_lengths, radius, k)
-    kernels(x).ball_query(
-        query.contiguous(), x.contiguous(), query_lengths, x_lengths, radius, *out
-    )
+    query, x = _in_3d(query), _in_3d(x)
+    use_trees = _wants_tree(x, query.shape[1])
+    order = _curve_order(x, x_lengths) if use_trees else None
+    kernels(x).ball_query(query, x, query_lengths, x_lengths, use_trees, order, radius, *out)
     return out
 
 
@@ -251,8 +271,11 @@ def _empty_sample(x: Tensor, lengths: Tensor | None, k: int) -> Tensor:
 @operator(fake=_empty_sample)
 def farthest_point_sample(x: Tensor, lengths: Tensor | None, k: int) -> Tensor:
     out = _empty_sample(x, lengths, k)
-    gaps = x.new_empty(x.shape[:2]) if x.is_cuda else None
-    kernels(x).farthest_point_sample(x.contiguous(), lengths, gaps, out)
+    x = _in_3d(x)
+    in_registers = x.is_cuda and x.dtype is torch.float32 and x.shape[1] <= _REGISTER_POINTS
+    use_trees = _wants_tree(x, k) and not in_registers
+    order = _curve_order(x, lengths) if use_trees else None
+    kernels(x).farthest_point_sample(x, lengths, use_trees, order, out)
     return out
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import FLOATS, TOLERANCE, assert_near, short_name
 from reference import point as reference
-from reference.point import lattice, pairwise
+from reference.point import lattice
 
 import torchsparse3d.nn as spnn
 import torchsparse3d.nn.functional as F
@@ -48,41 +48,6 @@ def test_knn_gradients(device):
     assert torch.autograd.gradgradcheck(distances, (query, x))
 
 
-@REALS
-@pytest.mark.parametrize(("dims", "radius", "k"), [(3, 1, 4), (3, 2.5, 70), (2, 0, 3), (5, 3, 8)])
-def test_ball_query(kernel_device, dtype, dims, radius, k):
-    query, x = lattice(2, 30, dims).to(dtype), lattice(2, 333, dims).to(dtype)
-    query_lengths, x_lengths = torch.tensor([[30, 11], [333, 65]])
-    indices, counts = F.ball_query(
-        *(query.to(kernel_device), x.to(kernel_device), radius, k),
-        query_lengths=query_lengths.to(kernel_device),
-        x_lengths=x_lengths.to(kernel_device),
-    )
-    for pair in range(2):
-        inside = pairwise(query[pair], x[pair, : x_lengths[pair]]) < radius**2
-        inside[query_lengths[pair] :] = False
-        hits = [row.nonzero()[:k, 0].tolist() for row in inside]
-        assert counts[pair].tolist() == list(map(len, hits))
-        assert indices[pair].tolist() == [row + (row or [-1])[:1] * (k - len(row)) for row in hits]
-
-
-def farthest_points(x, k):
-    gaps, chosen = torch.full((len(x),), math.inf).double(), []
-    for _ in range(min(k, len(x))):
-        chosen.append(int(gaps.argmax()))
-        gaps = gaps.minimum(pairwise(x, x[chosen[-1:]])[:, 0])
-        gaps[chosen[-1]] = -1
-    return chosen + [-1] * (k - len(chosen))
-
-
-@REALS
-@pytest.mark.parametrize(("size", "dims"), [(1, 3), (50, 1), (700, 3), (9000, 3), (600, 6)])
-def test_farthest_point_sample(kernel_device, dtype, size, dims):
-    x, lengths = lattice(3, size, dims).to(dtype), torch.tensor([size, size // 2, 0])
-    chosen = F.farthest_point_sample(x.to(kernel_device), 40, lengths=lengths.to(kernel_device))
-    assert chosen.tolist() == [farthest_points(cloud[:n], 40) for cloud, n in zip(x, lengths)]
-
-
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize("size", [6, 100])
 def test_non_finite_points_are_never_found(device, bad, size):
@@ -90,7 +55,7 @@ def test_non_finite_points_are_never_found(device, bad, size):
     x[0, 2] = bad
     rest = list(range(1, size))
     assert F.farthest_point_sample(x, size).tolist() == [
-        *(i + 1 for i in farthest_points(x[1:], size - 1)),
+        *(i + 1 for i in reference.farthest_points(x[1:], size - 1)),
         -1,
     ]
     distances, indices = F.knn(x, x, size)

@@ -22,12 +22,6 @@ __device__ __forceinline__ double lowest_of(double a, double b, double c) {
 }
 
 template <typename T>
-__device__ __forceinline__ T distance_to(const Tile<T, kWidth>& tile, int i, const T* query) {
-  return squared_norm(query[0] - tile.axis[0][i], query[1] - tile.axis[1][i],
-                      query[2] - tile.axis[2][i]);
-}
-
-template <typename T>
 struct Nearest {
   T distance;
   int32_t index;
@@ -38,14 +32,14 @@ struct Nearest {
     if (__popc(within) <= kFewPoints) {
       for (; within; within &= within - 1) {
         const int i = __ffs(within) - 1;
-        const Nearest candidate{distance_to(tile, i, query), tile.index[i]};
+        const Nearest candidate{tile.distance(i, query), tile.index[i]};
         if (is_closer(candidate.distance, candidate.index, distance, index)) *this = candidate;
       }
       return;
     }
     T distances[kWidth], lowest = kInfinity<T>;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) distances[i] = distance_to(tile, i, query);
+    for (int i = 0; i < kWidth; ++i) distances[i] = tile.distance(i, query);
 #pragma unroll
     for (int i = 0; i < kWidth; i += 2) lowest = lowest_of(lowest, distances[i], distances[i + 1]);
     if (!__any_sync(kFullWarp, lowest <= distance)) return;
@@ -69,10 +63,10 @@ struct KNearest {
   __device__ __forceinline__ void scan(const Tile<T, kWidth>& tile, unsigned, const T* query) {
     unsigned candidates = 0;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) candidates |= (distance_to(tile, i, query) <= distance) << i;
+    for (int i = 0; i < kWidth; ++i) candidates |= (tile.distance(i, query) <= distance) << i;
     for (; candidates; candidates &= candidates - 1) {
       const int i = __ffs(candidates) - 1;
-      const T candidate = distance_to(tile, i, query);
+      const T candidate = tile.distance(i, query);
       if (!is_closer(candidate, tile.index[i], distance, index)) continue;
       heap.replace_farthest(candidate, tile.index[i]);
       distance = heap.distances[0];
@@ -122,7 +116,7 @@ __global__ void __launch_bounds__(kWarps * 32)
   const Tile<T, kWidth>& tile = task.queries.tile(cloud, number);
   const Box<T> query = Box<T>::of_point(tile.axis[0][lane], tile.axis[1][lane], tile.axis[2][lane],
                                         tile.index[lane]);
-  const Box<T> all_queries = task.queries.node(cloud, 0, number / kWidth).box(number % kWidth);
+  const Box<T> all_queries = task.queries.tile_box(cloud, number);
   const bool exists = query.first != kNoPoint, usable = query.lo[0] == query.lo[0];
   const T start = usable ? kInfinity<T> : T(-1);
   if constexpr (kSingle) {
@@ -176,7 +170,7 @@ void nearest(const Context& context, Array x_points, Array y_points, Array x_len
     }
     Workspace workspace(bytes);
     const IndexedClouds<T> x_side(x, x_order, workspace), y_side(y, y_order, workspace);
-    build_trees(context, x_side, y_side);
+    build_trees(context, x_side, &y_side);
     TreeSearches<T> searches{
         {{forward, x_side.trees, y_side.trees}, {backward, y_side.trees, x_side.trees}}};
     searches.warps = searches.each[0].warps() + (y_distances ? searches.each[1].warps() : 0);

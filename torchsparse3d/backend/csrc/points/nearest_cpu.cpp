@@ -54,7 +54,7 @@ template <typename T>
 void search_tile(const Search<T>& search, const Trees<T, kWidth>& query_trees,
                  const Trees<T, kWidth>& target_trees, int64_t cloud, int number) {
   const Tile<T, kWidth> queries = query_trees.tile(cloud, number);
-  const Box<T> all_queries = query_trees.node(cloud, 0, number / kWidth).box(number % kWidth);
+  const Box<T> all_queries = query_trees.tile_box(cloud, number);
   const auto usable = [&](int i) { return !std::isnan(queries.axis[0][i]); };
   const auto heap = [&](int i) { return search.row(cloud, queries.index[i]); };
   const int count = smaller(kWidth, search.queries.size - number * kWidth);

@@ -178,9 +178,10 @@ TS3D_EXPORT(curve_keys);
 }  // namespace
 
 template <typename T>
-void build_trees(const Context& context, const IndexedClouds<T>& x, const IndexedClouds<T>& y) {
+void build_trees(const Context& context, const IndexedClouds<T>& x, const IndexedClouds<T>* y) {
   int largest_small = -1;
-  for (const IndexedClouds<T>* side : {&x, &y}) {
+  for (const IndexedClouds<T>* side : {&x, y}) {
+    if (!side) continue;
     if (!side->order) largest_small = larger(largest_small, side->clouds.size);
     for (int level = 0; side->order && level < side->trees.height; ++level) {
       const int64_t warps = side->clouds.count * side->trees.node_count(level) * kWidth;
@@ -191,12 +192,12 @@ void build_trees(const Context& context, const IndexedClouds<T>& x, const Indexe
   require(largest_small <= kSmallCloud, "a large cloud needs its order");
   const int slots = 1 << index_bits(largest_small);
   const int shared_bytes = larger(slots * sizeof(uint32_t), sizeof(Node<T, kWidth>));
-  launch(context, build_small<T>, dim3(x.clouds.count, 2), smaller(slots, 1024), shared_bytes,
-         BothSides<T>{{x, y}});
+  launch(context, build_small<T>, dim3(x.clouds.count, y ? 2 : 1), smaller(slots, 1024),
+         shared_bytes, BothSides<T>{{x, y ? *y : x}});
 }
 
-template void build_trees(const Context&, const IndexedClouds<float>&, const IndexedClouds<float>&);
+template void build_trees(const Context&, const IndexedClouds<float>&, const IndexedClouds<float>*);
 template void build_trees(const Context&, const IndexedClouds<double>&,
-                          const IndexedClouds<double>&);
+                          const IndexedClouds<double>*);
 
 }  // namespace ts3d::cloud

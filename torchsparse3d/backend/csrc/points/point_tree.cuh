@@ -23,8 +23,10 @@ struct IndexedClouds {
   }
 };
 
+// For one batch, or for two of the same count.
 template <typename T>
-void build_trees(const Context& context, const IndexedClouds<T>& x, const IndexedClouds<T>& y);
+void build_trees(const Context& context, const IndexedClouds<T>& x,
+                 const IndexedClouds<T>* y = nullptr);
 
 // Integers in the order of the floats, for the warp's integer reductions. Its own inverse.
 __device__ __forceinline__ int ordered(int bits) { return bits ^ (bits >> 31 & 0x7fffffff); }

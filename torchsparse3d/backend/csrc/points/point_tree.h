@@ -23,6 +23,10 @@ template <typename T, int W>
 struct alignas(64) Tile {
   T axis[3][W];
   int32_t index[W];
+
+  TS3D_HD T distance(int i, const T* point) const {
+    return squared_norm(point[0] - axis[0][i], point[1] - axis[1][i], point[2] - axis[2][i]);
+  }
 };
 
 template <typename T>
@@ -106,11 +110,12 @@ template <typename T, int W>
 struct Trees {
   static constexpr int kMaxHeight = 7;
 
-  int tile_count, height = 0;
+  int tile_count = 0, height = 0;
   int level_start[kMaxHeight + 1] = {};
-  Tile<T, W>* tiles;
-  Node<T, W>* nodes;
+  Tile<T, W>* tiles = nullptr;
+  Node<T, W>* nodes = nullptr;
 
+  Trees() = default;
   Trees(int64_t clouds, int64_t size, Workspace& workspace)
       : tile_count(int(ceil_div(larger<int64_t>(size, 1), W))) {
     require(size <= kMaxPoints, "a cloud is too large");
@@ -136,6 +141,7 @@ struct Trees {
   TS3D_HD Node<T, W>& node(int64_t cloud, int level, int i) const {
     return nodes[cloud * level_start[height] + level_start[level] + i];
   }
+  TS3D_HD Box<T> tile_box(int64_t cloud, int i) const { return node(cloud, 0, i / W).box(i % W); }
 };
 
 // Puts two zero bits after each of the lowest ten.

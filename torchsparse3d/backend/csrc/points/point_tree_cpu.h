@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/for_each.h"
 #include "core/vectorized.h"
 #include "points/nearest.h"
 #include "points/point_tree.h"
@@ -109,6 +110,31 @@ class TreeBuilder {
   const T* points_ = nullptr;
   std::vector<Entry> order_, spare_;
 };
+
+// The trees of one batch, in the call's scratch memory.
+template <typename T>
+Trees<T, kWidth> build_trees(const Context& context, const Clouds<T>& clouds) {
+  TS3D_REQUIRE(clouds.dims == 3);
+  const auto trees = in_scratch(context, [&](Workspace& space) {
+    return Trees<T, kWidth>(clouds.count, clouds.size, space);
+  });
+  parallel_tasks(clouds.count, [&](const auto& next) {
+    TreeBuilder<T> builder;
+    for (int64_t cloud; (cloud = next()) >= 0;) builder.build(clouds, cloud, trees);
+  });
+  return trees;
+}
+
+// A bit for each lane that passes. The bits come from a table, since SSE cannot shift by a vector.
+template <typename Test>
+uint32_t lanes_where(const Test& test) {
+  static constexpr uint32_t kBits[kWidth] = {1,   2,   4,    8,    16,   32,   64,    128,
+                                             256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+  uint32_t lanes = 0;
+  TS3D_LANES
+  for (int i = 0; i < kWidth; ++i) lanes |= kBits[i] & -uint32_t(test(i));
+  return lanes;
+}
 
 // What a neighbour must beat, for each query of a tile. Negative where there is no query.
 template <typename T>
