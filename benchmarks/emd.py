@@ -60,6 +60,13 @@ def training_step(batches: Pairs, method: str) -> Step:
     return step
 
 
+def unequal_sizes(batches: Pairs) -> dict[str, Pairs]:
+    """The same pairs with the truth cut to sizes that do not divide the prediction's."""
+    n = batches[0][0].shape[1]
+    sizes = {"N - 1": n - 1, "3N/4 + 1": 3 * n // 4 + 1, "N/3": n // 3}
+    return {name: [(x, y[:, :m].contiguous()) for x, y in batches] for name, m in sizes.items()}
+
+
 def peer_step(batches: Pairs, learning3d: Any) -> Step:
     def step(iteration: int) -> Tensor:
         x, y = batches[iteration % 3]
@@ -82,6 +89,9 @@ def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
                 step = training_step(batches, method)
                 row[f"{method} ms"] = wall_ms(step, "cuda", min(iterations, 9), warmup=1)
                 row[f"{method} MiB"] = peak_mib(step)
+            for name, unequal in unequal_sizes(batches).items():
+                step = training_step(unequal, "certified")
+                row[f"{name} ms"] = wall_ms(step, "cuda", min(iterations, 3), warmup=0)
             proved = F.earth_mover_distance(*batches[0], reduction="none", return_matching=True)
             gap = float((proved.distance / proved.lower_bound).max()) - 1
             require_agreement(f"{kind}: cost and bound", gap, 0.010001)
@@ -131,6 +141,8 @@ def run_cpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
         F.earth_mover_distance(*batches[0])
         row: dict[str, Any] = {"pair": kind}
         row["certified ms"], ours = mean_ms(F.earth_mover_distance, batches)
+        for name, unequal in unequal_sizes(batches).items():
+            row[f"{name} ms"], _ = mean_ms(F.earth_mover_distance, unequal)
         row["approxmatch ms"], _ = mean_ms(
             lambda x, y: F.earth_mover_distance(x, y, method="approxmatch"), batches
         )

@@ -78,7 +78,7 @@ def test_a_shuffled_copy_is_at_zero_with_no_gradient(device, copies):
 @pytest.mark.parametrize(
     "n, m",
     [(1, 1), (2, 2), (20, 20), (33, 33), (64, 64), (1025, 1025), (1, 40), (40, 1), (50, 200)]
-    + [(200, 50), (3, 2), (7, 100), (61, 60), (120, 200), (97, 131)],
+    + [(200, 50), (3, 2), (7, 100), (61, 60), (120, 200), (97, 131), (301, 3), (33, 2)],
 )
 def test_sizes(kernel_device, n, m):
     assert_certified(sphere(n), torch.rand(m, 3) - 0.5, kernel_device)
@@ -114,7 +114,7 @@ PAIRS = {
 }
 
 
-@pytest.mark.parametrize("n, m", [(300, 300), (60, 240), (150, 100)])
+@pytest.mark.parametrize("n, m", [(300, 300), (60, 240), (150, 100), (99, 100)])
 @pytest.mark.parametrize("kind", PAIRS)
 def test_kinds_of_pair(device, kind, n, m):
     assert_certified(*PAIRS[kind](n, m), device)
@@ -186,8 +186,28 @@ def test_unequal_sizes_against_pot(device):
     assert best * (1 - 1e-9) <= result.distance <= 1.01 * result.lower_bound
 
 
+@pytest.mark.parametrize("noise", [0, 1e-2])
+def test_a_copy_that_lacks_a_point(device, noise):
+    x = sphere(120)
+    assert_certified(x, (x + noise * torch.randn_like(x))[1:], device)
+
+
+@pytest.mark.no_sanitizer
+@pytest.mark.parametrize("m", [2047, 1537, 682, 31])
+@pytest.mark.parametrize("kind", ["resampled", "blob", "lattice"])
+def test_unequal_sizes_give_a_whole_plan_that_repeats(device, kind, m):
+    x, y = (cloud.to(device) for cloud in PAIRS[kind](2048, m))
+    result = F.earth_mover_distance(x, y, return_matching=True)
+    plan = dense_plan(result, 2048, m)
+    assert_near(plan.sum(1), torch.full((2048,), 1 / 2048), 1e-6)
+    assert_near(plan.sum(0), torch.full((m,), 1 / m), 1e-6)
+    assert_near(result.distance, cost_and_gradients(plan, x, y)[0], 1e-6)
+    assert result.lower_bound <= result.distance <= 1.01 * result.lower_bound
+    assert all(map(torch.equal, result, F.earth_mover_distance(x, y, return_matching=True)))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("n, m", [(12000, 12000), (3000, 2501), (8192, 512)])
+@pytest.mark.parametrize("n, m", [(12000, 12000), (3000, 2501), (8192, 512), (9000, 8999)])
 def test_large_clouds_agree_with_the_cpu(n, m):
     x, y = sphere(n), sphere(m) * torch.tensor([1, 0.7, 0.4])
     on_cpu = F.earth_mover_distance(x, y, return_matching=True)

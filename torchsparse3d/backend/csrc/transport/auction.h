@@ -9,13 +9,15 @@
 // Only the two bounds, which are the proof, are summed in float64 for float32 points.
 //
 // The team also has
-//   bid(market, step, spare)   runs bids until only `spare` bidders wait or none are left to make
+//   bid(market, step)          runs bids while the market is open and some are left to make
 //   tighten(x, partners, y)    x's duals become the best that y's allow
 #pragma once
 
 #include "transport/tiles.h"
 
 namespace ts3d::transport {
+
+constexpr int kMaxPhases = 96;
 
 // A point that waits to bid, and the object that it last wanted, whose value limits its search.
 struct alignas(4) Waiting {
@@ -40,13 +42,19 @@ struct Market {
   uint64_t* keys;  // [size], for sorting
   int size, head = 0, waiting = 0;
   int64_t bids_left = 0;
+  int64_t spare = 0;  // how much a phase may leave unplaced
 
-  TS3D_HD Market(Arena& arena, int size, int dims)
-      : objects(arena, size, dims),
+  TS3D_HD Market(Arena& arena, int size, int object_count, int dims)
+      : objects(arena, object_count, dims),
         bidders(arena, size, dims),
         queue(arena.take<Waiting>(size)),
         keys(arena.take<uint64_t>(size)),
         size(size) {}
+
+  TS3D_HD bool is_open() const { return waiting > spare; }
+
+  // A prime above every size. Neighbours that bid together would want the same objects.
+  TS3D_HD int scattered(int k) const { return int(k * uint64_t(2654435761) % size); }
 
   // The place in the ring that is `offset`, at most `size`, behind the head.
   TS3D_HD int place(int offset) const {
@@ -60,7 +68,12 @@ struct Market {
 
   template <typename Real>
   TS3D_LANES Real owner_distance(int object) const {
-    const T* const from = bidders.tiles.point(objects.partners[object]);
+    return distance<Real>(objects.partners[object], object);
+  }
+
+  template <typename Real>
+  TS3D_LANES Real distance(int bidder, int object) const {
+    const T* const from = bidders.tiles.point(bidder);
     const T* const to = objects.tiles.point(object);
     Real square = 0;
     for (int d = 0; d < objects.tiles.dims(); ++d) {
@@ -104,10 +117,11 @@ class Schedule {
 };
 
 // Makes both parties' duals the best that the other's allow, and takes the bound that they prove.
-template <typename T, int kDims, typename Team>
-TS3D_LANES void tighten_duals(Team& team, Market<T, kDims>& market, bool priced, Bounds& bounds) {
-  const int n = market.size;
-  team.each(n, [&](int j) { market.bidders.partners[market.objects.partners[j]] = j; });
+// `mass(j)` is an object's part of the whole; the bidders have equal parts.
+template <typename T, int kDims, typename Team, typename Mass>
+TS3D_LANES void tighten_duals(Team& team, Market<T, kDims>& market, bool priced, Mass mass,
+                              Bounds& bounds) {
+  const int n = market.objects.tiles.size;
   // Prices only rise, and would lose their precision.
   const T drift = T(team.sum(n, [&](int j) { return market.objects.tiles.dual(j); })) / n;
   team.each(n, [&](int j) { market.objects.tiles.dual(j) -= drift; });
@@ -119,11 +133,12 @@ TS3D_LANES void tighten_duals(Team& team, Market<T, kDims>& market, bool priced,
     market.trade_roles();
   }
   update_floors(team, market.objects.tiles);
-  const double share = 1.0 / n;
+  const double share = 1.0 / market.size;
   const auto term = [&](int k) {
-    return share * (k < n ? market.objects.tiles.dual(k) : market.bidders.tiles.dual(k - n));
+    return k < n ? mass(k) * market.objects.tiles.dual(k)
+                 : share * market.bidders.tiles.dual(k - n);
   };
-  raise_lower_bound<T>(team, 2 * n, term, market.objects.tiles.dims(), bounds);
+  raise_lower_bound<T>(team, n + market.size, term, market.objects.tiles.dims(), bounds);
 }
 
 // From a whole matching to one in which each owner is about a step from its best, or less.
@@ -131,8 +146,6 @@ template <typename T, int kDims, typename Team>
 TS3D_LANES void run_phase(Team& team, Market<T, kDims>& market, Phase phase) {
   const int n = market.size;
   int* const owners = market.objects.partners;
-  // A prime above every size. Neighbours that bid together would want the same objects.
-  const auto scattered = [&](int k) { return int(k * uint64_t(2654435761) % n); };
   const T slack = T(1.5 * phase.step);
   const auto is_content = [&](int j) {
     const T duals = market.objects.tiles.dual(j) + market.bidders.tiles.dual(owners[j]);
@@ -140,13 +153,14 @@ TS3D_LANES void run_phase(Team& team, Market<T, kDims>& market, Phase phase) {
   };
   market.head = 0;
   market.waiting = team.select(
-      n, [&](int k) { return !is_content(scattered(k)); },
+      n, [&](int k) { return !is_content(market.scattered(k)); },
       [&](int rank, int k) {
-        const int j = scattered(k);
+        const int j = market.scattered(k);
         market.queue[rank] = {uint16_t(owners[j]), uint16_t(j)};
         owners[j] = -1;
       });
-  team.bid(market, T(phase.step), phase.spare);
+  market.spare = phase.spare;
+  team.bid(market, T(phase.step));
   team.select(
       n, [&](int j) { return owners[j] < 0; },
       [&](int rank, int j) { owners[j] = market.queue[market.place(rank)].bidder; });
@@ -154,12 +168,11 @@ TS3D_LANES void run_phase(Team& team, Market<T, kDims>& market, Phase phase) {
 
 template <typename T, int kDims, typename Team>
 TS3D_LANES void run_auction(Team& team, const Problem& problem, const Pair& pair, Arena arena) {
-  constexpr int kMaxPhases = 96;
   const Progress start = *pair.progress;
   const int n = pair.large.size;
   if (!start.solvable || n % pair.small.size != 0) return;
 
-  Market<T, kDims> market(arena, n, problem.x.dims);
+  Market<T, kDims> market(arena, n, n, problem.x.dims);
   market.bids_left = problem.effort * n;
   for (int turn = 0; turn < 2; ++turn) {
     const auto& party = market.objects;
@@ -185,7 +198,8 @@ TS3D_LANES void run_auction(Team& team, const Problem& problem, const Pair& pair
       });
     }
     if (bounds.proves(problem.tolerance)) break;
-    tighten_duals(team, market, phase > 0, bounds);
+    team.each(n, [&](int j) { market.bidders.partners[market.objects.partners[j]] = j; });
+    tighten_duals(team, market, phase > 0, [share = 1.0 / n](int) { return share; }, bounds);
     if (bounds.proves(problem.tolerance) || market.bids_left <= 0 || phase == kMaxPhases) break;
 
     if (phase > 0) market.trade_roles(), sells_large = !sells_large;

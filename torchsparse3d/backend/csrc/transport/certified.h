@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/binding.h"
-#include "transport/auction.h"
+#include "transport/share_auction.h"
 #include "transport/simplex.h"
 
 namespace ts3d::transport {
@@ -110,10 +110,22 @@ TS3D_LANES void report(Team& team, const Problem& problem, int64_t index, const 
   });
 }
 
+// False if each pair has a size that divides the other.
+inline bool may_need_shares(const Batch& x, const Batch& y) {
+  const int m = smaller(x.capacity, y.capacity);
+  return x.lengths || y.lengths || (m && larger(x.capacity, y.capacity) % m);
+}
+
 template <typename T>
 int64_t auction_bytes(const Batch& x, const Batch& y) {
   Arena arena;
-  Market<T, 0>(arena, larger(x.capacity, y.capacity), x.dims);
+  const int n = larger(x.capacity, y.capacity);
+  if (may_need_shares(x, y)) {
+    Forest(arena, x.capacity + y.capacity);
+    ShareMarket<T, 0>(arena, n, n, x.dims);
+  } else {
+    Market<T, 0>(arena, n, n, x.dims);
+  }
   return arena.used();
 }
 

@@ -18,6 +18,12 @@ __global__ void __launch_bounds__(kTeamThreads) auction_kernel(Problem problem) 
   run_auction<T, kDims>(team, problem, pair, block_arena(problem));
 }
 
+template <typename T, int kDims>
+__global__ void __launch_bounds__(kTeamThreads) share_auction_kernel(Problem problem) {
+  AuctionBlock team;
+  run_share_auction<T, kDims>(team, problem, Pair(problem, blockIdx.x), block_arena(problem));
+}
+
 template <int kDims>
 __global__ void __launch_bounds__(kTeamThreads) simplex_kernel(Problem problem, int shared_bytes) {
   extern __shared__ __align__(64) uint8_t fast_memory[];
@@ -41,6 +47,9 @@ void solve_pairs(const Context& context, const Problem& problem, const Results<T
   const dim3 grid(problem.x.pairs);
   const int simplex = int(smaller(limit, simplex_bytes(problem.x, problem.y)));
   launch(context, auction_kernel<T, kDims>, grid, kTeamThreads, 0, problem);
+  if (may_need_shares(problem.x, problem.y)) {
+    launch(context, share_auction_kernel<T, kDims>, grid, kTeamThreads, 0, problem);
+  }
   launch(context, simplex_kernel<kDims>, grid, kTeamThreads, simplex, problem, simplex);
   launch(context, report_kernel<T>, grid, kTeamThreads, 0, problem, results);
 }

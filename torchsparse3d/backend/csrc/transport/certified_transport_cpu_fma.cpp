@@ -77,6 +77,28 @@ TS3D_LANES Choice<T> search(const Seeker<T, kDims> seeker, const Tiles<T, kDims>
   return {choice.best, least(choice.second, limit), choice.point};
 }
 
+// The crew of share_auction.h.
+struct Alone {
+  bool any(bool test) const { return test; }
+  int sum(int value) const { return value; }
+  int rank(bool test, int& total) const { return total = test, 0; }
+  bool leads(bool test, int) const { return test; }
+  void sync() const {}
+};
+
+template <typename T, int kDims>
+TS3D_LANES void award(Market<T, kDims>& market, int bidder, int object, T offer) {
+  market.objects.tiles.dual(object) = offer;
+  const int evicted = std::exchange(market.objects.partners[object], bidder);
+  if (evicted < 0) return;
+  market.queue[market.place(market.waiting++)] = {uint16_t(evicted), uint16_t(object)};
+}
+
+template <typename T, int kDims>
+TS3D_LANES void award(ShareMarket<T, kDims>& market, int bidder, int object, T offer) {
+  market.award(Alone(), true, true, bidder, object, offer);
+}
+
 struct Thread {
   static constexpr bool kSerial = true;
   static constexpr double kArcsPerNode = 0.4;
@@ -112,7 +134,10 @@ struct Thread {
     return passed;
   }
 
-  void add(int64_t* total, int64_t term) { *total += term; }
+  template <typename Integer>
+  void add(Integer* total, Integer term) {
+    *total += term;
+  }
 
   template <typename T, int kDims>
   void tighten(const Cloud<T, kDims>& x, const Cloud<T, kDims>& y, const T* y_duals, T* x_duals) {
@@ -145,26 +170,21 @@ struct Thread {
     });
   }
 
-  template <typename T, int kDims>
-  void bid(Market<T, kDims>& market, T step, int spare) {
+  template <template <typename, int> class AnyMarket, typename T, int kDims>
+  void bid(AnyMarket<T, kDims>& market, T step) {
     const Tiles<T, kDims> objects = market.objects.tiles;
     with_vectors<T>([&](auto type) {
       using V = typename decltype(type)::type;
-      for (; market.waiting > spare && market.bids_left > 0; --market.bids_left) {
+      for (; market.is_open() && market.bids_left > 0; --market.bids_left) {
         if (market.bids_left % 256 == 0) check_interrupt();
         const Waiting next = market.queue[market.head];
         const Seeker<T, kDims> seeker(market.bidders.tiles, next.bidder);
         const Choice<T> choice = search<V>(seeker, objects, next.wanted, step);
-        T& price = objects.dual(choice.point);
-        const bool was_floor = price == objects.floor(choice.point / kTileSize);
-        price = raised(price, choice.second - choice.best, step);
-        if (was_floor) update_floor(objects, choice.point / kTileSize);
-        const int evicted = std::exchange(market.objects.partners[choice.point], next.bidder);
-        if (evicted >= 0) {
-          market.queue[market.place(market.waiting)] = {uint16_t(evicted), uint16_t(choice.point)};
-        }
-        market.waiting -= evicted < 0;
-        market.head = market.place(1);
+        const T price = objects.dual(choice.point);
+        market.head = market.place(1), --market.waiting;
+        award(market, next.bidder, choice.point, raised(price, choice.second - choice.best, step));
+        const int tile = choice.point / kTileSize;
+        if (price == objects.floor(tile)) update_floor(objects, tile);
       }
     });
   }
@@ -206,6 +226,7 @@ void solve_pairs(const Context&, const Problem& problem, const Results<T>& resul
       const Arena arena(problem.scratch + index * problem.scratch_bytes, nullptr, 0);
       survey(team, pair);
       run_auction<T, kDims>(team, problem, pair, arena);
+      run_share_auction<T, kDims>(team, problem, pair, arena);
       run_simplex<kDims>(team, problem, pair, arena);
       report(team, problem, index, results, arena);
     }

@@ -12,6 +12,7 @@
 //   halve(keys, n, run)   moves the lesser half of each `run` keys, a power of two, to its front
 #pragma once
 
+#include "core/interrupt.h"
 #include "transport/clouds.h"
 
 namespace ts3d::transport {

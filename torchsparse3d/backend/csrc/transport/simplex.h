@@ -1,4 +1,4 @@
-// The network simplex method in float64, for any sizes, and for what the auction could not prove.
+// The network simplex method in float64, for what the auctions could not prove.
 //
 // Nodes are the larger cloud's n points (sources) and then the other's m (sinks). The basis is a
 // spanning tree. Each node knows its place in a depth-first order and its subtree's size, so

@@ -6,7 +6,7 @@
 // results repeat bit for bit.
 #pragma once
 
-#include "transport/auction.h"
+#include "transport/share_auction.h"
 #include "transport/transport_team.cuh"
 
 namespace ts3d::transport {
@@ -65,21 +65,72 @@ struct alignas(8) Ranking {
   }
 };
 
-// A stretch of rounds: each serves up to `slots` bidders, with 2^shift warps for each.
+constexpr int kClaims = 1024;
+
+// The crew of share_auction.h.
+struct Warp {
+  int* claims;  // [kClaims] zeros in shared memory
+
+  TS3D_LANES bool any(bool test) const { return __any_sync(kFullWarp, test); }
+  TS3D_LANES int sum(int value) const { return any(value) ? warp_sum(value) : 0; }
+  TS3D_LANES void sync() const { __syncwarp(); }
+
+  TS3D_LANES int rank(bool test, int& total) const {
+    const unsigned passed = __ballot_sync(kFullWarp, test);
+    total = __popc(passed);
+    return __popc(passed & ((1u << lane_id()) - 1));
+  }
+
+  // The highest `priority`, of 25 bits, leads; and then the highest lane.
+  TS3D_LANES bool leads(bool test, unsigned key, int priority = 0) const {
+    int& highest = claims[key % kClaims];
+    const int claim = 1 << 30 | priority << 5 | lane_id();
+    if (test) atomicMax(&highest, claim);
+    sync();
+    const bool leads = test && highest == claim;
+    sync();
+    if (leads) highest = 0;
+    sync();
+    return leads;
+  }
+};
+
 template <typename T, int kDims>
+TS3D_LANES void award(Market<T, kDims>& market, Warp warp, bool bids, bool wins, int bidder,
+                      int object, T offer) {
+  int homeless = bids ? bidder : -1, total;
+  if (wins) {
+    homeless = market.objects.partners[object];
+    market.objects.partners[object] = bidder, market.objects.tiles.dual(object) = offer;
+  }
+  const int offset = market.waiting + warp.rank(homeless >= 0, total);
+  if (homeless >= 0) market.queue[market.place(offset)] = {uint16_t(homeless), uint16_t(object)};
+  market.waiting += total;
+}
+
+template <typename T, int kDims>
+TS3D_LANES void award(ShareMarket<T, kDims>& market, Warp warp, bool bids, bool wins, int bidder,
+                      int object, T offer) {
+  market.award(warp, bids, wins, bidder, object, offer);
+}
+
+// A stretch of rounds: each serves up to `slots` bidders, with 2^shift warps for each.
+template <template <typename, int> class AnyMarket, typename T, int kDims>
 class Stretch {
  public:
-  static constexpr int kMostShift = 3, kClaims = 1024;
+  static constexpr int kMostShift = 3;
+  static constexpr bool kHasShares = std::is_same_v<AnyMarket<T, kDims>, ShareMarket<T, kDims>>;
 
   // What the warps tell each other, in shared memory.
   struct Board {
     alignas(16) Ranking rankings[1 << kMostShift][32];  // by part and slot
     int claims[kClaims];         // by object, modulo their number: this round's highest bid, or 0
     alignas(8) int count, head;  // the next round's bidders; none ends the stretch
-    int waiting, bids, wins;     // at that end
+    int waiting, bids, wins, unused_count;  // at that end
+    int64_t unplaced;
   };
 
-  TS3D_LANES Stretch(const Market<T, kDims>& market, Board& board, T step, int slots, int shift)
+  TS3D_LANES Stretch(const AnyMarket<T, kDims>& market, Board& board, T step, int slots, int shift)
       : market_(market),
         board_(board),
         step_(step),
@@ -87,8 +138,8 @@ class Stretch {
         shift_(shift),
         number_bits_((1 << (32 - __clz(market.objects.tiles.count * kTileSize - 1))) - 1) {}
 
-  // Goes on while more than `spare` wait, for about `most_bids` at most.
-  TS3D_LANES void run(int spare, int most_bids) {
+  // Goes on while it can fill over half of its slots, for about `most_bids` at most.
+  TS3D_LANES void run(int most_bids) {
     const int warp = warp_id(), slot = warp >> shift_, part = warp & ((1 << shift_) - 1);
     const Share share(part, shift_, market_.objects.tiles.groups);
     int bids = 0, wins = 0;
@@ -101,11 +152,15 @@ class Stretch {
       if (warp == 0) {
         wins += settle(count);
         bids += count;
-        const bool goes_on = market_.waiting > spare && bids < most_bids;
+        const bool goes_on = market_.is_open() && market_.waiting > slots_ / 2 && bids < most_bids;
         if (lane_id() == 0) {
           board_.count = goes_on ? min(market_.waiting, slots_) : 0;
           board_.head = market_.head;
           if (!goes_on) board_.waiting = market_.waiting, board_.bids = bids, board_.wins = wins;
+          if constexpr (kHasShares) {
+            if (!goes_on)
+              board_.unplaced = market_.unplaced, board_.unused_count = market_.unused_count;
+          }
         }
       }
       __syncthreads();
@@ -146,35 +201,18 @@ class Stretch {
     const unsigned object = (ranking.first ^ salt(slot)) & number_bits_;
     const float lead = __int_as_float(ranking.first & ~number_bits_) -
                        __int_as_float(ranking.second & ~number_bits_);
-    int& owner = market_.objects.partners[object];
-    T& price = market_.objects.tiles.dual(object);
-    const int evicted = owner;
-    const T offer = raised(price, T(lead), step_);
+    const T offer = raised(market_.objects.tiles.dual(object), T(lead), step_);
+    const Warp warp{board_.claims};
     const bool bids = lane_id() < count;
-    bool wins = bids;
-    int& highest = board_.claims[object % kClaims];
-    if (count > 1) {
-      const int claim = 1 << 30 | (__float_as_int(lead) >> 6 << 5) | lane_id();
-      if (bids) atomicMax(&highest, claim);
-      __syncwarp();
-      wins = bids && highest == claim;
-    }
-    __syncwarp();
-    if (wins) owner = bidder, price = offer, highest = 0;
-
-    const int homeless = wins ? evicted : bids ? bidder : -1;
-    const unsigned requeued = __ballot_sync(kFullWarp, homeless >= 0);
+    const bool wins = count > 1 ? warp.leads(bids, object, __float_as_int(lead) >> 6) : bids;
+    warp.sync();
     market_.head = market_.place(count);
     market_.waiting -= count;
-    if (homeless >= 0) {
-      const int place = market_.place(market_.waiting + __popc(requeued & ((1u << lane_id()) - 1)));
-      market_.queue[place] = {uint16_t(homeless), uint16_t(object)};
-    }
-    market_.waiting += __popc(requeued);
+    award(market_, warp, bids, wins, bidder, object, offer);
     return __popc(__ballot_sync(kFullWarp, wins));
   }
 
-  Market<T, kDims> market_;  // only the first warp knows how many wait
+  AnyMarket<T, kDims> market_;  // only the first warp knows how many wait
   Board& board_;
   T step_;
   int slots_, shift_, number_bits_;
@@ -194,20 +232,23 @@ struct AuctionBlock : Block {
     __syncthreads();
   }
 
-  template <typename T, int kDims>
-  TS3D_LANES void bid(Market<T, kDims>& market, T step, int spare) {
-    using Rounds = Stretch<T, kDims>;
+  template <template <typename, int> class AnyMarket, typename T, int kDims>
+  TS3D_LANES void bid(AnyMarket<T, kDims>& market, T step) {
+    using Rounds = Stretch<AnyMarket, T, kDims>;
     constexpr int kBidsOnSameFloors = 512;
     __shared__ typename Rounds::Board board;
-    each(Rounds::kClaims, [&](int k) { board.claims[k] = 0; });
-    for (int width = 32; market.waiting > spare && market.bids_left > 0;) {
+    each(kClaims, [&](int k) { board.claims[k] = 0; });
+    for (int width = 32; market.is_open() && market.bids_left > 0;) {
       each(32 << Rounds::kMostShift,
            [&](int k) { board.rankings[k / 32][k % 32] = Ranking::empty(); });
       const int slot_shift = 32 - __clz(min(market.waiting, width) - 1), slots = 1 << slot_shift;
       Rounds(market, board, step, slots, min(Rounds::kMostShift, 5 - slot_shift))
-          .run(max(spare, slots / 2), int(min(int64_t(kBidsOnSameFloors), market.bids_left)));
+          .run(int(min(int64_t(kBidsOnSameFloors), market.bids_left)));
       market.head = board.head, market.waiting = board.waiting;
       market.bids_left -= board.bids;
+      if constexpr (Rounds::kHasShares) {
+        market.unplaced = board.unplaced, market.unused_count = board.unused_count;
+      }
       // Bidders that are alike want the same object, and only one can have it.
       width = min(32, 4 * board.wins * slots / board.bids + 1);
       update_floors(*this, market.objects.tiles);

@@ -92,6 +92,8 @@ struct Block {
     }
   }
 
+  TS3D_LANES void add(int* total, int term) { atomicAdd(total, term); }
+
   TS3D_LANES void add(int64_t* total, int64_t term) {
     atomicAdd(reinterpret_cast<unsigned long long*>(total), term);
   }

@@ -1,0 +1,287 @@
+// An auction of shares, for pairs in which neither size divides the other.
+//
+// The larger cloud's n points each bring m units, and bid for room at the other's, which hold n.
+// A share is some units of a bidder at an object, with the price that it offered. A full object
+// costs as much as its cheapest share, and a bid displaces the shares that are cheaper than itself.
+// The searches, the phases and the bound are those of auction.h.
+#pragma once
+
+#include "transport/auction.h"
+#include "transport/forest.h"
+
+namespace ts3d::transport {
+
+template <typename T, int kDims>
+struct ShareMarket : Market<T, kDims> {
+  using Base = Market<T, kDims>;
+  using Base::bidders, Base::objects, Base::size, Base::spare, Base::waiting;
+
+  // A forest has fewer than two shares a bidder. Where distances tie, the bids make many more.
+  static constexpr int kSharesABidder = 24, kUnused = -2;
+
+  struct alignas(16) Share {
+    T price;
+    int next;                // -1 at the end of a list, or kUnused
+    uint16_t bidder, units;  // at most m, which is below n
+  };
+
+  // Each party's partners are only where its searches start.
+  int* excess;                          // [bidders]: positive just for those that wait
+  int *room, *capacity, *first_shares;  // [objects]; a list has the cheapest share first
+  Share* shares;
+  int* unused;  // a stack of shares
+  int unused_count = 0;
+  int64_t unplaced = 0;  // the sum of the excess
+
+  TS3D_HD ShareMarket(Arena& arena, int size, int object_count, int dims)
+      : Base(arena, size, object_count, dims),
+        excess(arena.take<int>(size)),
+        room(arena.take<int>(object_count)),
+        capacity(arena.take<int>(object_count)),
+        first_shares(arena.take<int>(object_count)),
+        shares(arena.take<Share>(share_count())),
+        unused(arena.take<int>(share_count())) {}
+
+  TS3D_HD int share_count() const { return kSharesABidder * size + 64; }
+
+  // Enough shares must be left for a round of bids, and for `place_leftovers`.
+  TS3D_LANES bool is_open() const { return unplaced > spare && unused_count > 2 * size + 32; }
+
+  // Settles the bids of a crew: one CPU thread, or the lanes of a warp in step. Those that `bid`
+  // have left the queue, and those that `win` have different objects. The crew has
+  //   any(test), sum(value)   over its members
+  //   rank(test, total)       how many members before this one pass; `total` gets how many do
+  //   leads(test, key)        true for some that pass, and never for two with the same key
+  //   sync()                  orders its accesses to memory
+  template <typename Crew>
+  TS3D_LANES void award(Crew crew, bool bids, bool wins, int bidder, int object, T offer) {
+    // With few waiting, half stays behind. A last lump of excess then spreads by many ways at once.
+    const bool are_few = waiting < 32;
+    int wanted = 0, kept = 0, units = 0, placed = 0, own = -1, total;
+    if (bids) kept = excess[bidder], excess[bidder] = 0;
+    if (wins) {
+      units = placed = smaller(kept, room[object]);
+      room[object] -= placed;
+      wanted = kept - placed;
+      kept = are_few ? wanted / 2 : 0;
+      wanted -= kept;
+      bidders.partners[bidder] = object;
+      int* link = first_shares + object;
+      while (*link >= 0 && shares[*link].bidder != bidder) link = &shares[*link].next;
+      if (own = *link; own >= 0) {
+        units += shares[own].units, offer = larger(offer, shares[own].price);
+        *link = shares[own].next;
+      }
+    }
+    unplaced -= crew.sum(placed);
+    const int rank = crew.rank(wins && own < 0, total);
+    if (wins && own < 0) own = unused[unused_count - 1 - rank];
+    unused_count -= total;
+    crew.sync();
+
+    int* link = first_shares + object;
+    const auto is_outbid = [&] { return *link >= 0 && shares[*link].price < offer; };
+    for (bool evicts; crew.any(evicts = wanted > 0 && is_outbid());) {
+      int loser = 0, lost = 0, emptied = -1;
+      if (evicts) {
+        Share& share = shares[*link];
+        loser = share.bidder, lost = smaller<int>(wanted, share.units);
+        wanted -= lost, units += lost, share.units -= lost;
+        if (share.units == 0) emptied = *link, *link = share.next, share.next = kUnused;
+      }
+      const int place = unused_count + crew.rank(emptied >= 0, total);
+      if (emptied >= 0) unused[place] = emptied;
+      unused_count += total;
+      hand_back(crew, loser, lost, object);
+    }
+    if (wins) {
+      while (is_outbid()) link = &shares[*link].next;
+      shares[own] = {offer, *link, uint16_t(bidder), uint16_t(units)};
+      *link = own;
+      if (room[object] == 0) objects.tiles.dual(object) = shares[first_shares[object]].price;
+    }
+    hand_back(crew, bidder, wanted + kept, object);
+  }
+
+  template <typename Visit>
+  TS3D_LANES void for_each_share(int object, Visit visit) const {
+    for (int at = first_shares[object]; at >= 0; at = shares[at].next) visit(shares[at]);
+  }
+
+  // One thread fills the room that is left from the excess that is left, both in the tiles' order.
+  TS3D_LANES void place_leftovers() const {
+    for (int i = 0, j = 0, top = unused_count; i < size; ++i) {
+      for (int units; excess[i] > 0; excess[i] -= units, room[j] -= units) {
+        while (room[j] == 0) ++j;
+        units = smaller(excess[i], room[j]);
+        const int at = unused[--top];
+        shares[at] = {objects.tiles.dual(j), first_shares[j], uint16_t(i), uint16_t(units)};
+        first_shares[j] = at;
+        if (bidders.partners[i] < 0) bidders.partners[i] = j;
+      }
+    }
+  }
+
+ private:
+  template <typename Crew>
+  TS3D_LANES void hand_back(Crew crew, int bidder, int units, int object) {
+    while (crew.any(units > 0)) {
+      const bool leads = crew.leads(units > 0, bidder), joins = leads && excess[bidder] == 0;
+      int total;
+      const int offset = waiting + crew.rank(joins, total);
+      if (joins) this->queue[this->place(offset)] = {uint16_t(bidder), uint16_t(object)};
+      if (leads) excess[bidder] += units, units = 0;
+      waiting += total;
+      crew.sync();
+    }
+  }
+};
+
+template <typename T, int kDims, typename Team>
+TS3D_LANES void list_unused_shares(Team& team, ShareMarket<T, kDims>& market) {
+  market.unused_count = team.select(
+      market.share_count(), [&](int at) { return market.shares[at].next == market.kUnused; },
+      [&](int rank, int at) { market.unused[rank] = at; });
+}
+
+// Starts with all the units unplaced. The copies of a point of the small cloud divide its room.
+template <typename T, int kDims, typename Team>
+TS3D_LANES void open_market(Team& team, ShareMarket<T, kDims>& market, const Pair& pair) {
+  const int n = pair.large.size, m = pair.small.size, copies = market.objects.tiles.size / m;
+  for (int turn = 0; turn < 2; ++turn) {
+    const auto party = turn == 0 ? market.bidders : market.objects;
+    build_tiles(team, turn == 0 ? pair.large : pair.small, pair.progress->exponent, party.tiles,
+                party.origins, market.keys, party.partners);
+  }
+  team.each(copies * m, [&](int j) {
+    const int copy = int(market.keys[j] & 0xffff) / m;
+    market.room[j] = market.capacity[j] = n / copies + (copy < n % copies);
+    market.first_shares[j] = -1;
+  });
+  team.each(n, [&](int i) { market.excess[i] = m, market.bidders.partners[i] = -1; });
+  team.each(market.share_count(), [&](int at) { market.shares[at].next = market.kUnused; });
+  list_unused_shares(team, market);
+}
+
+// Frees the shares that are over a step from their bidder's best, and those of bidders that are
+// split many ways, and runs the bids for them.
+template <typename T, int kDims, typename Team>
+TS3D_LANES void run_phase(Team& team, ShareMarket<T, kDims>& market, T step) {
+  constexpr int kMostWays = 3;
+  const int count = market.objects.tiles.size;
+  int* const ways = reinterpret_cast<int*>(market.keys);
+  team.each(market.size, [&](int i) { ways[i] = 0; });
+  team.each(count, [&](int j) {
+    market.for_each_share(j, [&](const auto& share) { team.add(ways + share.bidder, 1); });
+  });
+  team.each(count, [&](int j) {
+    const T price = market.objects.tiles.dual(j);
+    for (int* link = market.first_shares + j; *link >= 0;) {
+      auto& share = market.shares[*link];
+      const int i = share.bidder;
+      const T slack = market.template distance<T>(i, j) + (price + market.bidders.tiles.dual(i));
+      if (slack <= step && ways[i] <= kMostWays) {
+        share.price = price, link = &share.next;
+      } else {
+        team.add(market.excess + i, int(share.units));
+        market.room[j] += share.units;
+        *link = share.next, share.next = market.kUnused;
+      }
+    }
+  });
+  list_unused_shares(team, market);
+  market.unplaced = int64_t(team.sum(count, [&](int j) { return double(market.room[j]); }));
+  market.head = 0;
+  market.waiting = team.select(
+      market.size, [&](int k) { return market.excess[market.scattered(k)] > 0; },
+      [&](int rank, int k) {
+        const int i = market.scattered(k);
+        market.queue[rank] = {uint16_t(i), uint16_t(market.bidders.partners[i])};
+      });
+  team.bid(market, step);
+}
+
+// Writes the shares as the pair's plan, and returns the sum of its units times their distances.
+template <typename T, int kDims, typename Team>
+TS3D_LANES double write_plan(Team& team, const ShareMarket<T, kDims>& market, const Pair& pair,
+                             Forest forest) {
+  const int n = pair.large.size, nodes = n + pair.small.size;
+  team.each(nodes, [&](int node) { forest.clear(node); });
+  team.each(1, [&](int) {
+    for (int j = 0; j < market.objects.tiles.size; ++j) {
+      if (j % 256 == 0) check_interrupt();
+      market.for_each_share(j, [&](const auto& share) {
+        forest.add(market.bidders.origins[share.bidder],
+                   {n + market.objects.origins[j], share.units,
+                    market.template distance<double>(share.bidder, j)});
+      });
+    }
+  });
+  team.each(nodes, [&](int node) {
+    const Forest::Link link = forest.link(node);
+    const bool is_large = node < n;
+    const int point = is_large ? node : node - n,
+              partner = is_large ? link.parent - n : link.parent;
+    (is_large ? pair.large.partners : pair.small.partners)[point] = link.units ? partner : -1;
+    (is_large ? pair.large.units : pair.small.units)[point] = link.units;
+  });
+  return team.sum(nodes,
+                  [&](int node) { return forest.link(node).units * forest.link(node).length; });
+}
+
+template <typename T, int kDims, typename Team>
+TS3D_LANES void run_share_auction(Team& team, const Problem& problem, const Pair& pair,
+                                  Arena arena) {
+  constexpr int kBiddersAnObject = 8;  // beyond that, copies keep the lists short
+  const Progress start = *pair.progress;
+  const int n = pair.large.size, m = pair.small.size;
+  if (!start.solvable || n % m == 0) return;
+
+  const int count = int(ceil_div(n, kBiddersAnObject * m)) * m;
+  const double units = double(n) * m;
+  const Forest forest(arena, n + m);
+  ShareMarket<T, kDims> market(arena, n, count, problem.x.dims);
+  market.spare = int64_t(units);
+  open_market(team, market, pair);
+
+  Bounds bounds = start.bounds;
+  double step = 0;
+  int64_t bids_left = problem.effort * n, phase_bids = 96 * int64_t(n);
+  bool is_cut_short = false;
+  for (int phase = 0;; ++phase) {
+    team.each(1, [&](int) { market.place_leftovers(); });
+    const auto cost_at = [&](int j) {
+      double cost = 0;
+      market.for_each_share(j, [&](const auto& share) {
+        cost += share.units * market.template distance<double>(share.bidder, j);
+        market.objects.partners[j] = share.bidder;
+      });
+      return cost;
+    };
+    bounds.cost = team.sum(count, cost_at) / units;
+    if (bounds.proves(problem.tolerance)) break;
+    tighten_duals(
+        team, market, phase > 0, [&](int j) { return market.capacity[j] / units; }, bounds);
+    if (bounds.proves(problem.tolerance) || bids_left <= 0 || phase == kMaxPhases) break;
+
+    if (is_cut_short) {
+      // Some units have far to go, so that prices must rise by much. That takes a larger step.
+      step = larger(step, start.extent / 16), phase_bids *= 2;
+    } else {
+      // The gap shrinks about as the step does.
+      const double allowed = larger(problem.tolerance * bounds.lower, 4 * bounds.rounding);
+      const double shrink = larger(0.2, 0.7 * allowed / (bounds.cost - bounds.lower));
+      step = phase == 0 ? bounds.cost / 16 : step * shrink;
+    }
+    // The last units take most of the bids. So few are spared that placing them anywhere is cheap.
+    market.spare = int64_t(smaller(double(market.spare), 0.2 * units * step / start.extent));
+    const int64_t granted = market.bids_left = smaller(bids_left, phase_bids);
+    run_phase(team, market, T(step));
+    bids_left -= granted - market.bids_left;
+    is_cut_short = market.bids_left <= 0;
+  }
+  bounds.cost = write_plan(team, market, pair, forest) / units;
+  team.each(1, [&](int) { pair.progress->bounds = bounds; });
+}
+
+}  // namespace ts3d::transport
