@@ -12,11 +12,16 @@ struct BinSearch {
   BoxSearch<T> search;
   int sizes[3];
 
+#ifndef __CUDACC__
+  BoxGrid grid() const { return search.grid(); }
+#endif
+
   template <typename Emit>
   TS3D_HD void operator()(int64_t point, int lane, Emit&& emit) const {
     const int64_t sample = search.sample_of(point);
     if (sample < 0) state.tally->fault = 1;
-    search.for_each_box(point, state.rois_of(sample, lane), [&](int index, const T* local) {
+    const auto candidates = state.rois_of(sample, search.points + 3 * point, lane);
+    search.for_each_box(point, candidates, [&](int index, const T* local) {
       const Box<T>& box = search.boxes[index];
       const T half[3] = {box.half_x, box.half_y, box.half_z};
       int32_t target = index;

@@ -4,6 +4,10 @@
 #include "boxes/box.h"
 #include "boxes/roi_kernels.h"
 
+#ifndef __CUDACC__
+#include "boxes/box_grid_cpu.h"
+#endif
+
 namespace ts3d {
 
 template <typename T>
@@ -27,9 +31,16 @@ struct BoxSearch {
 
   TS3D_HD int64_t sample_of(int64_t row) const { return point_batch ? point_batch[row] : 0; }
 
+#ifndef __CUDACC__
+  BoxGrid grid() const {
+    return BoxGrid::of_all(
+        box_count, [&](int64_t i) { return Extent::of(boxes[i], box_batch ? box_batch[i] : 0); });
+  }
+#endif
+
   // Calls `visit(box, local position)` for each box in order, until it returns false.
-  template <typename Visit>
-  TS3D_HD void for_each_box(int64_t row, RoiRange range, Visit&& visit) const {
+  template <typename Candidates, typename Visit>
+  TS3D_HD void for_each_box(int64_t row, Candidates candidates, Visit&& visit) const {
     const T point[3] = {points[3 * row], points[3 * row + 1], points[3 * row + 2]};
     const int64_t sample = sample_of(row);
     const auto is_near = [&](int index) {
@@ -37,7 +48,7 @@ struct BoxSearch {
       const T distance = larger(magnitude(point[0] - box.x), magnitude(point[1] - box.y));
       return distance < (box.half_x + box.half_y) * T(1.001) + T(1e-4);
     };
-    range.screen(is_near, [&](int index) {
+    candidates.screen(is_near, [&](int index) {
       T local[3];
       if (box_batch && box_batch[index] != sample) return true;
       return !boxes[index].holds(point, local) || visit(index, local);

@@ -11,6 +11,8 @@
 
 #ifdef __CUDACC__
 #include "core/block.cuh"
+#else
+#include "boxes/box_grid_cpu.h"
 #endif
 
 namespace ts3d {
@@ -61,10 +63,21 @@ struct PairSearch {
     raise_to(&bounds.end, int32_t(roi + 1));
   }
 
-  TS3D_HD RoiRange rois_of(int64_t sample, int lane) const {
+  // The RoIs that may hold a position.
+#ifdef __CUDACC__
+  template <typename T>
+  TS3D_HD RoiRange rois_of(int64_t sample, const T*, int lane) const {
     const SampleRois bounds = samples[uint64_t(sample) % kSampleSlots];
     return {int(roi_count) - bounds.first_from_end + lane, bounds.end, kLanes};
   }
+#else
+  template <typename T>
+  BoxGrid::Candidates rois_of(int64_t sample, const T* position, int) const {
+    return grid->at(sample, position);
+  }
+
+  const BoxGrid* grid = nullptr;  // during a pass
+#endif
 };
 
 #ifdef __CUDACC__
@@ -170,6 +183,10 @@ template <typename Weight, typename Search>
 int64_t list_pairs(const Context& context, const PairSearch& state, Search search,
                    const Array& offsets, const Array& targets, const Array& sources,
                    const Array& weights) {
+#ifndef __CUDACC__
+  const BoxGrid grid = search.grid();
+  search.state.grid = &grid;
+#endif
   if (!targets) {
 #ifdef __CUDACC__
     const int64_t blocks = larger<int64_t>(ceil_div(state.threads, PairSearch::kBlock), 1);

@@ -6,9 +6,17 @@ namespace ts3d {
 
 template <typename T>
 void find_first_boxes(const Context& context, BoxSearch<T> search, int64_t* out) {
+#ifndef __CUDACC__
+  const BoxGrid boxes = search.grid(), *grid = &boxes;
+#endif
   const auto find = TS3D_LAMBDA(int64_t point) {
+#ifdef __CUDACC__
+    const RoiRange candidates{0, int(search.box_count), 1};
+#else
+    const auto candidates = grid->at(search.sample_of(point), search.points + 3 * point);
+#endif
     int first = -1;
-    search.for_each_box(point, {0, int(search.box_count), 1}, [&](int box, const T*) {
+    search.for_each_box(point, candidates, [&](int box, const T*) {
       first = box;
       return false;
     });

@@ -79,6 +79,18 @@ struct RoiSearch {
   RoiGrids grids;
   const Voxel* voxels;
 
+#ifndef __CUDACC__
+  BoxGrid grid() const {
+    return BoxGrid::of_all(state.roi_count, [&](int64_t roi) {
+      const RoiBounds box = static_cast<const RoiBounds*>(state.rois)[roi];
+      Extent extent{box.low[0], {}, {}};
+      for (int a = 0; a < 3; ++a)
+        extent.low[a] = box.low[a + 1], extent.high[a] = box.high[a + 1] + 0.5;
+      return extent;
+    });
+  }
+#endif
+
   template <typename Emit>
   TS3D_HD void operator()(int64_t row, int lane, Emit&& emit) const {
     const Voxel voxel = voxels[row];
@@ -89,7 +101,7 @@ struct RoiSearch {
         inside &= (voxel.at[a] >= box.low[a]) & (voxel.at[a] <= box.high[a]);
       return inside;
     };
-    state.rois_of(voxel.at[0], lane).screen(is_near, [&](int roi) {
+    state.rois_of(voxel.at[0], voxel.at + 1, lane).screen(is_near, [&](int roi) {
       emit_bins(roi, voxel, emit);
       return true;
     });
