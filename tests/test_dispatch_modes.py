@@ -13,7 +13,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import torchsparse3d as ts3
 import torchsparse3d.nn as spnn
 import torchsparse3d.nn.functional as F
+from torchsparse3d._torch import FALLBACKS_FORCED
 from torchsparse3d.compat import spconv, torchsparse, torchsparse14
+
+pytestmark = pytest.mark.skipif(FALLBACKS_FORCED, reason="no public call tells that a mode is on")
 
 
 def flops(run):
