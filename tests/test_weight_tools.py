@@ -72,8 +72,9 @@ def either_name(given, model, other):
 def test_functional_call_takes_either_name_and_restores_the_model(pair, given):
     (model, other), x = pair, random_tensor(200, 2)
     before = tensors(model)
-    out = functional_call(model, either_name(given, model, other), x)
-    assert torch.equal(feats(out), feats(other(x)))
+    with torch.no_grad():  # a norm that needs no gradient joins its convolution, and rounds less
+        out = functional_call(model, either_name(given, model, other), x)
+        assert torch.equal(feats(out), feats(other(x)))
     assert all(now is then for now, then in zip(tensors(model), before, strict=True))
 
 

@@ -4,6 +4,8 @@ from . import compat, data, metrics, models, nn, pictures, tasks
 from ._capture import capture
 from ._version import __version__
 from .data.collate import sparse_collate, sparse_collate_fn
+from .engine.explain import explain
+from .engine.optimize import optimize
 from .tensor import SparseTensor, cat
 
 __all__ = [
@@ -13,9 +15,11 @@ __all__ = [
     "cat",
     "compat",
     "data",
+    "explain",
     "metrics",
     "models",
     "nn",
+    "optimize",
     "pictures",
     "sparse_collate",
     "sparse_collate_fn",

@@ -127,8 +127,31 @@ _in_functorch = _find("_C._are_functorch_transforms_active")
 _unwrap_if_dead = _find("_C._functorch.unwrap_if_dead")
 
 
+_PROBE = torch.empty(0, device="cpu")
+
+
 def may_have_tangents() -> bool:
-    return not _HAS_DUAL_LEVEL or forward_ad._current_level >= 0
+    if _HAS_DUAL_LEVEL:
+        return forward_ad._current_level >= 0
+    return forward_ad.unpack_dual(_PROBE).primal is not _PROBE  # inside a level it is a view
+
+
+def is_transforming() -> bool:
+    """Whether forward-mode autograd or a `torch.func` transform is on."""
+    return may_have_tangents() or (_in_functorch is not None and _in_functorch())
+
+
+_top_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+
+
+def has_saved_tensor_hooks() -> bool:
+    if _top_saved_tensor_hooks is not None:
+        return _top_saved_tensor_hooks(True) is not None
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 def quick_apply(function: Any) -> Callable[..., Any]:
@@ -153,6 +176,11 @@ _COUNTS_EDITS = _find("Tensor._version") is not None
 _foreach_copy = _find("_foreach_copy_")
 
 
+def edit_count(tensor: Tensor) -> int:
+    """How often it was changed in place, or always 0 if torch does not tell."""
+    return tensor._version if _COUNTS_EDITS and not tensor.is_inference() else 0
+
+
 def edit_mark(tensor: Tensor) -> int | Tensor:
     """What `is_unedited` compares with: torch's count of in-place edits, or else a copy."""
     return tensor._version if _COUNTS_EDITS and not tensor.is_inference() else tensor.clone()
@@ -171,6 +199,33 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     else:
         for target, source in zip(targets, sources):
             target.copy_(source)
+
+
+_no_function_modes = _find("_C.DisableTorchFunction")
+
+
+def call_without_function_modes(function: Callable[..., Any], *args: Any) -> Any:
+    """The fallback hands `function` to the top mode, which calls it with itself taken off."""
+    if _no_function_modes is not None:
+        with _no_function_modes():
+            return function(*args)
+    if torch.overrides.has_torch_function((_PROBE,)):
+        return torch.overrides.handle_torch_function(_call, (), function, *args)
+    return function(*args)
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "is_quantized", "_version")
+_METHODS = ("dim", "size", "numel", "__len__", "is_contiguous", "is_floating_point", "get_device")
+# What a function mode is handed that touches no tensor's values.
+PASS_THROUGH = {
+    *(found.__get__ for name in _PROPERTIES if (found := getattr(Tensor, name, None))),
+    *(getattr(Tensor, name) for name in _METHODS),
+    _call,
+}
 
 
 # Nested containers.
@@ -226,6 +281,7 @@ def register_container(
 
 BatchNormBase: Any = nn.BatchNorm1d.__base__
 DropoutBase: Any = nn.Dropout.__base__
+REPLICATE_METHOD = "_replicate_for_data_parallel"
 
 
 def _global_hooks(kind: str) -> dict[int, Any]:

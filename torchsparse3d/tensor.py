@@ -27,6 +27,7 @@ from ._checks import (
     per_axis,
 )
 from ._eager import is_compiling
+from ._pending import Pending, channels_of
 from ._stored import stored_in
 from ._torch import register_container
 from .geometry import CoordinateSet, Stride
@@ -180,6 +181,8 @@ class SparseTensor(_Fields):
     def replace_feats(self, feats: Tensor) -> "SparseTensor":
         """A tensor with other features `[N, C']` on the same voxels, sharing their maps."""
         voxels = voxels_of(self)
+        if type(feats) is Pending and feats._value.sites is voxels.sites:
+            return on_voxels(feats, voxels)
         check_tensor("feats", feats, (self._feats.shape[0], "C"), _FEATURE_DTYPES)
         check_same_device(coords=self._feats, feats=feats)
         return on_voxels(feats, voxels)
@@ -352,7 +355,7 @@ Operand = SparseTensor | Tensor | float
 def _sum(x: SparseTensor, other: SparseTensor) -> SparseTensor:
     a, b = voxels_of(x), voxels_of(other)
     check_same_level(a, b)
-    if x._feats.shape[1] != other._feats.shape[1]:
+    if channels_of(x._feats) != channels_of(other._feats):
         raise ValueError(
             f"cannot add or subtract tensors of {x._feats.shape[1]} and {other._feats.shape[1]} "
             "channels"
@@ -426,7 +429,8 @@ def voxels_of(x: SparseTensor, name: str = "x") -> CoordinateSet:
     voxels = x._voxels
     if not is_compiling():
         voxels.check_unedited()
-        if x._feats.shape[0] != voxels.rows:  # the kernels trust this
+        feats = x._feats
+        if type(feats) is not Pending and feats.shape[0] != voxels.sites.rows:  # kernels trust it
             raise ValueError(
                 f"{name} has {voxels.rows} voxels, but its features were resized in place to "
                 f"{list(x._feats.shape)}"

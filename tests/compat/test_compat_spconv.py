@@ -15,10 +15,10 @@ from torch import nn
 from torch.nn import functional as dense
 from torch.utils.checkpoint import checkpoint
 
+import torchsparse3d as ts3
 from benchmarks.compat import second_backbone
 from torchsparse3d.compat import _rows
 from torchsparse3d.compat import spconv as sp
-from torchsparse3d.nn.modules import _fusion
 
 pytestmark = pytest.mark.usefixtures("exact_float32")
 
@@ -181,15 +181,11 @@ def test_a_plain_backbone_is_fused(device, monkeypatch):
         second_backbone(sp, 4, 4).to(device),
         tensor(60, 4, (41, 8, 8), device, torch.float32),
     )
-    chains, run_chain = [], _fusion.run_chain
-    monkeypatch.setattr(_fusion, "run_chain", lambda *a: chains.append(len(a[1])) or run_chain(*a))
     for kind in (nn.BatchNorm1d, nn.ReLU):
         monkeypatch.setattr(kind, "forward", None)
     model(x)
-    assert chains == [1, 1, 3, 3, 3, 1]
-    monkeypatch.setattr(_fusion, "finish", None)  # the second kernel
-    with torch.no_grad():
-        model.eval()(x)
+    programs = ts3.explain(model).split("Program")[1:]
+    assert [program.count("convolution") for program in programs] == [1, 1, 3, 3, 3, 1]
 
 
 @pytest.mark.parametrize("order", ["nrcnn", "rcrn", "cnrrnc", "cdnr", "ccn"])

@@ -89,7 +89,6 @@ class Graphs:
             try:
                 yield
             finally:
-                self._budget.finish_gradients()
                 for stream in self._budget.streams:
                     self._capture_stream.wait_stream(stream)
 

@@ -1,4 +1,4 @@
-"""Batch norm + residual + ReLU, for eager CPU and CUDA tensors.
+"""Batch norm and an optional ReLU, for eager CPU and CUDA tensors.
 
 The forward kernel updates the running statistics in place, so these are not registered operators;
 other devices and the compiler use torch's own batch norm.
@@ -30,39 +30,31 @@ def batch_norm(
     gamma: Tensor | None,
     beta: Tensor | None,
     statistics: Statistics,
-    residual: Tensor | None,
     relu: bool,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the per-channel values that the gradient needs."""
     out = torch.empty_like(x)
     saved = x.new_empty(4, x.shape[1], dtype=accumulator_dtype(x.dtype))
     native = cuda if x.is_cuda else cpu
-    native.batch_norm(x, count, gamma, beta, *statistics, residual, relu, out, saved)
+    native.batch_norm(x, count, gamma, beta, *statistics, None, relu, out, saved)
     return out, saved
 
 
 def batch_norm_grad(
     out_grad: Tensor,
     x: Tensor,
-    gate: Tensor | None,
     count: Tensor | None,
     saved: Tensor,
     from_batch: bool,
     relu: bool,
     gamma: Tensor | None,
     beta: Tensor | None,
-    x_grad: Tensor,
-    out: Tensor | None,
-) -> tuple[Tensor | None, Tensor | None, Tensor]:
-    """Fills `x_grad`, which may be `out_grad`. Returns the gradients of gamma, beta and a residual.
-
-    `gate` is the forward output, given if a ReLU followed a residual. `out`, for a layer with no
-    residual, gets the forward output once more. On CUDA either may be written over `x`.
-    """
-    gated = None if gate is None else torch.empty_like(x)
+) -> tuple[Tensor | None, ...]:
+    """The gradients of x, gamma and beta."""
+    x_grad = torch.empty_like(x)
     gamma_grad = None if gamma is None else torch.empty_like(gamma)
     beta_grad = None if beta is None else torch.empty_like(beta)
-    results = (x_grad, gated, gamma_grad, beta_grad, out)
+    results = (x_grad, None, gamma_grad, beta_grad, None)
     native = cuda if x.is_cuda else cpu
-    native.batch_norm_grad(out_grad, x, gate, count, saved, from_batch, relu, *results)
-    return gamma_grad, beta_grad, out_grad if gated is None else gated
+    native.batch_norm_grad(out_grad, x, None, count, saved, from_batch, relu, *results)
+    return x_grad, gamma_grad, beta_grad

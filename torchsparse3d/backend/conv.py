@@ -11,9 +11,11 @@ from torch.utils.flop_counter import register_flop_formula
 from .._torch import convolutions_use_tf32
 from ._native import cpu, cuda
 from ._precision import widened
-from ._registry import map_tensors, operator
+from ._registry import operator
 
 _SLOT_MULTIPLE = 256
+# The norm, residual and ReLU, which only programs put in the same kernel.
+_UNFUSED = (None, None, None, None, 0.0, None, False)
 
 
 def out_channels(weight: Tensor, groups: int, transposed: bool) -> int:
@@ -23,7 +25,14 @@ def out_channels(weight: Tensor, groups: int, transposed: bool) -> int:
 
 
 def _empty_output(
-    x: Tensor, weight: Tensor, table: Tensor, rows: int, groups: int, transposed: bool, *_: Any
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    rows: int,
+    groups: int,
+    transposed: bool,
+    *_: object,
 ) -> Tensor:
     return x.new_empty(rows, out_channels(weight, groups, transposed))
 
@@ -32,49 +41,24 @@ def _empty_output(
 def conv(
     x: Tensor,
     weight: Tensor,
+    bias: Tensor | None,
     table: Tensor,
     rows: int,
     groups: int,
     transposed: bool,
     mirrored: bool,
-    bias: Tensor | None,
-    gamma: Tensor | None,
-    beta: Tensor | None,
-    mean: Tensor | None,
-    variance: Tensor | None,
-    epsilon: float,
-    residual: Tensor | None,
-    relu: bool,
 ) -> Tensor:
-    """relu(batch_norm(conv(x) + bias) + residual), in x's dtype, to which the weight is rounded."""
-    if x.is_cuda:
-        shape = (rows, out_channels(weight, groups, transposed))
-        epilogue = (gamma, beta, mean, variance, epsilon, residual, relu)
-        return conv_on_cuda(x, weight, bias, shape, (table, groups, transposed, mirrored), epilogue)
-    wide = widened(x)
-    out = _empty_output(wide, weight, table, rows, groups, transposed)
-    problem = (wide, widened(weight.to(x.dtype)), table, groups, transposed, mirrored)
-    affine = [widened(vector) for vector in (bias, gamma, beta, mean, variance)]
-    cpu.conv(*problem, *affine, epsilon, widened(residual), relu, out)
-    return out.to(x.dtype)
-
-
-def conv_on_cuda(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    shape: tuple[int, int],
-    layout: tuple[Tensor, int, bool, bool],
-    epilogue: tuple[Any, ...],
-) -> Tensor:
-    """`conv` without the operator's cost. Its arguments from `gamma` on are the `epilogue`."""
-    out = x.new_empty(shape)
+    """In x's dtype, to which the weight is rounded."""
+    layout = (table, groups, transposed, mirrored)
+    if not x.is_cuda:
+        wide = widened(x)
+        out = _empty_output(wide, weight, bias, table, rows, groups, transposed)
+        cpu.conv(wide, widened(weight.to(x.dtype)), *layout, False, widened(bias), *_UNFUSED, out)
+        return out.to(x.dtype)
+    out = x.new_empty(rows, out_channels(weight, groups, transposed))
     tf32 = x.dtype is torch.float32 and convolutions_use_tf32()
-    arguments: Any = (x, weight, *layout, tf32, bias, *epilogue, out)
-    try:
-        cuda.conv(*arguments)
-    except ValueError:  # cheaper than asking each tensor first; any other fault is raised again
-        cuda.conv(*map_tensors(Tensor.contiguous, arguments))
+    bias = None if bias is None else bias.contiguous()
+    cuda.conv(x.contiguous(), weight.contiguous(), *layout, tf32, bias, *_UNFUSED, out)
     return out
 
 
@@ -97,7 +81,7 @@ def conv_weight_grad(
     if not x.is_cuda:
         x = widened(x)
         grad = x.new_empty(shape)
-        cpu.conv_weight_grad(x, widened(out_grad), table, groups, transposed, grad)
+        cpu.conv_weight_grad(x, widened(out_grad), table, groups, transposed, False, grad)
         return grad.to(dtype)
     grad = x.new_empty(shape, dtype=dtype)
     tf32 = x.dtype == torch.float32 and convolutions_use_tf32()
@@ -120,7 +104,9 @@ def _flops(table: Tensor, rows: int, weight_shape: Sequence[int]) -> int:
 
 
 @register_flop_formula(torch.ops.torchsparse3d.conv, get_raw=True)
-def _conv_flops(x: Tensor, weight: Tensor, table: Tensor, rows: int, *_: Any, **__: Any) -> int:
+def _conv_flops(
+    x: Tensor, weight: Tensor, bias: object, table: Tensor, rows: int, *_: Any, **__: Any
+) -> int:
     return _flops(table, rows, weight.shape)
 
 

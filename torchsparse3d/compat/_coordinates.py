@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._eager import is_traced, outside_modes
+from .._pending import Pending
 from .._torch import edit_mark, is_unedited
 from ._rows import Frame, Rows, index_rows
 
@@ -82,6 +83,8 @@ def showing(rows: Rows, candidate: Coordinates | None = None) -> Coordinates:
 
 def check_rows(name: str, feats: Any, rows: Rows) -> None:
     """Checks that features fit their coordinates, which model code sets one after the other."""
+    if type(feats) is Pending and feats._value.sites is rows.voxels.sites and rows.spread is None:
+        return
     if not isinstance(feats, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(feats).__name__}")
     if feats.dim() != 2 or feats.shape[0] != rows.count:

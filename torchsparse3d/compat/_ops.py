@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from .._checks import INTEGERS, check_same_device, check_tensor
+from .._pending import Pending, channels_of, current_recorder
 from ..geometry import CoordinateSet, KernelMap, Window
 from ..geometry.coordinate_set import UNIT
 from ..geometry.sites import distinct_sites
 from ..nn.functional._amp import autocast_dtype
 from ..nn.functional._links import Links
-from ..nn.functional.conv import ConvSettings, conv_input, convolve
-from ..nn.modules._fusion import convolve_block, finish
+from ..nn.functional.conv import MATRIX, TORCH, ConvSettings, conv_input, convolve, kernel_weight
 from ..tensor import SparseTensor, on_voxels
 from ._rows import Frame, Rows
 
@@ -27,19 +27,27 @@ def convolve_rows(
     target: Rows,
     window: Window,
     transposed: bool,
-    norm: Any = None,
-    relu: bool = False,
+    layout: int = TORCH,
 ) -> Tensor:
-    """A convolution between given rows, then the plain BatchNorm1d and the ReLU, if any."""
-    feats = conv_input(feats, weight, bias, _settings(window, transposed))
+    """A convolution between given rows."""
     kernel_map = KernelMap(source.voxels.sites, target.voxels.sites, window, transposed)
-    if source.spread is None and target.spread is None:
-        return convolve_block(feats, weight, bias, kernel_map, 1, target.voxels, norm, None, relu)
+    is_distinct = source.spread is None and target.spread is None
+    if is_distinct and (recorder := current_recorder()):
+        out = recorder.convolve(feats, weight, bias, kernel_map, layout, 1)
+        if out is not None:
+            return out
+    shape: Sequence[int] = weight.shape
+    if layout != TORCH:
+        outputs, *kernel, inputs = shape
+        kernel += [1] * (3 - len(kernel))
+        shape = (inputs, outputs, *kernel) if transposed else (outputs, inputs, *kernel)
+    feats, outputs = conv_input(feats, weight, shape, bias, _settings(window, transposed))
+    weight = kernel_weight(weight, layout, outputs, kernel_map)
+    if is_distinct:
+        return convolve(feats, weight, bias, kernel_map, 1)
     if target is source:
-        feats = _convolve_in_place(feats, weight, bias, source, kernel_map)
-    else:
-        feats = target.per_row(convolve(source.per_voxel(feats), weight, bias, kernel_map, 1))
-    return finish(feats, target.voxels, norm, None, relu)
+        return _convolve_in_place(feats, weight, bias, source, kernel_map)
+    return target.per_row(convolve(source.per_voxel(feats), weight, bias, kernel_map, 1))
 
 
 @functools.cache
@@ -62,13 +70,39 @@ def _convolve_in_place(
     return neighbors + feats @ (own if kernel_map.transposed else own.T)
 
 
-def pointwise(feats: Any, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    """A layer of one tap at stride 1, which reads no coordinates. `matrix` is `[in, out]`."""
+def pointwise(
+    feats: Any,
+    weight: Tensor,
+    bias: Tensor | None,
+    rows: Rows | None = None,
+    shape: Sequence[int] = (),
+) -> Tensor:
+    """A layer of one tap at stride 1, which reads no coordinates.
+
+    `weight` is `[in, out]`, or is read in that `shape`. `rows` are those of the features, if they
+    are known without indexing them.
+    """
+    inputs, outputs = shape or weight.shape[-2:]
+    recorder = current_recorder()
+    if recorder and (type(feats) is Pending or _has_rows(feats, rows)):
+        sites = rows.voxels.sites if rows and type(feats) is not Pending else None
+        fits = (channels_of(feats), weight.numel()) == (inputs, inputs * outputs)
+        out = recorder.multiply(feats, weight, bias, sites, MATRIX) if fits else None
+        if out is not None:
+            return out
+    matrix = weight.reshape(inputs, outputs)
     check_tensor("the features", feats, ("N", matrix.shape[0]))
     check_same_device(x=feats, weight=matrix, bias=bias)
     if feats.dtype != matrix.dtype and autocast_dtype(feats) is None:
         raise TypeError(f"weight has dtype {matrix.dtype}, but x has {feats.dtype}")
     return feats @ matrix if bias is None else torch.addmm(bias, feats, matrix)
+
+
+def _has_rows(feats: Any, rows: Rows | None) -> bool:
+    """Whether real features have a row for each of its voxels."""
+    if type(feats) is not Tensor or rows is None or rows.spread is not None:
+        return False
+    return feats.shape[:-1] == (rows.count,)
 
 
 def as_native(feats: Tensor, rows: Rows) -> SparseTensor:

@@ -11,7 +11,7 @@ from .._warn import warn
 from ..backend.index import Header
 from ..geometry import CoordinateSet
 from ..geometry.coordinate_set import UNIT
-from ..geometry.sites import distinct_sites, shape_advice
+from ..geometry.sites import PendingSites, distinct_sites, shape_advice
 from ..nn.functional._links import Links
 
 
@@ -43,19 +43,21 @@ class Rows:
     the rows: `lowest` gathers each voxel's lowest row, and `spread` each row's voxel.
     """
 
-    __slots__ = ("count", "frame", "lowest", "spread", "voxels")
+    __slots__ = ("frame", "lowest", "spread", "voxels")
 
     def __init__(self, voxels: CoordinateSet, frame: Frame, voxel_of_row: Tensor | None = None):
         self.voxels = voxels
         self.frame = frame
-        self.count = voxels.rows
         self.lowest: Links | None = None
         self.spread: Links | None = None
         if voxel_of_row is not None:
-            self.count = voxel_of_row.shape[0]
             self.spread = Links(voxel_of_row[:, None], voxels.rows)
             rows, starts = self.spread.by_column()
             self.lowest = Links(rows[starts[:-1], None], self.count)
+
+    @property
+    def count(self) -> int:
+        return self.voxels.rows if self.spread is None else self.spread.members.shape[0]
 
     def per_voxel(self, feats: Tensor) -> Tensor:
         return feats if self.lowest is None else self.lowest.gather(feats)
@@ -162,8 +164,15 @@ def _refuse_first(wrong: Tensor, given: Tensor, frame: Frame, problem: str) -> N
 
 
 def warn_if_emptied(source: Rows, target: Rows, remedy: str) -> None:
-    if source.count and not target.count:
-        warn(f"this layer's border rule leaves no voxel of its input: {remedy}")
+    def check(rows: int, source_rows: int) -> None:
+        if source_rows and not rows:
+            warn(f"this layer's border rule leaves no voxel of its input: {remedy}")
+
+    sites = target.voxels.sites
+    if type(sites) is PendingSites:
+        sites.check_rows(check)
+    else:
+        check(target.count, source.count)
 
 
 def _report_duplicates(rows: Rows, given: Tensor) -> None:

@@ -23,9 +23,8 @@ class Budget:
         # Geometry depends on the coordinates alone, so a graph runs it beside the layers: indexes
         # on the first of these streams, and tables on the others in turn.
         self.streams: list[torch.cuda.Stream] = []
-        # Within a chain of blocks, weight gradients run beside the layers too, on these in turn.
+        # The weight gradients of a program run beside the layers too, on these in turn.
         self.gradient_streams: list[torch.cuda.Stream] = []
-        self._gradients: list[Callable[[], Any]] = []
         self._capacities = iter(capacities or ())
         # Results, which their streams must not reuse while the layers read them.
         self._kept: list[Any] = []
@@ -43,23 +42,6 @@ class Budget:
 
     def build_table(self, build: Callable[[], _Result]) -> _Result:
         return self._beside(build, 1 + len(self._kept) % 2)
-
-    def start_gradient(self, compute: Callable[[], _Result]) -> _Result:
-        """Until `finish_gradients`, its result may not be read, nor its inputs written."""
-        if not self.gradient_streams:
-            return compute()
-        stream = self.gradient_streams[len(self._gradients) % len(self.gradient_streams)]
-        stream.wait_stream(torch.cuda.current_stream())
-        self._gradients.append(compute)  # it holds its inputs, which no layer may reuse yet
-        with torch.cuda.stream(stream):
-            result = compute()
-        self._kept.append(result)
-        return result
-
-    def finish_gradients(self) -> None:
-        for stream in self.gradient_streams[: len(self._gradients)]:
-            torch.cuda.current_stream().wait_stream(stream)
-        self._gradients.clear()
 
     def _beside(self, build: Callable[[], _Result], lane: int) -> _Result:
         if not self.streams:

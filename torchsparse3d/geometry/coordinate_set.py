@@ -1,5 +1,6 @@
 """The voxels of a tensor: sites, their level, and the link to the finer set that they came from."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from fractions import Fraction
@@ -43,7 +44,6 @@ class CoordinateSet:
         parent: "CoordinateSet | None" = None,
     ) -> None:
         self.sites = sites
-        self.rows = sites.coords.shape[0]
         self.device = device
         self.stride = stride
         self.spatial_shape = spatial_shape
@@ -69,6 +69,10 @@ class CoordinateSet:
         own = coords.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
         sites = Sites(own, shape=spatial_shape, batch_size=batch_size)
         return CoordinateSet(sites, device, stride, spatial_shape, batch_size, parent)
+
+    @property
+    def rows(self) -> int:
+        return self.sites.rows
 
     @property
     def batch_size(self) -> int:
@@ -184,21 +188,13 @@ class CoordinateSet:
         levels = (self, out) if self.sites.budget is None else None
         return out, KernelMap(self.sites, out.sites, window, transposed, levels)
 
-    def _scaled_stride(self, window: Window, transposed: bool) -> Stride:
-        if not transposed:
-            return simplified([own * step for own, step in zip(self.stride, window.stride)])
-        pairs = zip(self.stride, window.stride)
-        return tuple(
-            [own // step if own % step == 0 else Fraction(own, step) for own, step in pairs]
-        )
-
     def _link_after(self, window: Window, transposed: bool) -> "CoordinateSet | None":
         if window.stride == UNIT:
             return self.parent
         return None if transposed else self
 
     def _adopt(self, target: "CoordinateSet", window: Window, transposed: bool) -> "CoordinateSet":
-        expected = self._scaled_stride(window, transposed)
+        expected = _scaled_stride(self.stride, window, transposed)
         if target.stride != expected and (target.stride != UNIT or self._comes_from(target)):
             warn(
                 f"this layer leads from stride {self.stride} to {expected}, but target has stride "
@@ -216,7 +212,7 @@ class CoordinateSet:
         return parent is not None and (parent.sites is other.sites or parent._comes_from(other))
 
     def _finer(self, window: Window) -> "CoordinateSet":
-        stride = self._scaled_stride(window, True)
+        stride = _scaled_stride(self.stride, window, True)
         if self.parent is None or self.parent.stride != stride:
             came_from = f"stride {self.parent.stride}" if self.parent else "no downsampling"
             raise ValueError(
@@ -234,19 +230,33 @@ class CoordinateSet:
 
     @never_compiled
     def _derive(self, window: Window, transposed: bool, output_padding: Triple) -> "CoordinateSet":
-        shape = self.spatial_shape
-        if shape is not None:
-            shape = window.output_shape(shape, transposed, output_padding)
+        key = (window, transposed, output_padding)
+        stride, shape = _next_level(self.stride, self.spatial_shape, *key)
         out = CoordinateSet(
             self.sites.reach(window, transposed, shape),
             self.device,
-            self._scaled_stride(window, transposed),
+            stride,
             shape,
             self.batch_size,
             self._link_after(window, transposed),
         )
-        self._derived[window, transposed, output_padding] = weakref.ref(out)
+        self._derived[key] = weakref.ref(out)
         return out
+
+
+def _scaled_stride(stride: Stride, window: Window, transposed: bool) -> Stride:
+    pairs = list(zip(stride, window.stride))
+    if not transposed:
+        return simplified([own * step for own, step in pairs])
+    return tuple([own // step if own % step == 0 else Fraction(own, step) for own, step in pairs])
+
+
+@functools.lru_cache(maxsize=1024)
+def _next_level(
+    stride: Stride, shape: Triple | None, window: Window, transposed: bool, output_padding: Triple
+) -> tuple[Stride, Triple | None]:
+    next_shape = shape and window.output_shape(shape, transposed, output_padding)
+    return _scaled_stride(stride, window, transposed), next_shape
 
 
 def _check_int32(coords: Tensor) -> None:

@@ -34,12 +34,27 @@ class KernelMap(NamedTuple):
 
     def table(self) -> Table:
         """The table that the convolution kernels read."""
-        table = self.outputs.tables_toward(self.inputs).get((self.window, self.transposed))
+        table = self.cached_table()
         if table is None:
             return self._table_in_graph() if self._is_left_to_graph() else self._build_table()
-        if not is_compiling() and table.stream != _stream_of(table.entries):
+        return table
+
+    def cached_table(self) -> Table | None:
+        table = self.outputs.tables_toward(self.inputs).get((self.window, self.transposed))
+        if table is not None and not is_compiling() and table.stream != _stream_of(table.entries):
             _share_with_current_stream(table)
         return table
+
+    def keep_table(self, entries: Tensor) -> Table:
+        """Caches a table that the current stream has built."""
+        inputs, outputs, window, transposed, _ = self
+        cache, stream = outputs.tables_toward(inputs), _stream_of(entries)
+        if inputs is outputs and window.is_symmetric():
+            cache[window, False] = Table(entries, False, stream)
+            cache[window, True] = Table(entries, window.kernel != (1, 1, 1), stream)
+        else:
+            cache[window, transposed] = Table(entries, False, stream)
+        return cache[window, transposed]
 
     def comes_in_pieces(self) -> bool:
         """Whether to read `pieces` in place of a `table` that is large and mostly empty."""
@@ -117,14 +132,13 @@ class KernelMap(NamedTuple):
             )
 
         budget = outputs.budget or inputs.budget
-        entries = build() if budget is None else budget.build_table(build)
-        cache, stream = outputs.tables_toward(inputs), _stream_of(entries)
-        if both_ways:
-            cache[window, False] = Table(entries, False, stream)
-            cache[window, True] = Table(entries, not is_identity, stream)
-        else:
-            cache[window, transposed] = Table(entries, False, stream)
-        return cache[window, transposed]
+        return self.keep_table(build() if budget is None else budget.build_table(build))
+
+
+def stream_at(handle: int, device: torch.device) -> torch.cuda.Stream:
+    return (
+        torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
+    )
 
 
 def _stream_of(tensor: Tensor) -> int:
@@ -138,8 +152,5 @@ def _share_with_current_stream(table: Table) -> None:
         return
     device = table.entries.device
     current = torch.cuda.current_stream(device)
-    if table.stream:
-        current.wait_stream(torch.cuda.ExternalStream(table.stream, device))
-    else:
-        current.wait_stream(torch.cuda.default_stream(device))
+    current.wait_stream(stream_at(table.stream, device))
     table.entries.record_stream(current)

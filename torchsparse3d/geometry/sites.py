@@ -3,6 +3,7 @@
 import functools
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .._checks import Triple, check_fits_in_memory
 from .._eager import is_compiling, never_compiled, outside_modes
+from .._pending import current_recorder
 from ..backend import index as native
 from ..backend.index import Header, Index, Status
 from .budget import Budget
@@ -42,14 +44,24 @@ class Sites:
         index: Index | None = None,
     ) -> None:
         self.coords = coords
+        self.rows = coords.shape[0]
+        self.built_index = index
+        self._begin(count, budget, (shape, batch_size))
+
+    def _begin(
+        self, count: Tensor | None, budget: Budget | None, limits: tuple[Triple | None, int | None]
+    ) -> None:
         self.count = count
         self.budget = budget
+        self.limits = limits
         self.own_tables: dict[Any, Any] = {}
         # Not a WeakKeyDictionary: the compiler would tie each graph to that one's keys.
         self._other_tables: list[tuple[weakref.ref[Sites], dict[Any, Any]]] = []
-        self._limits = (shape, batch_size)
-        self._index = index
         self._samples: int | None = None
+
+    def adopt(self, coords: Tensor, rows: int, index: Index, samples: int) -> None:
+        """Takes the index that a program has built, and checked."""
+        self.built_index, self._samples = index, samples
 
     def tables_toward(self, other: "Sites") -> dict[Any, Any]:
         """The cache of tables that look up `other`. It goes when either list does."""
@@ -66,9 +78,9 @@ class Sites:
 
     def index(self) -> Index:
         """Builds the index on first use, which is also when a user's coordinates are checked."""
-        if self._index is None:
-            self._index = self._build_index()
-        return self._index
+        if self.built_index is None:
+            self.built_index = self._build_index()
+        return self.built_index
 
     def samples(self) -> int:
         """One more than the highest batch index."""
@@ -83,6 +95,9 @@ class Sites:
 
     def reach(self, window: Window, toward_fine: bool, clip: Triple | None) -> "Sites":
         """The sorted sites that a window links these to."""
+        recorder = None if toward_fine else current_recorder()
+        if recorder and (pending := recorder.derive(self, window, clip)) is not None:
+            return pending
         self.index()
         if self.count is None and window.most_overlap(toward_fine) > _MOST_OVERLAP:
             return self._reach_by_axis(window, toward_fine, clip)
@@ -118,13 +133,40 @@ class Sites:
             if header.status != Status.NEEDS_MORE_NODES or nodes > _MOST_ROWS:
                 break
             nodes *= 5
-        if not within_limits(header, *self._limits):
-            raise ValueError(_describe_stray_row(self.coords, *self._limits))
+        if not within_limits(header, *self.limits):
+            raise ValueError(_describe_stray_row(self.coords, *self.limits))
         _raise_for_status(header)
         if header.distinct != rows:
             raise ValueError(_describe_duplicate(self.coords, index))
         self._samples = max(header.high[0] + 1, 0)
         return index
+
+
+class PendingSites(Sites):
+    """Sites that a program is to derive. A look at their voxels runs it."""
+
+    generation: int  # which of the recorder's programs
+    numbers: tuple[int, int]  # of this set and its source, in that program
+
+    def __init__(self, recorder: Any) -> None:
+        self.recorder = recorder
+        self._begin(None, None, (None, None))
+
+    def __getattr__(self, name: str) -> Any:
+        recorder = vars(self).get("recorder")
+        if recorder is not None and name in ("coords", "rows", "built_index"):
+            recorder.finish(self.generation, "a look at the voxels of a new level")
+        return object.__getattribute__(self, name)
+
+    def check_rows(self, check: Callable[[int, int], None]) -> None:
+        """Once they are derived, calls `check` with the rows of these sites and of their source."""
+        self.recorder.row_checks.append((self.numbers, check))
+
+    def adopt(self, coords: Tensor, rows: int, index: Index, samples: int) -> None:
+        self.coords, self.rows = coords if coords.shape[0] == rows else coords[:rows], rows
+        super().adopt(coords, rows, index, samples)
+        self.__class__ = Sites  # type: ignore[assignment]
+        del self.recorder
 
 
 def _forget_tables(holder: "weakref.ref[Sites]", gone: "weakref.ref[Sites]") -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import nn as spnn
+from ..engine.optimize import optimize
 from ..tensor import SparseTensor, cat
 
 ENCODER_CHANNELS = (32, 32, 64, 128, 256)
@@ -64,6 +65,7 @@ class MinkUNet(UNetLayers):
         super().__init__(in_channels, width)
         self.head = spnn.Linear(scaled(DECODER_CHANNELS, width)[-1], num_classes)
 
+    @optimize
     def forward(self, x: SparseTensor) -> Tensor:
         x = self.stem(x)
         skips = []

@@ -3,6 +3,7 @@
 from torch import nn
 
 from .. import nn as spnn
+from ..engine.optimize import optimize
 from ..tensor import SparseTensor
 from .minkunet import scaled
 
@@ -28,6 +29,7 @@ class SecondBackbone(nn.Module):
             ]
         )
 
+    @optimize
     def forward(self, x: SparseTensor) -> tuple[SparseTensor, ...]:
         levels = []
         for stage in self.stages:

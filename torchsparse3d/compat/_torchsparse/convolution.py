@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._checks import Size3, Triple, as_int, as_triple
+from ..._pending import channels_of
 from ...geometry import Window
 from ...geometry.coordinate_set import UNIT
 from .._coordinates import Coordinates, showing
@@ -34,7 +35,7 @@ def same_voxels(
 ) -> AnyTensor:
     if window.kernel == UNIT:
         _check_kernel(kernel, UNIT)
-        return x._with(pointwise(x.feats, kernel.reshape(kernel.shape[-2:]), bias))
+        return x._with(pointwise(x.feats, kernel, bias, x._coordinates.current()))
     rows = x._rows()
     return x._with(convolve(x.feats, rows, rows, kernel, bias, window, transposed))
 
@@ -100,7 +101,7 @@ def convolve(
     weight = dense_weight(kernel, window.kernel, generative)
     # Laid out once here, for the backward pass too.
     weight = (weight.transpose(0, 1) if transposed else weight).contiguous()
-    if feats.shape[1] != kernel.shape[-2]:
+    if channels_of(feats) != kernel.shape[-2]:
         raise ValueError(
             f"x has {feats.shape[1]} channels, but the kernel takes {kernel.shape[-2]}"
         )

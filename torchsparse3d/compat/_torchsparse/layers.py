@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...nn.functional import group_norm
-from ...nn.modules.norm import normalize
+from ...nn.modules.norm import record_or_normalize
 from .functions import global_avg_pool, global_max_pool, samples_of, spcrop
 from .tensors import AnyTensor, TensorBase, checked_input, fapply
 
@@ -47,7 +47,7 @@ class InstanceNorm(_OnFeatures, nn.InstanceNorm1d):
 class BatchNorm(nn.BatchNorm1d):
     def forward(self, input: Any) -> Any:
         x = checked_input(input, TensorBase)
-        return x._with(normalize(self, x.feats, None, None, False))
+        return x._with(record_or_normalize(self, x.feats))
 
 
 class GroupNorm(nn.GroupNorm):

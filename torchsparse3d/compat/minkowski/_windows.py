@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..._checks import as_int
 from ..._eager import never_compiled
+from ..._pending import unwatched
 from ...backend import accumulator_dtype
 from ...nn import functional as F
 from ...nn.functional._links import Links
@@ -121,6 +122,7 @@ class MinkowskiConvolutionBase(_WindowLayer):
             nn.init.uniform_(parameter, -bound, bound)
 
     @never_compiled
+    @unwatched
     def forward(self, input: SparseTensor, coordinates: Target = None) -> SparseTensor:
         bias = None if self.bias is None else self.bias.view(-1)
         if self.use_mm:
@@ -131,14 +133,16 @@ class MinkowskiConvolutionBase(_WindowLayer):
         window, stays = route.window, source is target and route.window.is_symmetric()
         out = F.conv3d(
             on_voxels(input.F, route.source),
-            self._dense_weight(window.kernel),
+            self._dense_weight(window.kernel).contiguous(),
             bias,
             stride=window.stride,
             padding=window.padding,
             dilation=window.dilation,
             groups=self._groups,
             transposed=self.is_transpose,
-            target=None if stays else on_voxels(input.F.new_empty(len(target), 0), route.target),
+            target=None
+            if stays
+            else on_voxels(self.kernel.new_empty(len(target), 0), route.target),
         )
         return input._with(out.feats, key)
 

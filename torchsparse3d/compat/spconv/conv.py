@@ -1,7 +1,6 @@
 """`spconv.pytorch.conv`: the convolutions."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +8,8 @@ from torch import Tensor, nn
 
 from ..._checks import as_int
 from ..._eager import never_compiled
-from ...geometry import Window
-from ...nn.functional.conv import ConvSettings
-from ...nn.modules import _fusion
-from ...tensor import on_voxels
+from ..._pending import unwatched
+from ...nn.functional.conv import CHANNELS_LAST
 from .._ops import convolve_rows, pointwise
 from .._unsupported import refuse, unsupported
 from ._base import Sizes, WindowLayer
@@ -46,7 +43,6 @@ class SparseConvolution(WindowLayer):
     """
 
     bias: Tensor | None
-    _weight_view: tuple[Any, Any] = (None, None)
 
     def __init__(
         self,
@@ -114,39 +110,8 @@ class SparseConvolution(WindowLayer):
     def forward(
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
     ) -> SparseConvTensor:
-        x = checked_input(input)
-        if self.conv1x1:
-            # spconv reads this layer's weight as [in, out], whatever its shape says.
-            matrix = self.weight.reshape(self.in_channels, self.out_channels)
-            out = x._with(pointwise(x._features, matrix, self.bias))
-        else:
-            out = run_block(self, None, False, x)
+        out = apply_layer(self, checked_input(input))
         return out if add_input is None else out + add_input
-
-    def _operands(self) -> tuple[Tensor, Tensor | None, ConvSettings]:
-        """What the native fusion asks of a layer."""
-        try:  # a tenth of the time of Module.__getattr__
-            own: Any = self._parameters
-            weight, bias = own["weight"], own["bias"]
-        except KeyError:
-            weight, bias = self.weight, self.bias
-        settings = self._settings
-        is_held = type(weight) is nn.Parameter and weight.is_cuda and weight.is_contiguous()
-        if settings.transposed or torch.is_grad_enabled() or not is_held:
-            return _for_kernels(weight, settings.window, settings.transposed), bias, settings
-        # Making a view costs a tenth of a layer's time. It shares the memory, so it is never stale.
-        view, shape = self._weight_view
-        if view is None or view.data_ptr() != weight.data_ptr() or shape != weight.shape:
-            view = weight.detach().flatten(1, -2)
-            self._weight_view = (view, weight.shape)
-        return view, bias, settings
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._weight_view = (None, None)  # it would keep the old memory in use
-        return super()._apply(*args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_weight_view": (None, None)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also takes a layer that spconv itself pickled."""
@@ -184,36 +149,20 @@ class SparseConvolution(WindowLayer):
             )
 
 
-def _for_kernels(weight: Tensor, window: Window, transposed: bool) -> Tensor:
-    """The kernels read `[out, taps, in]` as it is, unless the layer is transposed."""
-    weight = weight.flatten(1, -2)
-    if transposed:
-        return weight.permute(2, 0, 1).unflatten(2, window.kernel).contiguous()
-    return weight
-
-
-def run_block(conv: Any, norm: Any, relu: bool, x: SparseConvTensor) -> SparseConvTensor:
-    """A convolution, then the plain BatchNorm1d and the ReLU, if any."""
-    rows, out = x._rows(), x._with(x._features)
-    target = conv._advance(out, rows)
+@unwatched
+def apply_layer(conv: Any, x: SparseConvTensor) -> SparseConvTensor:
+    try:  # a tenth of the time of Module.__getattr__
+        weight, bias = conv._parameters["weight"], conv._parameters["bias"]
+    except KeyError:
+        weight, bias = conv.weight, conv.bias
+    if conv.conv1x1:  # spconv reads this layer's weight as [in, out], whatever its shape says
+        rows, shape = x._coordinates.current(), (conv.in_channels, conv.out_channels)
+        return x._with(pointwise(x._features, weight, bias, rows, shape))
+    source, out = x._rows(), x._with(x._features)
+    target = conv._advance(out, source)
     window, transposed = conv._taps(x)
-    weight = _for_kernels(conv.weight, window, transposed)
-    layer = (weight, conv.bias, rows, target, window, transposed)
-    out._features = convolve_rows(x._features, *layer, norm, relu)
-    return out
-
-
-def run_blocks(blocks: Sequence[Any], x: SparseConvTensor) -> SparseConvTensor:
-    """Consecutive blocks as the native fusion has them. Each has a norm, and none is an inverse."""
-    rows = x._rows()
-    if rows.spread is not None:
-        for conv, norm, relu, _ in blocks:
-            x = run_block(conv, norm, relu, x)
-        return x
-    out, levels = x._with(x._features), [rows]  # held, so that the fusion finds them cached
-    for block in blocks:
-        levels.append(block[0]._advance(out, levels[-1]))
-    out._features = _fusion.run_blocks(blocks, on_voxels(x._features, rows.voxels))._feats
+    sides = (source, target, window, transposed)
+    out._features = convolve_rows(x._features, weight, bias, *sides, CHANNELS_LAST)
     return out
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._checks import INTEGERS, as_int, check_not_values_and_indices, check_tensor
 from ..._eager import never_compiled
+from ..._pending import Pending
 from ...geometry import KernelMap, Window
 from .._coordinates import Coordinates, check_rows
 from .._ops import as_native
@@ -201,9 +202,10 @@ class SparseConvTensor:
 
     def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
         """Row by row, whatever the other's indices; `functional.sparse_add` goes by voxel."""
-        if not isinstance(other, SparseConvTensor | Tensor):
+        if type(other) is not Pending and not isinstance(other, SparseConvTensor | Tensor):
             return NotImplemented
-        added = other if isinstance(other, Tensor) else other._features
+        added: Any = other
+        added = added._features if issubclass(type(other), SparseConvTensor) else added
         return self.replace_feature(self._features + added)
 
     __radd__ = __add__
@@ -248,6 +250,8 @@ def _checked_shape(shape: Any) -> list[int]:
 
 
 def _checked_features(features: Tensor) -> Tensor:
+    if type(features) is Pending:
+        return features
     if not isinstance(features, Tensor):
         raise TypeError(f"features must be a torch.Tensor, got {type(features).__name__}")
     if features.dim() != 2:

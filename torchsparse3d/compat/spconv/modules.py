@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from ..._eager import never_compiled
-from ...nn.modules._hooks import has_global_hooks, is_watched
-from ...nn.modules.norm import normalize
+from ...engine.recorder import NORM, RELU, Recorder, record_container
+from ...nn.modules.norm import apply_norm
 from ._base import SparseModule
-from .conv import SparseConvolution, run_block, run_blocks
+from .conv import SparseConvolution, apply_layer
 from .core import SparseConvTensor
 
 __all__ = [
@@ -51,8 +51,8 @@ class SparseIdentity(_EitherTensor, nn.Identity):
     pass
 
 
-_NORMS = (nn.BatchNorm1d, SparseBatchNorm)
-_RELUS = (nn.ReLU, SparseReLU)
+_KINDS = {nn.BatchNorm1d: NORM, SparseBatchNorm: NORM, nn.ReLU: RELU, SparseReLU: RELU}
+_IDENTITIES = (nn.Identity, SparseIdentity)
 
 
 def is_spconv_module(module: nn.Module) -> bool:
@@ -106,59 +106,41 @@ class SparseSequential(SparseModule):
 
     @never_compiled
     def forward(self, input: Any) -> Any:
-        parts: list[Any] = []
-        if has_global_hooks():
-            parts += self._modules.values()
-        else:
-            _add_parts(self, parts)
-        x, run = input, []
-        for part in parts:
-            is_block = type(part) is list
-            is_whole = is_block and part[0] is not None and part[1] is not None
-            if is_whole and not part[0].inverse and isinstance(x, SparseConvTensor):
-                run.append(part)
+        return record_container(_in_turn, self, input)
+
+
+def _in_turn(container: nn.Module, x: Any, recorder: Recorder | None) -> Any:
+    """As in `spnn.Sequential`, a layer of ours that no hook watches is recorded and not called."""
+    layers: tuple[Any, ...] = tuple(container._modules.values())
+    position, is_spare = 0, False  # whether nothing else refers to x's features
+    while position < len(layers):
+        layer = layers[position]
+        kind: Any = type(layer)
+        position += 1
+        if recorder is None:
+            x = _call(layer, x)
+            continue
+        if isinstance(x, SparseConvTensor) and recorder.may_skip(layer):
+            if kind.forward is SparseConvolution.forward:
+                x, is_spare = apply_layer(layer, x), True
                 continue
-            if run:
-                x, run = run_blocks(run, x), []
-            x = _call_block(part, x) if is_block else _call(part, x)
-        return run_blocks(run, x) if run else x
-
-
-def _add_parts(container: Any, parts: list[Any]) -> None:
-    """A part is a layer to call, or a block: [convolution, norm, has a ReLU, that ReLU]."""
-    block: Any = None  # the last part, while it can take more layers
-    for layer in container._modules.values():
-        kind = None if is_watched(layer) else type(layer)
-        if kind in _NORMS:
-            if block is None or block[1] is not None:
-                parts.append(block := [None, None, False, None])
-            block[1] = layer
-        elif kind in _RELUS and block is not None:
-            block[2], block[3], block = True, layer, None
-        elif kind is SparseSequential:
-            block = None
-            _add_parts(layer, parts)
-        elif getattr(kind, "forward", None) is SparseConvolution.forward and not layer.conv1x1:
-            parts.append(block := [layer, None, False, None])
-        else:
-            block = None
-            parts.append(layer)
-
-
-def _call_block(block: list[Any], x: Any) -> Any:
-    conv, norm, relu, activation = block
-    if not isinstance(x, SparseConvTensor):
-        for layer in (conv, norm, activation):
-            x = x if layer is None else layer(x)
-        return x
-    if conv is None:
-        return x._with(normalize(norm, x._features, None, None, relu))
-    return run_block(conv, norm, relu, x)
+            if kind is SparseSequential:
+                x, is_spare = _in_turn(layer, x, recorder), False
+                continue
+            run = (layers, position - 1, _KINDS, is_spare)
+            feats, end = recorder.add_layers(x._features, None, *run)
+            if end >= position or kind in _IDENTITIES:
+                x, position = x._with(feats), max(end, position)
+                continue
+        x, is_spare = recorder.call_other(_call, layer, x), False
+    return x
 
 
 def _call(layer: nn.Module, x: Any) -> Any:
     if is_spconv_module(layer) or not isinstance(x, SparseConvTensor):
         return layer(x)
-    if x._features.shape[0] == 0 and not isinstance(layer, _NEVER_SKIPPED):
+    if type(layer) is nn.BatchNorm1d:
+        return x._with(apply_norm(layer, x._features)) if x._features.shape[0] else x
+    if not isinstance(layer, _NEVER_SKIPPED) and x._features.shape[0] == 0:
         return x
     return x.replace_feature(layer(x._features))

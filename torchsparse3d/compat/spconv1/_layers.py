@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..._checks import as_int
 from ..._eager import never_compiled
+from ..._pending import unwatched
 from .. import spconv
 from .._ops import convolve_rows, pointwise
 from .._unsupported import refuse
@@ -101,6 +102,7 @@ class SparseConvolution(WindowLayer):
             nn.init.uniform_(self.bias, -bound, bound)
 
     @never_compiled
+    @unwatched
     def forward(self, input: SparseConvTensor) -> spconv.SparseConvTensor:
         x, taps = checked_input(input), self.weight.flatten(0, -3)
         if len(taps) == 1:  # whatever the stride
@@ -119,7 +121,8 @@ class SparseConvolution(WindowLayer):
             x.indice_dict.update(out.indice_dict)  # one dict serves the input and all made from it
             out.indice_dict = x.indice_dict
         weight = taps[: math.prod(window.kernel)].permute((1, 2, 0) if transposed else (2, 1, 0))
-        layer = (weight.unflatten(2, window.kernel), self.bias, rows, target, window, transposed)
+        weight = weight.unflatten(2, window.kernel).contiguous()
+        layer = (weight, self.bias, rows, target, window, transposed)
         out._features = convolve_rows(x.features, *layer)
         return out
 

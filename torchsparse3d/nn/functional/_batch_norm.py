@@ -1,4 +1,4 @@
-"""Batch norm + residual + ReLU over the rows of a feature matrix."""
+"""Batch norm, and a ReLU after it, over the rows of a feature matrix."""
 
 from typing import Any
 
@@ -18,22 +18,18 @@ def batch_norm(
     gamma: Tensor | None,
     beta: Tensor | None,
     statistics: Statistics,
-    residual: Tensor | None,
-    relu: bool,
+    relu: bool = False,
 ) -> Tensor:
     """On fewer than two rows the result is finite and the running statistics stay as they are."""
     if not _has_kernel(feats, gamma, statistics):
         out = _with_torch(feats, gamma, beta, statistics)
-        out = out if residual is None else out + residual
         return out.relu() if relu else out
     if not is_nvidia(feats) and feats.element_size() == 2:
-        wide = None if residual is None else residual.float()
-        return batch_norm(feats.float(), count, gamma, beta, statistics, wide, relu).to(feats.dtype)
+        return batch_norm(feats.float(), count, gamma, beta, statistics, relu).to(feats.dtype)
     feats = feats.contiguous()
-    residual = None if residual is None else residual.contiguous()
-    if wants_grad(feats, gamma, beta, residual):
-        return _BatchNorm.apply(feats, gamma, beta, residual, count, statistics, relu)
-    return native.batch_norm(feats, count, gamma, beta, statistics, residual, relu)[0]
+    if wants_grad(feats, gamma, beta):
+        return _BatchNorm.apply(feats, gamma, beta, count, statistics, relu)
+    return native.batch_norm(feats, count, gamma, beta, statistics, relu)[0]
 
 
 def _has_kernel(feats: Tensor, gamma: Tensor | None, statistics: Statistics) -> bool:
@@ -66,30 +62,24 @@ class _BatchNorm(torch.autograd.Function):
         feats: Tensor,
         gamma: Tensor | None,
         beta: Tensor | None,
-        residual: Tensor | None,
         count: Tensor | None,
         statistics: Statistics,
         relu: bool,
     ) -> Tensor:
-        out, saved = native.batch_norm(feats, count, gamma, beta, statistics, residual, relu)
-        gate = out if relu and residual is not None else None
-        ctx.save_for_backward(feats, gate, saved, gamma, beta)
+        out, saved = native.batch_norm(feats, count, gamma, beta, statistics, relu)
+        ctx.save_for_backward(feats, saved, gamma, beta)
         ctx.options = (count, statistics.from_batch, relu)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        feats, gate, saved, gamma, beta = ctx.saved_tensors
+        feats, saved, gamma, beta = ctx.saved_tensors
         count, from_batch, relu = ctx.options
         if torch.is_grad_enabled():
-            grads = _differentiable_grads(grad, feats, gate, saved, gamma, from_batch, relu)
+            grads = _differentiable_grads(grad, feats, saved, gamma, from_batch, relu)
         else:
-            feats_grad = torch.empty_like(feats)
             norm = (count, saved, from_batch, relu, gamma, beta)
-            grads = (
-                feats_grad,
-                *native.batch_norm_grad(grad.contiguous(), feats, gate, *norm, feats_grad, None),
-            )
+            grads = native.batch_norm_grad(grad.contiguous(), feats, *norm)
         needed = [g if need else None for g, need in zip(grads, ctx.needs_input_grad)]
         return (*needed, None, None, None)
 
@@ -97,7 +87,6 @@ class _BatchNorm(torch.autograd.Function):
 def _differentiable_grads(
     grad: Tensor,
     feats: Tensor,
-    gate: Tensor | None,
     saved: Tensor,
     gamma: Tensor | None,
     from_batch: bool,
@@ -107,7 +96,7 @@ def _differentiable_grads(
     mean, inverse, scale, beta = saved
     grad, feats = grad.to(saved.dtype), feats.to(saved.dtype)
     if relu:
-        grad = grad.masked_fill(((feats - mean) * scale + beta if gate is None else gate) <= 0, 0)
+        grad = grad.masked_fill((feats - mean) * scale + beta <= 0, 0)
     if from_batch and len(feats):
         # Recomputed, to depend on the features; epsilon is recovered from the saved values.
         variance, mean = torch.var_mean(feats, 0, correction=0)
@@ -115,4 +104,4 @@ def _differentiable_grads(
     normal = (feats - mean) * inverse
     inner = grad - grad.mean(0) - normal * (grad * normal).mean(0) if from_batch else grad
     feats_grad = inner * (inverse if gamma is None else inverse * gamma)
-    return feats_grad, (grad * normal).sum(0), grad.sum(0), grad
+    return feats_grad, (grad * normal).sum(0), grad.sum(0)

@@ -1,6 +1,7 @@
 """Sparse convolution."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ..._checks import FLOATS, Size3, Triple, as_int, as_triple, check_same_device, check_tensor
 from ..._eager import is_compiling, whole_or_eager
+from ..._pending import current_recorder
 from ...backend import accumulator_dtype
 from ...backend.conv import conv, conv_weight_grad, out_channels
 from ...geometry import CoordinateSet, KernelMap, Window
@@ -16,7 +18,10 @@ from ...geometry.unread import warn_of_unread_voxels
 from ...tensor import SparseTensor, on_voxels, voxels_of
 from ._amp import autocast_dtype, wants_grad
 
-NO_EPILOGUE = (None, None, None, None, 0.0, None, False)
+# Layouts of a weight, as in csrc/engine/program.h.
+TORCH = 0  # that of `conv3d`
+CHANNELS_LAST = 1  # [out, *kernel, in], as in spconv and `Linear`
+MATRIX = 2  # [in, out], whatever its shape says
 
 
 class ConvSettings(NamedTuple):
@@ -140,34 +145,46 @@ def apply_conv(
     settings: ConvSettings,
     target: SparseTensor | None = None,
 ) -> SparseTensor:
-    voxels = voxels_of(x)
-    feats = conv_input(x._feats, weight, bias, settings)
-    out, kernel_map = settings.route(voxels, target)
-    return on_voxels(convolve(feats, weight, bias, kernel_map, settings.groups), out)
+    voxels, groups = voxels_of(x), settings.groups
+    out = None
+    if recorder := current_recorder():
+        out, kernel_map = settings.route(voxels, target)
+        feats = recorder.convolve(x._feats, weight, bias, kernel_map, TORCH, groups)
+        if feats is not None:
+            return on_voxels(feats, out)
+    feats, _ = conv_input(x._feats, weight, weight.shape, bias, settings)
+    if out is None:
+        out, kernel_map = settings.route(voxels, target)
+    return on_voxels(convolve(feats, weight, bias, kernel_map, groups), out)
+
+
+def kernel_weight(weight: Tensor, layout: int, outputs: int, kernel_map: KernelMap) -> Tensor:
+    """The weight as `convolve` takes it: in torch's layout, or as `[out, taps, in]`."""
+    if layout == TORCH:
+        return weight
+    if layout == MATRIX:
+        return weight.reshape(-1, 1, outputs).transpose(0, 2)
+    weight = weight.reshape(outputs, -1, weight.shape[-1])
+    if kernel_map.transposed:
+        return weight.permute(2, 0, 1).unflatten(2, kernel_map.window.kernel).contiguous()
+    return weight
 
 
 def conv_input(
-    feats: Tensor, weight: Tensor, bias: Tensor | None, settings: ConvSettings
-) -> Tensor:
-    """Checks the operands against each other, and casts the features if autocast is on."""
-    dtype = check_conv(feats, feats.shape[1], weight, bias, settings)[1]
-    return feats if feats.dtype == dtype else feats.to(dtype)
+    feats: Tensor, weight: Tensor, shape: Sequence[int], bias: Tensor | None, settings: ConvSettings
+) -> tuple[Tensor, int]:
+    """Checks the operands against each other. `shape` is the weight's, in torch's layout.
 
-
-def check_conv(
-    like: Tensor, channels: int, weight: Tensor, bias: Tensor | None, settings: ConvSettings
-) -> tuple[int, torch.dtype]:
-    """The output's channels and dtype, for an input with the device and dtype of `like`."""
-    shape: Any = (*weight.shape,)  # a Size is slow to slice
-    groups, kernel = settings.groups, settings.window.kernel
-    if len(shape) == 3 and shape[1] == kernel[0] * kernel[1] * kernel[2]:  # channels-last
-        shape = (shape[0], shape[2], *kernel)
-    if shape[2:] != kernel or shape[0] % groups or not shape[0] * shape[1]:
+    Returns the features, cast if autocast is on, and the number of output channels.
+    """
+    leading, trailing, *kernel = shape
+    groups, channels = settings.groups, feats.shape[1]
+    if (*kernel,) != settings.window.kernel or leading % groups or not leading * trailing:
         raise ValueError(
-            f"weight must have kernel size {kernel}, some channels, and a first "
+            f"weight must have kernel size {settings.window.kernel}, some channels, and a first "
             f"dimension that groups={groups} divides, got shape {list(shape)}"
         )
-    inputs, outputs = shape[1] * groups, shape[0]
+    inputs, outputs = trailing * groups, leading
     if settings.transposed:
         inputs, outputs = outputs, inputs
     if channels != inputs:
@@ -175,21 +192,21 @@ def check_conv(
             f"x has {channels} channels, but weight of shape {list(shape)} with "
             f"groups={groups} takes {inputs}"
         )
-    if bias is not None or weight.device != like.device:
+    if bias is not None or weight.device != feats.device:
         if bias is not None:
             check_tensor("bias", bias, (outputs,))
-        check_same_device(x=like, weight=weight, bias=bias)
-    dtype = like.dtype
+        check_same_device(x=feats, weight=weight, bias=bias)
+    dtype = feats.dtype
     if dtype not in FLOATS:
         raise TypeError(f"x must have floating-point features, got dtype {dtype}")
-    cast = autocast_dtype(like)
+    cast = autocast_dtype(feats)
     if cast is not None and weight.dtype != torch.float64:
-        return outputs, cast
+        return feats if dtype == cast else feats.to(cast), outputs
     if weight.dtype != dtype:
         raise TypeError(f"weight has dtype {weight.dtype}, but x has {dtype}")
     if bias is not None and bias.dtype != dtype:
         raise TypeError(f"bias has dtype {bias.dtype}, but x has {dtype}")
-    return outputs, dtype
+    return feats, outputs
 
 
 def convolve(
@@ -197,44 +214,22 @@ def convolve(
 ) -> Tensor:
     if wants_grad(feats, weight, bias):
         return _Convolve.apply(feats, weight, bias, kernel_map, groups)
-    return convolve_and_finish(feats, weight, bias, kernel_map, groups, NO_EPILOGUE)
+    return _convolve(feats, weight, bias, kernel_map, groups)
 
 
-def convolve_and_finish(
-    feats: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    kernel_map: KernelMap,
-    groups: int,
-    epilogue: tuple[Any, ...],
+def _convolve(
+    feats: Tensor, weight: Tensor, bias: Tensor | None, kernel_map: KernelMap, groups: int
 ) -> Tensor:
-    """No gradient. `epilogue` is (gamma, beta, mean, variance, epsilon, residual, relu)."""
     if kernel_map.comes_in_pieces():
-        return _convolve_in_pieces(feats, weight, bias, kernel_map, groups, epilogue)
+        feats = feats.contiguous()
+        out = feats.new_empty(kernel_map.outputs.rows, out_channels(weight, groups, True))
+        for piece, table in kernel_map.pieces():
+            layout = (table, piece.stop - piece.start, groups, True, False)
+            out[piece] = conv(feats, weight, bias, *layout)
+        return out
     entries, mirrored, _ = kernel_map.table()
     rows = kernel_map.outputs.coords.shape[0]
-    return conv(
-        feats, weight, entries, rows, groups, kernel_map.transposed, mirrored, bias, *epilogue
-    )
-
-
-def _convolve_in_pieces(
-    feats: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    kernel_map: KernelMap,
-    groups: int,
-    epilogue: tuple[Any, ...],
-) -> Tensor:
-    gamma, beta, mean, variance, epsilon, residual, relu = epilogue
-    norm = (gamma, beta, mean, variance, epsilon)
-    feats = feats.contiguous()
-    out = feats.new_empty(kernel_map.outputs.coords.shape[0], out_channels(weight, groups, True))
-    for rows, entries in kernel_map.pieces():
-        layout = (entries, rows.stop - rows.start, groups, True, False)
-        added = None if residual is None else residual[rows].clone()  # a slice may be misaligned
-        out[rows] = conv(feats, weight, *layout, bias, *norm, added, relu)
-    return out
+    return conv(feats, weight, bias, entries, rows, groups, kernel_map.transposed, mirrored)
 
 
 class _Convolve(torch.autograd.Function):
@@ -251,7 +246,7 @@ class _Convolve(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(feats, weight)
         ctx.layer = (kernel_map, groups, None if bias is None else bias.dtype)
-        return convolve_and_finish(feats, weight, bias, kernel_map, groups, NO_EPILOGUE)
+        return _convolve(feats, weight, bias, kernel_map, groups)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -266,11 +261,11 @@ class _Convolve(torch.autograd.Function):
         if needs_feats:
             grads[0] = convolve(grad, weight, None, kernel_map.reversed(), groups)
         if needs_bias:
-            grads[2] = bias_grad(grad, kernel_map, bias_dtype)
+            grads[2] = _bias_grad(grad, kernel_map, bias_dtype)
         return tuple(grads)
 
 
-def bias_grad(grad: Tensor, kernel_map: KernelMap, dtype: torch.dtype) -> Tensor:
+def _bias_grad(grad: Tensor, kernel_map: KernelMap, dtype: torch.dtype) -> Tensor:
     count = kernel_map.outputs.count
     if count is not None:
         grad = grad.where((torch.arange(len(grad), device=grad.device) < count)[:, None], 0)

@@ -6,13 +6,14 @@ from torch import nn
 
 from ..._checks import Size3, as_triple
 from ..._eager import whole_or_eager
-from ...tensor import SparseTensor, voxels_of
-from ._fusion import Block, find_block, is_plain_relu, run_block, run_blocks, whole_blocks
-from ._hooks import is_plain
+from ...engine.recorder import CONV3D, NORM, NORM_HOLDER, RELU, Recorder, record_container
+from ...tensor import SparseTensor, on_rows, on_voxels, voxels_of
+from ..functional.conv import apply_conv
 from .conv import Conv3d
 from .norm import BatchNorm, apply_norm
-from .rowwise import ReLU, on_rows
+from .rowwise import ReLU
 
+_KINDS = {Conv3d: CONV3D, BatchNorm: NORM_HOLDER, nn.BatchNorm1d: NORM, ReLU: RELU, nn.ReLU: RELU}
 _ROWWISE_WITH_PARAMETERS = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.PReLU)
 
 
@@ -30,26 +31,63 @@ class Sequential(nn.Sequential):
 
 @whole_or_eager
 def _run(sequence: nn.Module, x: Any) -> Any:
-    layers: list[Any] = list(sequence._modules.values())
-    position = 0
+    return record_container(_in_turn, sequence, x)
+
+
+def _in_turn(sequence: nn.Module, x: Any, recorder: Recorder | None) -> Any:
+    layers = tuple(sequence._modules.values())
+    position, is_spare = 0, False  # whether nothing else refers to x
     while position < len(layers):
-        layer = layers[position]
+        if recorder and type(x) is SparseTensor and type(layers[position]) in _KINDS:
+            voxels = x._voxels if is_spare else voxels_of(x)
+            run = (layers, position, _KINDS, is_spare)
+            feats, position = recorder.add_layers(x._feats, voxels.sites, *run)
+            if feats is not x._feats:
+                x, is_spare = on_voxels(feats, voxels), True
+            if position == len(layers):
+                break
+        x, is_spare = _apply(layers[position], x, recorder)
         position += 1
-        if not isinstance(x, SparseTensor):
-            x = layer(x)
-        elif blocks := whole_blocks(layers, position - 1):
-            x, position = run_blocks(blocks, x), blocks[-1].end
-        elif (block := find_block(layers, position - 1)) is not None:
-            x, position = run_block(block, x), block.end
-        elif type(layer) in _ROWWISE_WITH_PARAMETERS:
-            x = on_rows(layer, x)
-        elif type(layer) is nn.SyncBatchNorm:
-            x = x.replace_feats(apply_norm(layer, x.feats))
-        elif _takes_plain_tensors(layer):
-            x = x.replace_feats(layer(x.feats))
-        else:
-            x = layer(x)
     return x
+
+
+def _apply(layer: Any, x: Any, recorder: Recorder | None) -> tuple[Any, bool]:
+    """A layer's result, and whether nothing else refers to it."""
+    if recorder is None:
+        return _call(layer, x), False
+    kind = type(layer)
+    if type(x) is SparseTensor and recorder.may_skip(layer):
+        if kind is Sequential:
+            return _in_turn(layer, x, recorder), False
+        if kind is ResidualBlock:
+            return _add_branches(layer, x, recorder), False
+        if kind is Conv3d:
+            return apply_conv(x, *layer._operands()), True
+    return recorder.call_other(_call, layer, x), False
+
+
+def _call(layer: Any, x: Any) -> Any:
+    if not isinstance(x, SparseTensor):
+        return layer(x)
+    if type(layer) in _ROWWISE_WITH_PARAMETERS:
+        return on_rows(layer, x)
+    if type(layer) in (nn.BatchNorm1d, nn.SyncBatchNorm):
+        return x.replace_feats(apply_norm(layer, x.feats, voxels_of(x).sites.count))
+    return x.replace_feats(layer(x.feats)) if _takes_plain_tensors(layer) else layer(x)
+
+
+def _add_branches(block: nn.Module, x: SparseTensor, recorder: Recorder | None) -> SparseTensor:
+    layers = block._modules
+    # The shortcut comes first, so that the sum joins the body's last kernel.
+    shortcut, _ = _apply(layers["shortcut"], x, recorder)
+    x, _ = _apply(layers["body"], x, recorder)
+    is_aligned = type(x) is type(shortcut) is SparseTensor and x._voxels is shortcut._voxels
+    feats = recorder.add(x._feats, shortcut._feats, False) if recorder and is_aligned else None
+    if recorder is None or feats is None:
+        return _apply(layers["relu"], x + shortcut, recorder)[0]
+    feats, is_done = recorder.add_layers(feats, x._voxels.sites, (layers["relu"],), 0, _KINDS, True)
+    x = on_voxels(feats, x._voxels)
+    return x if is_done else _apply(layers["relu"], x, recorder)[0]
 
 
 def _takes_plain_tensors(layer: nn.Module) -> bool:
@@ -103,17 +141,4 @@ class ResidualBlock(nn.Module):
     @whole_or_eager
     def _run(self, x: SparseTensor) -> SparseTensor:
         voxels_of(x)
-        parts: Any = self._modules
-        body, side, relu = parts["body"], parts["shortcut"], parts["relu"]
-        if not is_plain(side, Sequential):
-            shortcut = side(x)
-        else:
-            shortcut = _run(side, x) if side._modules else x
-        if is_plain(body, Sequential) and is_plain_relu(relu):
-            layers = list(body._modules.values())
-            blocks = whole_blocks(layers, 0)
-            if blocks and (last := blocks[-1]).end == len(layers) and not last.relu:
-                blocks[-1] = Block(last.conv, last.norm, True, last.end)
-                return run_blocks(blocks, x, shortcut)
-        out = body(x) + shortcut
-        return out.replace_feats(relu(out.feats)) if _takes_plain_tensors(relu) else relu(out)
+        return record_container(_add_branches, self, x)

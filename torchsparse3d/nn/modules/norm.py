@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, distributed, nn
 
 from ..._checks import FLOATS
+from ..._pending import current_recorder
 from ..._torch import is_naming_optimizer_state, names_being_swapped, register_state_dict_post_hook
 from ...backend import accumulator_dtype
 from ...backend.batch_norm import Statistics
+from ...geometry import Sites
 from ...tensor import SparseTensor, on_rows, on_voxels, voxels_of
 from ..functional._batch_norm import batch_norm
 from ..functional._layer_norm import normalized_rows
@@ -86,7 +88,11 @@ class BatchNorm(nn.Module):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         voxels = voxels_of(x)
-        return on_voxels(apply_norm(self.norm, x.feats, voxels.sites.count), voxels)
+        norm: Any = self._modules["norm"]
+        recorder = current_recorder()
+        if recorder and type(norm) is nn.BatchNorm1d and recorder.may_skip(norm):
+            return on_voxels(record_or_normalize(norm, x._feats, voxels.sites), voxels)
+        return on_voxels(apply_norm(norm, x._feats, voxels.sites.count), voxels)
 
     def __getattr__(self, name: str) -> Any:
         if name in _FORWARDED:
@@ -156,16 +162,20 @@ def statistics_of(norm: Any, mean: Tensor | None, variance: Tensor | None) -> St
     )
 
 
-def normalize(
-    norm: Any, feats: Tensor, count: Tensor | None, residual: Tensor | None, relu: bool
-) -> Tensor:
-    """What a plain BatchNorm1d does to `feats`, then the residual and the ReLU."""
+def normalize(norm: Any, feats: Tensor, count: Tensor | None = None, relu: bool = False) -> Tensor:
+    """What a plain BatchNorm1d does to `feats`, then the ReLU."""
     if feats.dtype not in FLOATS:
         raise TypeError(f"x must have floating-point features, got dtype {feats.dtype}")
     gamma, beta, mean, variance = checked_tensors(norm, feats.shape[1], feats)
-    return batch_norm(
-        feats, count, gamma, beta, statistics_of(norm, mean, variance), residual, relu
-    )
+    return batch_norm(feats, count, gamma, beta, statistics_of(norm, mean, variance), relu)
+
+
+def record_or_normalize(norm: Any, feats: Tensor, sites: Sites | None = None) -> Tensor:
+    if recorder := current_recorder():
+        if (out := recorder.normalize(feats, norm, sites, False)) is not None:
+            return out
+        recorder.flush("a batch norm that no program can hold")
+    return normalize(norm, feats, None if sites is None else sites.count)
 
 
 def apply_norm(
@@ -173,10 +183,10 @@ def apply_norm(
 ) -> Tensor:
     """A BatchNorm1d or whatever has replaced it, on rows of which there may be fewer than two."""
     if is_plain(norm, nn.BatchNorm1d):
-        return normalize(norm, feats, count, None, relu)
+        return normalize(norm, feats, count, relu)
     scarce = norm.training and feats.shape[0] < 2
     if scarce and isinstance(norm, nn.BatchNorm1d):
-        return normalize(norm, feats, count, None, relu)
+        return normalize(norm, feats, count, relu)
     synchronized = isinstance(norm, nn.SyncBatchNorm)
     out = _synchronize_scarce_rows(norm, feats) if scarce and synchronized else norm(feats)
     return out.relu() if relu else out
@@ -184,7 +194,7 @@ def apply_norm(
 
 def _synchronize_scarce_rows(norm: Any, feats: Tensor) -> Tensor:
     if not distributed.is_initialized() or distributed.get_world_size(norm.process_group) < 2:
-        return normalize(norm, feats, None, None, False)
+        return normalize(norm, feats)
     running = [t for t in (norm.running_mean, norm.running_var) if t is not None]
     before = [t.clone() for t in running]
     # An empty rank would send its statistics in the input's dtype, and the others in float32.

@@ -2,11 +2,12 @@
 
 from torch import nn
 
+from ..._pending import channels_of, current_recorder
 from ..._torch import is_nvidia
 from ...geometry import POINTWISE
 from ...tensor import SparseTensor, on_rows, on_voxels, voxels_of
 from ..functional._amp import autocast_dtype
-from ..functional.conv import ConvSettings, apply_conv
+from ..functional.conv import CHANNELS_LAST, ConvSettings, apply_conv
 from ..functional.rowwise import log_softmax, softmax
 
 _POINTWISE = ConvSettings.checked(POINTWISE, 1, False, False, 0)
@@ -30,12 +31,15 @@ class Rowwise(nn.Module):
 
 class Linear(nn.Linear):
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
-        voxels_of(x)
-        feats = x.feats
-        if feats.shape[1] != self.in_features:
+        voxels, feats = voxels_of(x), x.feats
+        if channels_of(feats) != self.in_features:
             raise ValueError(
                 f"x has {feats.shape[1]} channels, but the layer takes {self.in_features}"
             )
+        if recorder := current_recorder():
+            out = recorder.multiply(feats, self.weight, self.bias, voxels.sites, CHANNELS_LAST)
+            if out is not None:
+                return on_voxels(out, voxels)
         # Our kernel is faster on tall, narrow matrices. float32 keeps to torch's matmul precision.
         if is_nvidia(feats) and (autocast_dtype(feats) or feats.dtype).itemsize == 2:
             return apply_conv(x, self.weight[:, :, None, None, None], self.bias, _POINTWISE)

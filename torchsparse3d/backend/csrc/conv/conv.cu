@@ -1,5 +1,6 @@
 // The convolution entry point: checks, workspace and the choice of kernel.
 #include "conv/conv.cuh"
+#include "conv/kernels.h"
 
 namespace ts3d {
 namespace {
@@ -49,6 +50,8 @@ struct Plan {
         tile_counter(space.take<int>(1)) {}
 };
 
+}  // namespace
+
 void conv(const Context& context, Array x, Array weight_array, Array table, int64_t groups,
           bool transposed, bool mirrored, bool allow_tf32, Array bias, Array gamma, Array beta,
           Array mean, Array variance, double epsilon, Array residual, bool relu, Array out) {
@@ -75,8 +78,6 @@ void conv(const Context& context, Array x, Array weight_array, Array table, int6
                             plan.tile_counter});
 }
 TS3D_EXPORT(conv);
-
-}  // namespace
 
 PaddedFeatures::PaddedFeatures(Workspace& space, const Array& rows, int groups,
                                int channels_per_load)

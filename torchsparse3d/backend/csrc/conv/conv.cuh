@@ -150,10 +150,6 @@ struct PaddedFeatures {
   void* padded_;
 };
 
-inline int element_bytes(DType dtype) {
-  return dtype == DType::Float64 ? 8 : dtype == DType::Float32 ? 4 : 2;
-}
-
 // Tensor cores pay from 8 channels a group, and take float32 only as TF32.
 inline bool suits_tensor_cores(const Context& context, DType dtype, bool allow_tf32,
                                const Weight& weight) {

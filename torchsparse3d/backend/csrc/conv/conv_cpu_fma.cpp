@@ -3,6 +3,7 @@
 // rows through pointers, so nothing is gathered and no zero is multiplied. A row's sum never
 // depends on the split into tasks.
 #include "conv/conv.h"
+#include "conv/kernels.h"
 
 #include <algorithm>
 #include <vector>
@@ -137,8 +138,10 @@ void run_depthwise(const Problem<T>& p) {
   });
 }
 
+}  // namespace
+
 void conv(const Context&, Array x, Array weight_array, Array table, int64_t groups, bool transposed,
-          bool mirrored, Array bias, Array gamma, Array beta, Array mean, Array variance,
+          bool mirrored, bool, Array bias, Array gamma, Array beta, Array mean, Array variance,
           double epsilon, Array residual, bool relu, Array out) {
   const Weight weight(weight_array, groups, transposed, mirrored);
   const int64_t rows = out.size(0);
@@ -163,5 +166,4 @@ void conv(const Context&, Array x, Array weight_array, Array table, int64_t grou
 }
 TS3D_EXPORT(conv);
 
-}  // namespace
 }  // namespace ts3d

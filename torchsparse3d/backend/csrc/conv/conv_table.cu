@@ -5,6 +5,7 @@
 #include <cooperative_groups.h>
 
 #include "conv/conv_table.cuh"
+#include "conv/kernels.h"
 #include "core/block.cuh"
 #include "index/voxel_index.h"
 
@@ -232,6 +233,22 @@ __global__ void __launch_bounds__(kThreads, 2) conv_table_kernel(const Parameter
   list_bundles(p.table);
 }
 
+__global__ void identity_table_kernel(ConvTable table, Rows rows) {
+  const int64_t slot = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, count = rows.count();
+  if (slot == 0) {
+    table.tap_starts[0] = 0;
+    table.tap_starts[1] = int32_t(ceil_div(count, kBundle));
+  }
+  if (slot >= table.slots) return;
+  table.neighbors[slot] = table.rows[slot] = slot < count ? int32_t(slot) : -1;
+  if (slot % kBundle == 0) {
+    table.masks[slot / kBundle] = slot < count;
+    table.tap_bundles[slot / kBundle] = int32_t(slot / kBundle);
+  }
+}
+
+}  // namespace
+
 int64_t conv_table_bytes(const Context&, int64_t rows, int64_t taps) {
   TS3D_REQUIRE(rows >= 0 && rows <= INT32_MAX && taps > 0 && taps <= Window::kMaxTaps);
   Workspace table;
@@ -260,26 +277,10 @@ void conv_table(const Context& context, Array queries, Array count, Ints window_
 }
 TS3D_EXPORT(conv_table);
 
-__global__ void identity_table_kernel(ConvTable table, Rows rows) {
-  const int64_t slot = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, count = rows.count();
-  if (slot == 0) {
-    table.tap_starts[0] = 0;
-    table.tap_starts[1] = int32_t(ceil_div(count, kBundle));
-  }
-  if (slot >= table.slots) return;
-  table.neighbors[slot] = table.rows[slot] = slot < count ? int32_t(slot) : -1;
-  if (slot % kBundle == 0) {
-    table.masks[slot / kBundle] = slot < count;
-    table.tap_bundles[slot / kBundle] = int32_t(slot / kBundle);
-  }
-}
-
-// The table of a pointwise layer, which needs no coordinates.
 void identity_table(const Context& context, int64_t rows, Array count, Array table) {
   launch(context, identity_table_kernel, dim3(rows / 256 + 1), 256, 0,
          ConvTable::view(table, rows, 1), Rows(rows, count));
 }
 TS3D_EXPORT(identity_table);
 
-}  // namespace
 }  // namespace ts3d

@@ -1,4 +1,5 @@
 // The weight-gradient entry point: checks, the choice of kernel, and the sum of the partials.
+#include "conv/kernels.h"
 #include "conv/weight_grad.cuh"
 
 namespace ts3d {
@@ -54,6 +55,8 @@ WeightGradKernel choose_kernel(const Context& context, const WeightGradProblem& 
   return hopper && wide ? hopper_weight_grad() : mma_weight_grad();
 }
 
+}  // namespace
+
 void conv_weight_grad(const Context& context, Array x, Array out_grad, Array table, int64_t groups,
                       bool transposed, bool allow_tf32, Array weight_grad) {
   const Weight weight(weight_grad, groups, transposed, false);
@@ -92,5 +95,4 @@ void conv_weight_grad(const Context& context, Array x, Array out_grad, Array tab
 }
 TS3D_EXPORT(conv_weight_grad);
 
-}  // namespace
 }  // namespace ts3d

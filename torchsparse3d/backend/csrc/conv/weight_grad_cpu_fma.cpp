@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "conv/conv.h"
+#include "conv/kernels.h"
 #include "conv/tile.h"
 #include "core/binding.h"
 #include "core/vectorized.h"
@@ -159,8 +160,10 @@ void run(const T* x, const T* out_grad, const int32_t* table, int64_t rows, cons
   });
 }
 
+}  // namespace
+
 void conv_weight_grad(const Context&, Array x, Array out_grad, Array table, int64_t groups,
-                      bool transposed, Array weight_grad) {
+                      bool transposed, bool, Array weight_grad) {
   const Weight weight(weight_grad, groups, transposed, false);
   const int64_t rows = out_grad.size(0);
   dispatch_real(x.dtype, [&](auto type) {
@@ -172,5 +175,4 @@ void conv_weight_grad(const Context&, Array x, Array out_grad, Array table, int6
 }
 TS3D_EXPORT(conv_weight_grad);
 
-}  // namespace
 }  // namespace ts3d

@@ -19,6 +19,11 @@ inline void require(bool condition, const char* message) {
 
 enum class DType { Float16, BFloat16, Float32, Float64, Int32, Int64, UInt8, Bool, Unknown };
 
+// Of a floating dtype.
+inline int element_bytes(DType dtype) {
+  return dtype == DType::Float64 ? 8 : dtype == DType::Float32 ? 4 : 2;
+}
+
 template <typename T>
 constexpr DType dtype_of() {
 #ifdef __CUDACC__

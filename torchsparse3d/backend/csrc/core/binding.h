@@ -6,6 +6,7 @@
 // Parameters are Array, Arrays, Ints, int64_t, double or bool. The result is void, int64_t or Ints.
 #pragma once
 
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -49,8 +50,8 @@ struct Export {
 
 std::vector<Export>& exports();
 
-// Runs an exported function with its device current. Each module has its own definition.
-Ints run_on_device(const Export& function, Context context, const Argument* arguments);
+// Runs `body` with the context's device current. Each module has its own definition.
+void run_on_device(Context context, const std::function<void(const Context&)>& body);
 
 // False on the CPU, and while a CUDA graph is recorded. Each module has its own definition.
 bool runs_eagerly_on_gpu(const Context& context);

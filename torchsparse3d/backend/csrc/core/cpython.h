@@ -5,6 +5,7 @@
 #include <Python.h>
 
 #include <memory>
+#include <new>
 
 #include "core/array.h"
 
@@ -38,6 +39,32 @@ template <typename T>
 T checked(T value) {
   if (PyErr_Occurred()) throw PythonError();
   return value;
+}
+
+struct WithoutGil {
+  PyThreadState* state = PyEval_SaveThread();
+  ~WithoutGil() { PyEval_RestoreThread(state); }
+};
+
+struct WithGil {
+  PyGILState_STATE before = PyGILState_Ensure();
+  ~WithGil() { PyGILState_Release(before); }
+};
+
+// The result of `body()`, or null with a Python exception that starts with `name`.
+template <typename Body>
+PyObject* with_python_errors(const char* name, Body&& body) {
+  try {
+    return body();
+  } catch (const PythonError&) {
+  } catch (const std::invalid_argument& error) {
+    PyErr_Format(PyExc_ValueError, "%s: %s", name, error.what());
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_Format(PyExc_RuntimeError, "%s: %s", name, error.what());
+  }
+  return nullptr;
 }
 
 // A name to keep in a static variable.

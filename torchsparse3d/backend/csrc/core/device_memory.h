@@ -16,4 +16,13 @@ inline void clear(const Context& context, void* begin, const void* end) {
 #endif
 }
 
+inline void copy(const Context& context, const void* source, size_t bytes, void* target) {
+  if (bytes == 0) return;
+#ifdef __CUDACC__
+  check_cuda(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToDevice, stream_of(context)));
+#else
+  std::memcpy(target, source, bytes);
+#endif
+}
+
 }  // namespace ts3d

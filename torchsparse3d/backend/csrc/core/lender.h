@@ -8,24 +8,19 @@
 #include <utility>
 
 #include "core/scratch.h"
+#include "core/tensors.h"
 
 namespace ts3d {
 
 // Lends one call its scratch memory. It is made and destroyed with the GIL, and lends without.
-class Lender {
+class CallLender : public Lender {
  public:
-  // A new uint8 tensor on the device of `like`, and its view.
-  using Allocate = Owned (*)(PyObject* like, int64_t bytes, Array& view);
-
   static inline thread_local bool may_keep = true;
-  static inline int64_t largest_kept = 0;
 
-  PyThreadState* thread = nullptr;  // as saved when the GIL was released
+  explicit CallLender(PyObject* like) : like_(like) {}
+  CallLender(const CallLender&) = delete;
 
-  Lender(Allocate allocate, PyObject* like) : allocate_(allocate), like_(like) {}
-  Lender(const Lender&) = delete;
-
-  ~Lender() {
+  ~CallLender() {
     if (home_) {
       const std::lock_guard<std::mutex> lock(mutex_);
       std::swap(*home_, block_);
@@ -33,7 +28,7 @@ class Lender {
     Py_XDECREF(block_.tensor);
   }
 
-  Array lend(const Context& context, int64_t bytes, Keep keep) {
+  Array lend(const Context& context, int64_t bytes, Keep keep) override {
     require(like_ && !block_.tensor, "a call with tensors may borrow scratch memory once");
     // A graph must own what it points to.
     if (keep == Keep::IfSmall && may_keep && bytes <= largest_kept &&
@@ -60,19 +55,15 @@ class Lender {
   };
 
   void renew(int64_t bytes) {
-    struct WithGil {
-      explicit WithGil(PyThreadState* thread) { PyEval_RestoreThread(thread); }
-      ~WithGil() { PyEval_SaveThread(); }
-    } held(thread);
+    const WithGil held;
     Py_XDECREF(std::exchange(block_, {}).tensor);
-    block_.tensor = allocate_(like_, bytes, block_.view).release();
+    block_.tensor = new_tensor(like_, DType::UInt8, {bytes}, block_.view).release();
   }
 
   static inline std::mutex mutex_;
   // One block for each device and stream, whose launches are in order.
   static inline std::map<std::pair<int, void*>, Block> kept_;
 
-  Allocate allocate_;
   PyObject* like_;
   Block block_;
   Block* home_ = nullptr;

@@ -1,8 +1,6 @@
 // The CPython module. It turns the arguments of each exported function into C++ values.
 #include "core/cpython.h"  // before any system header
 
-#include <new>
-
 #include "core/interrupt.h"
 #include "core/lender.h"
 #include "core/tensors.h"
@@ -14,15 +12,15 @@ std::vector<Export>& exports() {
   return all;
 }
 
-Array borrow_scratch(const Context& context, int64_t bytes, Keep keep) {
-  return context.lender->lend(context, bytes, keep);
-}
+// In engine/.
+PyObject* set_up_recorder(PyObject*, PyObject* dict);
+PyObject* describe_segment(PyObject*, PyObject* args);
+PyObject* run_program(PyObject*, PyObject* args);
+PyObject* run_segment_backward(PyObject*, PyObject* args);
 
 void run_signal_handlers() {
-  const PyGILState_STATE state = PyGILState_Ensure();
-  const bool raised = PyErr_CheckSignals() != 0;
-  PyGILState_Release(state);
-  if (raised) throw PythonError();
+  const WithGil held;
+  if (PyErr_CheckSignals()) throw PythonError();
 }
 
 namespace {
@@ -42,11 +40,6 @@ PyObject* to_python(const Ints& result, Kind kind) {
   if (kind == Kind::Integer) return PyLong_FromLongLong(result[0]);
   return to_tuple(result).release();
 }
-
-struct WithoutGil {
-  PyThreadState* state = PyEval_SaveThread();
-  ~WithoutGil() { PyEval_RestoreThread(state); }
-};
 
 PyObject* convert_and_run(const Export& function, PyObject* const* args, Py_ssize_t count) {
   require(torch.dtypes != nullptr, "the module is not initialised");
@@ -78,31 +71,20 @@ PyObject* convert_and_run(const Export& function, PyObject* const* args, Py_ssiz
         argument.integer = checked(PyLong_AsLongLong(args[i]));
     }
   }
-  Lender lender(new_bytes, first_tensor);
+  CallLender lender(first_tensor);
   Context context = current_context(device);
   context.lender = &lender;
   Ints result;
   {
-    WithoutGil released;
-    lender.thread = released.state;
-    result = run_on_device(function, context, arguments);
+    const WithoutGil released;
+    run_on_device(context, [&](const Context& own) { result = function.call(own, arguments); });
   }
   return to_python(result, function.result);
 }
 
 PyObject* call(PyObject* position, PyObject* const* args, Py_ssize_t count) {
   const Export& function = exports()[PyLong_AsSize_t(position)];
-  try {
-    return convert_and_run(function, args, count);
-  } catch (const PythonError&) {
-  } catch (const std::invalid_argument& error) {
-    PyErr_Format(PyExc_ValueError, "%s: %s", function.name, error.what());
-  } catch (const std::bad_alloc&) {
-    PyErr_NoMemory();
-  } catch (const std::exception& error) {
-    PyErr_Format(PyExc_RuntimeError, "%s: %s", function.name, error.what());
-  }
-  return nullptr;
+  return with_python_errors(function.name, [&] { return convert_and_run(function, args, count); });
 }
 
 // Version 1 of the interface in torch's DLPack capsule, if there is one.
@@ -136,11 +118,11 @@ PyObject* initialize(PyObject*, PyObject* args) {
 
 // Sets whether this thread's calls may keep scratch memory, and returns what was set before.
 PyObject* keep_scratch(PyObject*, PyObject* allowed) {
-  return PyBool_FromLong(std::exchange(Lender::may_keep, allowed == Py_True));
+  return PyBool_FromLong(std::exchange(CallLender::may_keep, allowed == Py_True));
 }
 
 PyObject* drop_scratch(PyObject*, PyObject*) {
-  Lender::drop_kept();
+  CallLender::drop_kept();
   Py_RETURN_NONE;
 }
 
@@ -150,10 +132,18 @@ PyObject* drop_scratch(PyObject*, PyObject*) {
 #define TS3D_INIT(name) TS3D_INIT_(name)
 
 PyObject* create_module() {
-  static PyMethodDef methods[] = {{"initialize", initialize, METH_VARARGS, nullptr},
-                                  {"keep_scratch", keep_scratch, METH_O, nullptr},
-                                  {"drop_scratch", drop_scratch, METH_NOARGS, nullptr},
-                                  {}};
+  static PyMethodDef methods[] = {
+      {"initialize", initialize, METH_VARARGS, nullptr},
+      {"keep_scratch", keep_scratch, METH_O, nullptr},
+      {"drop_scratch", drop_scratch, METH_NOARGS, nullptr},
+
+#if !TS3D_IS_CUDA
+      {"set_up_recorder", set_up_recorder, METH_O, nullptr},
+#endif
+      {"describe_segment", describe_segment, METH_VARARGS, nullptr},
+      {"run_program", run_program, METH_VARARGS, nullptr},
+      {"run_segment_backward", run_segment_backward, METH_VARARGS, nullptr},
+      {}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, TS3D_STRING(TS3D_MODULE), nullptr, -1,
                                    methods};
   static std::vector<PyMethodDef> functions(exports().size());

@@ -162,13 +162,13 @@ bool runs_eagerly_on_gpu(const Context& context) {
   return capture == cudaStreamCaptureStatusNone;
 }
 
-Ints run_on_device(const Export& function, Context context, const Argument* arguments) {
-  if (context.device < 0) return function.call(context, arguments);
+void run_on_device(Context context, const std::function<void(const Context&)>& body) {
+  if (context.device < 0) return body(context);
   const DeviceGuard guard(context.device);
   const Device device = describe(context.device);
   context.multiprocessors = device.multiprocessors;
   context.capability = device.capability;
-  return function.call(context, arguments);
+  body(context);
 }
 
 }  // namespace ts3d

@@ -167,9 +167,9 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
 
 bool runs_eagerly_on_gpu(const Context&) { return false; }
 
-Ints run_on_device(const Export& function, Context context, const Argument* arguments) {
+void run_on_device(Context context, const std::function<void(const Context&)>& body) {
   next_signal_check = Clock::now() + kSignalInterval;  // a short call is never cut in two
-  return function.call(context, arguments);
+  body(context);
 }
 
 }  // namespace ts3d

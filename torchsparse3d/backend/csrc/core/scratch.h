@@ -9,15 +9,20 @@ namespace ts3d {
 // call. `Keep::No` is for what would then add to the peak memory of the layers that follow.
 enum class Keep { IfSmall, No };
 
-// A uint8 array of at least `bytes`. A call may borrow once, on the thread that it came in on.
-Array borrow_scratch(const Context& context, int64_t bytes, Keep keep);
+class Lender {
+ public:
+  static inline int64_t largest_kept = 0;
+
+  // A uint8 array of at least `bytes`. A call may borrow once, on the thread that it came in on.
+  virtual Array lend(const Context& context, int64_t bytes, Keep keep) = 0;
+};
 
 // Calls `lay_out(Workspace&)` twice, to measure and then on scratch memory, and returns its result.
 template <typename LayOut>
 auto in_scratch(const Context& context, LayOut&& lay_out, Keep keep = Keep::IfSmall) {
   Workspace measured;
   lay_out(measured);
-  Workspace space(borrow_scratch(context, measured.used(), keep));
+  Workspace space(context.lender->lend(context, measured.used(), keep));
   return lay_out(space);
 }
 

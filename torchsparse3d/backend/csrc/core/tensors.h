@@ -40,7 +40,7 @@ namespace detail {
 struct TensorFacts {
   Array array;
   bool is_ours;  // on the kind of device that this module serves
-  bool is_contiguous;
+  bool is_cuda, is_contiguous;
   int device;
 };
 
@@ -52,11 +52,11 @@ inline TensorFacts facts_by_exchange(PyObject* tensor) {
   std::copy_n(view.shape, view.dims, array.shape);
   const bool on_host = view.device_type == dlpack::kCpu || view.device_type == dlpack::kPinned;
   const bool is_ours = TS3D_IS_CUDA ? view.device_type == dlpack::kCuda : on_host;
-  return {array, is_ours, view.is_contiguous(), view.device};
+  return {array, is_ours, view.device_type == dlpack::kCuda, view.is_contiguous(), view.device};
 }
 
 inline TensorFacts facts_by_attributes(PyObject* tensor) {
-  static PyObject *const is_ours = interned(TS3D_IS_CUDA ? "is_cuda" : "is_cpu"),
+  static PyObject *const is_cuda = interned("is_cuda"), *const is_cpu = interned("is_cpu"),
                          *const shape = interned("shape"), *const dtype = interned("dtype"),
                          *const data_ptr = interned("data_ptr"),
                          *const is_contiguous = interned("is_contiguous"),
@@ -74,8 +74,14 @@ inline TensorFacts facts_by_attributes(PyObject* tensor) {
     if (PyTuple_GetItem(torch.dtypes, i) == type.get()) array.dtype = DType(i);
   }
   array.data = checked(PyLong_AsVoidPtr(call(data_ptr).get()));
-  const int device = TS3D_IS_CUDA ? int(checked(PyLong_AsLong(call(get_device).get()))) : -1;
-  return {array, get(is_ours).get() == Py_True, call(is_contiguous).get() == Py_True, device};
+  const bool on_cuda = get(is_cuda).get() == Py_True;
+  const bool is_ours = TS3D_IS_CUDA ? on_cuda : !on_cuda && get(is_cpu).get() == Py_True;
+  const int device = on_cuda ? int(checked(PyLong_AsLong(call(get_device).get()))) : -1;
+  return {array, is_ours, on_cuda, call(is_contiguous).get() == Py_True, device};
+}
+
+inline TensorFacts facts_of(PyObject* tensor) {
+  return torch.exchange ? facts_by_exchange(tensor) : facts_by_attributes(tensor);
 }
 
 }  // namespace detail
@@ -84,8 +90,7 @@ inline TensorFacts facts_by_attributes(PyObject* tensor) {
 // the first tensor's, which the later ones must share.
 inline Array read_tensor(PyObject* tensor, int& device) {
   if (tensor == Py_None) return Array();
-  detail::TensorFacts facts =
-      torch.exchange ? detail::facts_by_exchange(tensor) : detail::facts_by_attributes(tensor);
+  detail::TensorFacts facts = detail::facts_of(tensor);
   require(facts.is_ours, "tensors are on different devices");
   if (TS3D_IS_CUDA) {
     require(device == kNoDevice || device == facts.device, "tensors are on different GPUs");
@@ -112,10 +117,6 @@ inline Owned new_tensor(PyObject* like, DType dtype, const Ints& shape, Array& v
   int device = kNoDevice;
   view = read_tensor(tensor.get(), device);
   return tensor;
-}
-
-inline Owned new_bytes(PyObject* like, int64_t bytes, Array& view) {
-  return new_tensor(like, DType::UInt8, {bytes}, view);
 }
 
 // Where a call on the `device` that `read_tensor` found runs: on torch's current stream there, or

@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 
 #include "core/block.cuh"
+#include "core/event.cuh"
 #include "core/host_sum.h"
 #include "index/index_build.h"
 
@@ -114,30 +116,25 @@ __global__ void __launch_bounds__(kThreads, 2) build_index_kernel(const Paramete
   for (int i = 0; i < kHeaderWords; ++i) p.report[i] = words[i];
 }
 
-// With `wait` it returns the header, once the index is whole and any stream may read it.
-Ints build_index(const Context& context, Array coords, Array count, Ints window, bool toward_fine,
-                 Ints shape, Array index, Array new_coords, bool wait) {
-  IndexBuild build(coords, count, window, toward_fine, shape, index, new_coords);
+void launch_build(const Context& context, IndexBuild build, volatile int64_t* report) {
   TS3D_REQUIRE(build.storage.node_capacity >= 2 * kExchangeNodes);
   build.storage.node_capacity -= kExchangeNodes;
   IndexNode* exchange = build.storage.nodes + build.storage.node_capacity;
-  const HostSum report(context, wait ? kHeaderWords : 0);
-  if (wait && !report.parts())
-    throw std::runtime_error("a CUDA graph cannot wait for a voxel count");
   const Parameters parameters{build, reinterpret_cast<Survey*>(exchange),
-                              reinterpret_cast<int64_t*>(exchange + 3 * kMaxBlocks),
-                              report.parts()};
+                              reinterpret_cast<int64_t*>(exchange + 3 * kMaxBlocks), report};
   const auto kernel = reinterpret_cast<const void*>(build_index_kernel);
   const int most = smaller(kMaxBlocks, resident_blocks(context, kernel, kThreads, 0));
   const int blocks = int(smaller<int64_t>(most, build.rows.capacity / kThreads + 1));
   launch_cooperative(context, build_index_kernel, blocks, kThreads, 0, parameters);
-  if (!wait) return {};
-  check_cuda(cudaStreamSynchronize(stream_of(context)));
-  int32_t words[kHeaderWords];
-  std::copy_n(report.parts(), kHeaderWords, words);
-  IndexHeader header;
-  memcpy(&header, words, sizeof(header));
-  return header_fields(header);
+}
+
+// With `wait` it returns the header.
+Ints build_index(const Context& context, Array coords, Array count, Ints window, bool toward_fine,
+                 Ints shape, Array index, Array new_coords, bool wait) {
+  const IndexBuild build(coords, count, window, toward_fine, shape, index, new_coords);
+  if (wait) return header_fields(start_index(context, build)());
+  launch_build(context, build, nullptr);
+  return {};
 }
 TS3D_EXPORT(build_index);
 
@@ -152,4 +149,21 @@ Ints read_index_header(const Context& context, Array index) {
 TS3D_EXPORT(read_index_header);
 
 }  // namespace
+
+AwaitedHeader start_index(const Context& context, const IndexBuild& build) {
+  const auto report = std::make_shared<HostSum>(context, kHeaderWords);
+  if (!report->parts()) throw std::runtime_error("a CUDA graph cannot wait for a voxel count");
+  launch_build(context, build, report->parts());
+  const auto built = std::make_shared<Event>();
+  built->record(context);
+  return [report, built] {
+    built->synchronize();
+    int32_t words[kHeaderWords];
+    std::copy_n(report->parts(), kHeaderWords, words);
+    IndexHeader header;
+    memcpy(&header, words, sizeof(header));
+    return header;
+  };
+}
+
 }  // namespace ts3d

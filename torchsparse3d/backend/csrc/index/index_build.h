@@ -1,6 +1,7 @@
 // The parts of building a voxel index that the CPU and CUDA builders share.
 #pragma once
 
+#include "core/binding.h"
 #include "index/voxel_index.h"
 
 namespace ts3d {
@@ -143,6 +144,12 @@ struct IndexBuild {
     return header;
   }
 };
+
+// Waits until the index is whole and any stream may read it, but not for the work behind it.
+using AwaitedHeader = std::function<IndexHeader()>;
+
+// Each module has its own definition.
+AwaitedHeader start_index(const Context& context, const IndexBuild& build);
 
 inline Ints header_fields(const IndexHeader& h) {
   return {h.status, h.count,   h.rows_needed, h.low[0],  h.low[1], h.low[2],

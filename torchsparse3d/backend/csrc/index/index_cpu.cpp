@@ -46,9 +46,7 @@ void mark(const IndexBuild& build, const IndexReader& reader, int64_t row, int l
   });
 }
 
-Ints build_index(const Context&, Array coords, Array count, Ints window, bool toward_fine,
-                 Ints shape, Array index, Array new_coords, bool) {
-  const IndexBuild build(coords, count, window, toward_fine, shape, index, new_coords);
+IndexHeader build_whole(const IndexBuild& build) {
   int64_t begin = 0, end = 0;
   IndexHeader header = build.plan(survey(build), end);
   IndexNode* nodes = build.storage.nodes;
@@ -71,7 +69,12 @@ Ints build_index(const Context&, Array coords, Array count, Ints window, bool to
       own.emit(row, reader, depth);
     });
   }
-  return header_fields(*build.storage.header = header);
+  return *build.storage.header = header;
+}
+
+Ints build_index(const Context&, Array coords, Array count, Ints window, bool toward_fine,
+                 Ints shape, Array index, Array new_coords, bool) {
+  return header_fields(build_whole({coords, count, window, toward_fine, shape, index, new_coords}));
 }
 TS3D_EXPORT(build_index);
 
@@ -81,4 +84,9 @@ Ints read_index_header(const Context&, Array index) {
 TS3D_EXPORT(read_index_header);
 
 }  // namespace
+
+AwaitedHeader start_index(const Context&, const IndexBuild& build) {
+  return [header = build_whole(build)] { return header; };
+}
+
 }  // namespace ts3d

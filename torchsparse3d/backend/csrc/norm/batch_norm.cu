@@ -8,6 +8,7 @@
 #include "core/block.cuh"
 #include "core/vector.cuh"
 #include "norm/batch_norm.h"
+#include "norm/kernels.h"
 
 namespace ts3d {
 namespace {
@@ -336,6 +337,8 @@ void run(const Context& context, const Problem& problem,
                      in_scratch(context, lay_out));
 }
 
+}  // namespace
+
 void batch_norm(const Context& context, Array x, Array count, Array gamma, Array beta, Array mean,
                 Array variance, Array batches, double momentum, double epsilon, bool from_batch,
                 Array residual, bool relu, Array out, Array saved) {
@@ -364,5 +367,4 @@ void batch_norm_grad(const Context& context, Array out_grad, Array x, Array out,
 }
 TS3D_EXPORT(batch_norm_grad);
 
-}  // namespace
 }  // namespace ts3d

@@ -4,9 +4,9 @@
 
 #include <vector>
 
-#include "core/binding.h"
 #include "core/memory.h"
 #include "core/vectorized.h"
+#include "norm/kernels.h"
 
 namespace ts3d {
 namespace {
@@ -115,6 +115,8 @@ void backward(const NormBackward<T>& p) {
   });
 }
 
+}  // namespace
+
 void batch_norm(const Context&, Array x, Array count, Array gamma, Array beta, Array mean,
                 Array variance, Array batches, double momentum, double epsilon, bool from_batch,
                 Array residual, bool relu, Array out, Array saved) {
@@ -137,5 +139,4 @@ void batch_norm_grad(const Context&, Array out_grad, Array x, Array out, Array c
 }
 TS3D_EXPORT(batch_norm_grad);
 
-}  // namespace
 }  // namespace ts3d

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....._checks import Size3, Triple, as_triple, check_choice
 from ....._eager import never_compiled
+from ....._pending import Pending, unwatched
 from .....geometry import Window
 from .....geometry.coordinate_set import UNIT
 from .....nn.functional._amp import autocast_dtype
@@ -25,6 +26,7 @@ _UNBOUNDED = 2**31 - 1
 
 
 @never_compiled
+@unwatched
 def conv3d(
     input: SparseTensor,
     weight: Tensor,
@@ -113,10 +115,8 @@ def _plan(
 
 def _in_one_dtype(x: SparseTensor, weight: Any, bias: Any) -> tuple[SparseTensor, Any, Any]:
     feats = x.feats
-    if (
-        not (isinstance(feats, Tensor) and isinstance(weight, Tensor))
-        or feats.dtype == weight.dtype
-    ):
+    is_tensor = type(feats) is Pending or isinstance(feats, Tensor)
+    if not (is_tensor and isinstance(weight, Tensor)) or feats.dtype == weight.dtype:
         return x, weight, bias
     narrow = min(feats.dtype, weight.dtype, key=lambda dtype: dtype.itemsize)
     if narrow not in (torch.float16, torch.bfloat16) or autocast_dtype(feats) is not None:

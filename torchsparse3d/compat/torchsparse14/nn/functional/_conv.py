@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ....._checks import Size3, as_triple
 from ....._eager import never_compiled
+from ....._pending import unwatched
 from .....geometry import Window
 from .....geometry.coordinate_set import UNIT
 from ...._rows import Frame, index_rows
@@ -17,6 +18,7 @@ from ...tensor import SparseTensor
 
 
 @never_compiled
+@unwatched
 def conv3d(
     input: SparseTensor,
     weight: Tensor,

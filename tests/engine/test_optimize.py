@@ -1,0 +1,494 @@
+"""`optimize` changes no result, whatever the model's own code does."""
+
+import concurrent.futures
+import copy
+import inspect
+import pickle
+import random
+
+import pytest
+import torch
+from engine_checks import (
+    assert_like_separate_layers,
+    assert_same,
+    layer_by_layer,
+    programs_in,
+    randomised,
+    step,
+)
+from helpers import assert_near, random_coords
+from torch import nn
+from torch.nn import functional as dense
+from torch.utils.checkpoint import checkpoint
+
+import torchsparse3d as ts3
+import torchsparse3d.nn as spnn
+from benchmarks import styles
+from torchsparse3d.compat import spconv, torchsparse, torchsparse14
+
+WIDTH = 4
+
+
+class Style:
+    """How one interface makes tensors and convolutions, and replaces features."""
+
+    def __init__(self, name):
+        self.name = name
+
+    def tensor(self, device, rows=150):
+        feats = torch.randn(rows, WIDTH, dtype=torch.float64).to(device).requires_grad_()
+        coords = random_coords(rows).to(device)
+        if self.name == "native":
+            return ts3.SparseTensor(feats, coords, batch_size=2)
+        if self.name == "spconv":
+            return spconv.SparseConvTensor(feats, coords, (8, 8, 8), 2)
+        if self.name == "torchsparse":
+            return torchsparse.SparseTensor(feats, coords)
+        return torchsparse14.SparseTensor(feats, coords.roll(-1, 1))
+
+    def conv(self, kernel=3, stride=1, bias=False, up=False, key=None):
+        if self.name == "spconv" and up:
+            return spconv.SparseInverseConv3d(WIDTH, WIDTH, kernel, key, bias=bias)
+        if self.name == "spconv" and stride > 1:
+            return spconv.SparseConv3d(WIDTH, WIDTH, kernel, stride, bias=bias, indice_key=key)
+        if self.name == "spconv":
+            return spconv.SubMConv3d(WIDTH, WIDTH, kernel, bias=bias)
+        library = {"native": ts3, "torchsparse": torchsparse}.get(self.name, torchsparse14)
+        return library.nn.Conv3d(WIDTH, WIDTH, kernel, stride, bias=bias, transposed=up)
+
+    def feats(self, x):
+        return x.features if self.name == "spconv" else x.feats
+
+    def put(self, x, feats):
+        if self.name == "native":
+            return x.replace_feats(feats)
+        return x.replace_feature(feats) if self.name == "spconv" else x._with(feats)
+
+
+STYLES = [Style(name) for name in ("native", "spconv", "torchsparse", "torchsparse14")]
+NATIVE = STYLES[0]
+
+
+class RandomModel(nn.Module):
+    """Random ops on random earlier values of a level, with a visit to a coarser one."""
+
+    def __init__(self, style, seed, depth=0):
+        super().__init__()
+        pick = random.Random(seed)
+        self.style, self.layers, self.plan = style, nn.ModuleList(), []
+        kinds = ["conv"] * 4 + ["norm"] * 3 + ["relu", "relu", "add", "add", "cat", "tanh", "twice"]
+        for count in range(1, pick.randint(6, 16)):
+            kind = "coarse" if depth == 0 and count == 4 else pick.choice(kinds)
+            layer = {
+                "conv": lambda: style.conv(pick.choice([1, 3, 3]), bias=pick.random() < 0.5),
+                "twice": lambda: style.conv(),
+                "norm": lambda: nn.BatchNorm1d(WIDTH, affine=pick.random() < 0.8),
+                "cat": lambda: nn.Linear(2 * WIDTH, WIDTH),
+                "coarse": lambda: nn.Sequential(
+                    style.conv(2, 2, key="down"),
+                    RandomModel(style, seed + 1000, 1),
+                    style.conv(2, 2, up=True, key="down"),
+                ),
+            }.get(kind, nn.Identity)()
+            self.layers.append(layer.requires_grad_(pick.random() < 0.85))
+            first = count - 1 if pick.random() < 0.75 else pick.randrange(count)
+            self.plan.append((kind, first, pick.randrange(count)))
+        self.returned = [] if depth else pick.sample(range(1, count), pick.randint(0, 2))
+
+    def forward(self, x):
+        values, feats, put = [x], self.style.feats, self.style.put
+        for layer, (kind, first, second) in zip(self.layers, self.plan):
+            a, b = values[first], values[second]
+            values.append(
+                {
+                    "twice": lambda f, a, b: f(f(a)),
+                    "norm": lambda f, a, b: put(a, f(feats(a))),
+                    "relu": lambda f, a, b: put(a, dense.relu(feats(a))),
+                    "tanh": lambda f, a, b: put(a, feats(a).tanh()),
+                    "add": lambda f, a, b: put(a, feats(a) + feats(b)),
+                    "cat": lambda f, a, b: put(a, f(torch.cat([feats(a), feats(b)], 1))),
+                }.get(kind, lambda f, a, b: f(a))(layer, a, b)
+            )
+        return [values[-1], *(values[i] for i in self.returned)] if self.returned else values[-1]
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("style", STYLES, ids=lambda style: style.name)
+def test_random_models(device, style, seed):
+    model = randomised(RandomModel(style, seed)).to(device, torch.float64)
+    assert programs_in(assert_like_separate_layers(model, lambda: style.tensor(device), 1e-8))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_second_derivatives_of_random_models(device, seed):
+    plain = randomised(RandomModel(STYLES[seed % 2], seed)).to(device, torch.float64)
+    results = []
+    for model in (ts3.optimize(copy.deepcopy(plain)), plain):
+        torch.manual_seed(1)
+        x = model.style.tensor(device)
+        out = model(x)
+        loss = model.style.feats(out[0] if type(out) is list else out).sin().sum()
+        leaves = [model.style.feats(x), *(p for p in model.parameters() if p.requires_grad)]
+        (slope,) = torch.autograd.grad(loss, leaves[0], create_graph=True)
+        grads = torch.autograd.grad(slope.square().sum(), leaves, allow_unused=True)
+        grads = [torch.zeros_like(t) if g is None else g for t, g in zip(leaves, grads)]
+        results.append(dict(enumerate([slope, *grads, *model.buffers()])))
+    assert_same(*results, 1e-8)
+
+
+@pytest.mark.parametrize("network", [styles.UNet, styles.Backbone, styles.FlatBackbone])
+def test_networks_written_for_spconv(device, network, monkeypatch):
+    monkeypatch.setattr(styles.UNet, "WIDTHS", (4, 4, 6, 8, 8, 8, 6, 4, 4))
+    model = network(spconv).to(device, torch.float64)
+
+    def make():
+        coords = random_coords(60, (48, 16, 16)).to(device)
+        feats = torch.randn(60, 4, dtype=torch.float64).to(device)
+        return spconv.SparseConvTensor(feats, coords, (48, 16, 16), 2)
+
+    fast = ts3.optimize(copy.deepcopy(model))
+    for _ in range(2):
+        assert_same(step(fast, make), step(model, make), 1e-6)
+    whole = 2 if network is styles.FlatBackbone else 1
+    assert programs_in(fast) == whole or device == "cuda"  # which starts its GPU early
+
+
+class Scripted(nn.Module):
+    """A few layers, and a forward pass that a test writes."""
+
+    def __init__(self, script):
+        super().__init__()
+        self.script = script
+        self.a, self.b, self.down = NATIVE.conv(bias=True), NATIVE.conv(), NATIVE.conv(2, 2)
+        self.norm, self.block = nn.BatchNorm1d(WIDTH), spnn.ResidualBlock(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.script(self, x)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+def branches_on_a_value(m, x):
+    y = m.a(x)
+    return m.b(y) if y.feats.mean() > 0 else m.block(y)
+
+
+def branches_on_a_row_count(m, x):
+    y = m.down(x)
+    return m.b(y) if len(y.feats) % 2 and y.feats.shape[0] > 3 else m.block(y)
+
+
+def draws_random_numbers(m, x):
+    y = m.a(x)
+    y = y.replace_feats(dense.dropout(y.feats, 0.5, m.training))
+    return m.b(y).feats + torch.randn(150, WIDTH, dtype=x.dtype, device=x.device)
+
+
+def edits_its_input_afterwards(m, x):
+    x = x.replace_feats(x.feats.detach().clone())
+    view = x.feats[:10]
+    with torch.no_grad():
+        y = m.a(x)
+    view.zero_()
+    return y, m.b(x)
+
+
+def edits_a_weight_between_calls(m, x):
+    with torch.no_grad():
+        y = m.a(x)
+        m.a.weight.mul_(-1)
+    return y, m.a(x)
+
+
+def edits_a_result(m, x):
+    y = m.a(x)
+    y.feats[::2] = 0
+    z = m.b(y)
+    z.feats.mul_(3)
+    return m.block(z)
+
+
+def adds_in_place_under_another_name(m, x):
+    y = m.a(x).feats
+    same, before = y, torch.relu(-y)
+    y += m.b(x).feats
+    dense.relu(y, inplace=True)
+    return same, before
+
+
+def changes_a_pending_tensor_in_place(m, x):
+    y = m.a(x)
+    same = y.feats
+    same += m.b(x).feats
+    same.relu_()
+    return y
+
+
+def adds_to_a_real_tensor(m, x):
+    total = torch.zeros_like(x.feats)
+    total += m.a(x).feats
+    return total + m.b(x).feats, torch.add(m.a(x).feats, total, alpha=2), m.b(x).feats + total[0]
+
+
+def reads_running_statistics(m, x):
+    return m.norm(m.a(x).feats) + m.norm.running_mean.clone(), m.norm.num_batches_tracked.clone()
+
+
+def uses_a_norm_twice(m, x):
+    first, second = m.norm(m.a(x).feats), m.norm(m.b(x).feats)
+    return first + second
+
+
+def changes_attributes_on_the_way(m, x):
+    y = m.norm(m.block(x).feats)
+    m.norm.eps, m.block.body[1].eps = m.norm.eps * 2, m.block.body[1].eps * 2
+    return m.norm(m.block(x.replace_feats(y)).feats)
+
+
+def calls_its_own_autograd_function(m, x):
+    return m.b(x.replace_feats(Doubled.apply(m.a(x).feats)))
+
+
+def turns_gradients_off_and_on(m, x):
+    y = m.a(x)
+    with torch.no_grad():
+        fixed = m.b(y)
+    with torch.enable_grad():
+        return m.block(y + fixed), fixed
+
+
+def detaches(m, x):
+    y = m.a(x)
+    return m.b(y.detach()), m.block(y)
+
+
+def checkpoints(m, x):
+    y = m.a(x)
+    y = checkpoint(lambda y: m.norm(m.block(m.b(y)).feats), y, use_reentrant=False)
+    return m.b(x.replace_feats(y))
+
+
+def differentiates_inside(m, x):
+    with torch.enable_grad():
+        y = m.a(x)
+        loss = m.block(y).feats.square().sum()
+        return torch.autograd.grad(loss, y.feats)[0]
+
+
+def catches_an_exception(m, x):
+    y = m.block(x)
+    with pytest.raises(RuntimeError, match=r"size|shape"):
+        y.feats + m.down(y).feats
+    with pytest.raises(ValueError, match="8 channels"):
+        m.b(ts3.cat([y, m.a(y)]))
+    return y
+
+
+def uses_other_ops(m, x):
+    y = m.down(m.a(x))
+    pooled = ts3.nn.functional.global_avg_pool(y)
+    stacked = torch.cat([y.feats, m.b(y).feats]), torch.stack([m.b(y).feats] * 2)
+    return pooled, m.b(y).dense(), *stacked, m.down(x).coords.double(), sum([m.a(x), m.b(x)])
+
+
+def joins_many(m, x):
+    parts = [m.a(x).feats, x.feats, m.b(x).feats]
+    return torch.cat(parts, dim=-1), torch.cat(2 * parts, 1), torch.cat([parts[0], parts[0]], 1)
+
+
+def copies_and_prints(m, x):
+    with torch.no_grad():
+        assert repr(m.a(x).feats).startswith("tensor(") and torch.is_tensor(m.a(x).feats)
+        return copy.deepcopy(m.a(x).feats), pickle.loads(pickle.dumps(m.down(x)))
+
+
+def hands_a_result_to_a_thread(m, x):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.sin, m.block(x).feats).result(), pool.submit(
+            m.b, m.down(x)
+        ).result()
+
+
+SCRIPTS = [
+    *(branches_on_a_value, branches_on_a_row_count, draws_random_numbers, detaches, joins_many),
+    *(edits_its_input_afterwards, edits_a_weight_between_calls, edits_a_result, checkpoints),
+    *(adds_in_place_under_another_name, changes_a_pending_tensor_in_place, adds_to_a_real_tensor),
+    *(reads_running_statistics, uses_a_norm_twice, changes_attributes_on_the_way, uses_other_ops),
+    *(calls_its_own_autograd_function, turns_gradients_off_and_on, differentiates_inside),
+    *(catches_an_exception, copies_and_prints, hands_a_result_to_a_thread),
+]
+
+
+def scripted(script, device="cpu"):
+    return randomised(Scripted(script)).to(device, torch.float64)
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.__name__)
+def test_awkward_models(device, script):
+    assert_like_separate_layers(scripted(script, device), lambda: NATIVE.tensor(device))
+
+
+def residual_by_hand(m, x):
+    y = m.b(x.replace_feats(m.norm(m.a(x).feats).relu()))
+    return m.block(m.down(y + x))
+
+
+def test_explain_names_the_layers_and_the_ends():
+    model = ts3.optimize(scripted(lambda m, x: m.b(x.replace_feats(m.norm(m.a(x).feats).tanh()))))
+    assert ts3.explain(model).startswith("No layers ran")
+    model(NATIVE.tensor("cpu"))
+    assert ts3.explain(model) == (
+        "Program 1:\n  convolution a, batch norm norm\n  ended by Tensor.tanh\n\n"
+        "Program 2:\n  convolution b\n  ended by the end of the call"
+    )
+
+
+def test_a_kept_result_gets_its_whole_gradient(device):
+    plain = scripted(residual_by_hand, device)
+    results = []
+    for model in (ts3.optimize(copy.deepcopy(plain)), plain):
+        torch.manual_seed(1)
+        kept = []
+        model.a.register_forward_hook(lambda *call, kept=kept: kept.append(call[2].feats))
+        model.b.register_forward_hook(lambda *call, kept=kept: kept.append(call[2].feats))
+        out = model(NATIVE.tensor(device)).feats
+        assert type(kept[0]) is torch.Tensor
+        kept[0].retain_grad()
+        (direct,) = torch.autograd.grad(out.sin().sum(), kept[1], retain_graph=True)
+        out.sum().backward()
+        results.append(dict(enumerate([*kept, kept[0].grad, direct])))
+    assert_same(*results)
+
+
+def test_independent_results_go_backward_in_turn(device):
+    def interleaved(m, x):
+        x = x.detach()
+        first, second = m.a(x), m.b(x)
+        return m.norm(first.feats), m.block(second).feats
+
+    plain = scripted(interleaved, device)
+    fast = ts3.optimize(copy.deepcopy(plain))
+    x = NATIVE.tensor(device)
+    for model in (plain, fast):
+        first, second = model(x)
+        first.sin().sum().backward()
+        assert model.b.weight.grad is None
+        second.sin().sum().backward()
+    grads = [
+        {n: p.grad for n, p in m.named_parameters() if p.grad is not None} for m in (fast, plain)
+    ]
+    assert_same(*grads)
+
+
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
+def test_layers_before_an_exception_have_run(error):
+    def failing(m, x):
+        m.kept = m.norm(m.a(x).feats)
+        raise error
+
+    model = ts3.optimize(scripted(failing))
+    with pytest.raises(error):
+        model(NATIVE.tensor("cpu"))
+    assert model.norm.num_batches_tracked == 1 and type(model.kept) is torch.Tensor
+    assert not torch.overrides.has_torch_function((model.kept,))
+
+
+def test_a_result_of_a_failed_program_raises():
+    def keeping(m, x):
+        m.__dict__["kept"] = m.a(x).feats
+
+    model, coords = ts3.optimize(scripted(keeping)), torch.zeros(2, 4, dtype=torch.int32)
+    with pytest.raises(ValueError, match="duplicate"):
+        model(ts3.SparseTensor(torch.ones(2, WIDTH).double(), coords))
+    with pytest.raises(RuntimeError, match="duplicate"):
+        model.kept.sum()
+
+
+def test_torchs_norm_still_refuses_one_row(device):
+    model = ts3.optimize(scripted(lambda m, x: m.norm(m.down(x).feats), device))
+    x = ts3.SparseTensor(torch.ones(2, WIDTH).double(), torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0]]))
+    with pytest.raises(ValueError, match="more than 1 value"):
+        model(x.to(device))
+
+
+def test_copies_and_pickles_have_their_own_weights():
+    model, x = scripted(residual_by_hand).eval(), NATIVE.tensor("cpu")
+    keys, signature, expected = list(model.state_dict()), inspect.signature(model.forward), model(x)
+    assert ts3.optimize(ts3.optimize(model)) is model and type(model) is Scripted
+    assert (list(model.state_dict()), inspect.signature(model.forward)) == (keys, signature)
+    others = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    model.a.weight.data.zero_()
+    for other in others:
+        assert_near(other(x).feats, expected.feats, 1e-12)
+        assert programs_in(other) == 1
+
+
+def test_a_replica_runs_as_itself():
+    model = ts3.optimize(scripted(lambda m, x: m))
+    replica = model._replicate_for_data_parallel()
+    assert replica(None) is replica
+
+
+def test_threads_share_a_model_and_an_input(device):
+    model, x = scripted(residual_by_hand, device).eval(), NATIVE.tensor(device)
+    with layer_by_layer():
+        expected = model(x).feats
+    ts3.optimize(model)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        for _ in range(10):
+            fresh = ts3.SparseTensor(x.feats, x.coords, batch_size=2)
+            for out in pool.map(model, [fresh] * 4):
+                assert_near(out.feats, expected, 1e-12)
+
+
+def test_inference_mode(device):
+    model, x = scripted(residual_by_hand, device).eval(), NATIVE.tensor(device)
+    expected = model(x).feats
+    with torch.inference_mode():
+        out = ts3.optimize(model)(x).feats
+    assert out.is_inference()
+    assert_near(out, expected, 1e-12)
+
+
+@pytest.mark.no_sanitizer
+@pytest.mark.parametrize("part", ["the model", "a layer"])
+def test_compiling(part):
+    plain = scripted(residual_by_hand)
+    fast = ts3.optimize(copy.deepcopy(plain))
+    (fast if part == "the model" else fast.norm).compile(backend="aot_eager")
+    for _ in range(3):
+        assert_same(*(step(model, lambda: NATIVE.tensor("cpu")) for model in (fast, plain)))
+
+
+@pytest.mark.gpu
+def test_a_model_with_a_stream_of_its_own():
+    side = torch.cuda.Stream()
+
+    def two_streams(m, x):
+        torch.cuda._sleep(10**8)
+        y = m.a(x)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            z = m.b(y).feats.sin()
+        torch.cuda.current_stream().wait_stream(side)
+        return z + y.feats
+
+    plain, x = scripted(two_streams, "cuda"), NATIVE.tensor("cuda")
+    with torch.no_grad():
+        plain(x)  # builds the index, which would wait for the GPU
+        x = x.replace_feats(x.feats * 2)
+        assert_near(ts3.optimize(copy.deepcopy(plain))(x), plain(x), 1e-12)
+
+
+def test_only_modules_and_methods_are_taken():
+    for wrong in (3, nn.Linear):
+        with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
+            ts3.optimize(wrong)

@@ -1,0 +1,270 @@
+"""Containers run as programs, and nobody can tell."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from engine_checks import (
+    assert_like_separate_layers,
+    assert_same,
+    layer_by_layer,
+    programs_in,
+    randomised,
+    step,
+)
+from helpers import assert_near, random_coords, random_tensor
+from torch import nn
+
+import torchsparse3d as ts3
+import torchsparse3d.nn as spnn
+from torchsparse3d.geometry import KernelMap
+
+
+def block(inputs, outputs, *window, **options):
+    conv = spnn.Conv3d(inputs, outputs, *window, **options)
+    return [conv, spnn.BatchNorm(outputs), spnn.ReLU()]
+
+
+def inputs(channels, device, rows=200, dtype=torch.float64, **options):
+    def make():
+        x = random_tensor(rows, channels, device, dtype, **options)
+        return x.replace_feats(x.feats.requires_grad_())
+
+    return make
+
+
+NETWORKS = {
+    "biases before norms": lambda: spnn.Sequential(
+        *block(4, 6, bias=True), *block(6, 5, bias=True)
+    ),
+    "bias and no norm": lambda: spnn.Sequential(spnn.Conv3d(4, 4, bias=True), spnn.ReLU()),
+    "norm and ReLU first": lambda: spnn.Sequential(spnn.BatchNorm(4), nn.ReLU(True), *block(4, 3)),
+    "two norms": lambda: spnn.Sequential(*block(4, 4), nn.BatchNorm1d(4, affine=False)),
+    "cumulative norm": lambda: spnn.Sequential(spnn.Conv3d(4, 4), spnn.BatchNorm(4, momentum=None)),
+    "down and up": lambda: spnn.Sequential(
+        *block(4, 6, 3, 2), *block(6, 6, 2, 2), *block(6, 4, 2, 2, transposed=True)
+    ),
+    "generative": lambda: spnn.Sequential(
+        *block(4, 4, 2, 2), *block(4, 2, 2, 2, transposed=True, generative=True), *block(2, 2)
+    ),
+    "spreading": lambda: spnn.Sequential(*block(4, 2, generative=True), *block(2, 2, 3, 2)),
+    "transposed in place": lambda: spnn.Sequential(*block(4, 4), *block(4, 4, transposed=True)),
+    "wide window": lambda: spnn.Sequential(
+        *block(4, 2), *block(2, 2, 7), *block(2, 2, 4, 4, padding=0)
+    ),
+    "groups": lambda: spnn.Sequential(*block(4, 8, groups=2), *block(8, 8, groups=8, dilation=2)),
+    "residual blocks": lambda: spnn.Sequential(
+        spnn.ResidualBlock(4, 4), spnn.ResidualBlock(4, 6, stride=2), spnn.ResidualBlock(6, 3)
+    ),
+    "other layers between": lambda: spnn.Sequential(
+        *block(4, 4), nn.GELU(), *block(4, 4, 2, 2), spnn.MaxPool3d(2), spnn.ResidualBlock(4, 4)
+    ),
+    "a layer used twice": lambda: spnn.Sequential(*block(4, 4) * 2),
+}
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_equals_separate_layers(device, name, optimize):
+    model = randomised(NETWORKS[name]()).to(device, torch.float64)
+    fast = assert_like_separate_layers(model, inputs(4, device), optimize=optimize)
+    assert programs_in(fast)
+
+
+@pytest.mark.parametrize("channels", [3, 8])
+@pytest.mark.parametrize("rows", [1, 64, 65, 4097, 9000])
+def test_bias_gradient_before_a_frozen_norm(device, rows, channels):
+    conv, norm, _ = block(2, channels, bias=True)
+    model = randomised(spnn.Sequential(conv, norm)).to(device, torch.float64).eval()
+    out = model(random_tensor(rows, 2, device, torch.float64, (32, 32, 8))).feats
+    seed = torch.randn_like(out)
+    out.backward(seed)
+    scale = norm.weight / (norm.running_var + norm.eps).sqrt()
+    assert_near(conv.bias.grad, seed.sum(0) * scale, 1e-12)
+
+
+@pytest.mark.parametrize("frozen", [(0,), (1,), (0, 1), (3,), (3, 4), (0, 1, 3, 4)], ids=str)
+def test_frozen_layers_get_no_gradient(device, frozen):
+    model = randomised(NETWORKS["biases before norms"]()).to(device, torch.float64)
+    for position in frozen:
+        model[position].requires_grad_(False)
+    assert_like_separate_layers(model, lambda: random_tensor(99, 4, device, torch.float64))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", ["biases before norms", "residual blocks", "a layer used twice"])
+def test_a_second_derivative_counts_its_batch_once(device, name, training):
+    model = randomised(NETWORKS[name]()).to(device, torch.float64).train(training)
+
+    def penalised(model):
+        torch.manual_seed(1)
+        x = inputs(4, device)()
+        (slope,) = torch.autograd.grad(model(x).feats.sin().sum(), x.feats, create_graph=True)
+        grads = torch.autograd.grad(slope.square().sum(), list(model.parameters()))
+        return dict(enumerate([slope, *grads, *model.buffers()]))
+
+    with layer_by_layer():
+        expected = penalised(copy.deepcopy(model))
+    assert_same(penalised(model), expected)
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+@pytest.mark.filterwarnings("ignore:.*backward hook")
+def test_global_hooks_see_every_layer(kind, monkeypatch):
+    monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)
+    model, x = spnn.Sequential(*block(4, 4), spnn.ResidualBlock(4, 4)), random_tensor(50, 4)
+    model(x)
+    seen = []
+    register = getattr(nn.modules.module, f"register_module_{kind}_hook")
+    with register(lambda layer, *_: seen.append(layer)):
+        model(x).feats.sum().backward()
+    norms = {layer for layer in model.modules() if type(layer) is nn.BatchNorm1d}
+    # A backward hook fires only for a layer that takes and returns plain tensors.
+    assert set(seen) >= (norms if "backward" in kind else set(model.modules()))
+
+
+def test_maps_are_built_once(device, monkeypatch):
+    model = spnn.Sequential(*block(4, 4), *block(4, 4), *block(4, 4, 2, 2), *block(4, 4)).to(device)
+    x, built = random_tensor(200, 4, device, batch_size=2), []
+    keep = KernelMap.keep_table
+    monkeypatch.setattr(KernelMap, "keep_table", lambda *a: built.append(a[1]) or keep(*a))
+    first = model(x)
+    assert len(built) == 3
+    first.feats.sum().backward()
+    assert len(built) == 4  # the way back from the coarse level
+    model(x).feats.sum().backward()
+    with layer_by_layer():
+        model(x).feats.sum().backward()
+    assert len(built) == 4
+    model[0](random_tensor(200, 4, device))
+    assert len(built) == 5
+
+
+CHANGES = {
+    "epsilon": lambda m: setattr(m[1], "eps", 0.5),
+    "one norm's mode": lambda m: m[3].body[1].eval(),
+    "a new parameter": lambda m: setattr(m[0], "weight", nn.Parameter(m[0].weight.detach() * 2)),
+    "new data": lambda m: setattr(m[0].weight, "data", m[0].weight.data * 2),
+    "transposed data": lambda m: setattr(m[0].weight, "data", m[0].weight.data.transpose(0, 1)),
+    "a bias": lambda m: setattr(m[0], "bias", nn.Parameter(m[1].bias.detach().clone())),
+    "a new buffer": lambda m: setattr(m[1], "running_mean", m[1].running_mean + 1),
+    "another layer": lambda m: m[3].body.__setitem__(2, nn.Tanh()),
+    "one more layer": lambda m: m[3].body.append(spnn.ReLU()),
+    "one layer fewer": lambda m: m.pop(2),
+    "a hook": lambda m: m[3].body[0].register_forward_hook(lambda _, x, y: x[0]),
+    "a new forward": lambda m: setattr(m[2], "forward", lambda x: x),
+    "frozen weights": lambda m: m[0].requires_grad_(False),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_after_the_first_call_counts(device, name):
+    fast = randomised(spnn.Sequential(*block(4, 4), spnn.ResidualBlock(4, 4)))
+    plain = copy.deepcopy(fast.to(device, torch.float64))
+    for is_changed in (False, False, True):
+        if is_changed:
+            CHANGES[name](fast), CHANGES[name](plain)
+        with layer_by_layer():
+            expected = step(plain, inputs(4, device))
+        assert_same(step(fast, inputs(4, device)), expected)
+
+
+def test_a_later_call_is_checked_too():
+    model = spnn.Sequential(*block(4, 4))
+    model(random_tensor(50, 4))
+    with pytest.raises(ValueError, match="x has 3 channels"):
+        model(random_tensor(50, 3))
+    model[0].double()
+    with pytest.raises(TypeError, match=r"weight has dtype torch\.float64"):
+        model(random_tensor(50, 4))
+
+
+@pytest.mark.parametrize("fault", ["duplicate", "out of bounds", "outside batch_size"])
+def test_bad_coordinates_change_no_statistics(device, fault):
+    model = spnn.Sequential(*block(4, 4, 2, 2)).to(device)
+    coords = random_coords(50).to(device)
+    coords[7] = {"duplicate": coords[3], "out of bounds": coords.new_tensor([0, 8, 0, 0])}.get(
+        fault, coords.new_tensor([2, 0, 0, 0])
+    )
+    x = ts3.SparseTensor(torch.randn(50, 4, device=device), coords, spatial_shape=8, batch_size=2)
+    with pytest.raises(ValueError, match=f"(?=.*{fault}).*rows? [37]"):
+        model(x)
+    assert model[1].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("rows", [0, 1, 30_000])
+def test_scattered_voxels_and_tiny_inputs(device, rows):
+    """Scattered voxels need more index nodes and more outputs than are guessed at first."""
+    model = spnn.Sequential(spnn.Conv3d(2, 2, 3, 2), spnn.Conv3d(2, 2, 3, 2)).to(device).double()
+
+    def make():
+        coords = torch.randint(2**19, (rows, 4)) * torch.tensor([0, 1, 1, 1])
+        feats = torch.randn(rows, 2, dtype=torch.float64, device=device, requires_grad=True)
+        return ts3.SparseTensor(feats, coords.to(device), batch_size=1)
+
+    with layer_by_layer():
+        expected = step(model, make)
+    assert_same(step(model, make), expected)
+
+
+def test_a_large_network_is_several_autograd_nodes():
+    """Its last layers' gradients arrive before the first layers' are computed, as DDP needs."""
+    model = spnn.Sequential(*(spnn.Conv3d(256, 256) for _ in range(9)))  # 7 MB each
+    node, sizes = model(random_tensor(4, 256)).feats.grad_fn, []
+    while node is not None:
+        sources = [source for source, _ in node.next_functions]
+        sizes.append(sum(hasattr(source, "variable") for source in sources))
+        node = next((source for source in sources if not hasattr(source, "variable")), None)
+    assert sizes == [1, 4, 4]
+
+
+def test_an_activation_between_blocks_is_not_saved(device):
+    model, x = (
+        spnn.Sequential(*block(8, 8), *block(8, 8), *block(8, 8)),
+        random_tensor(99, 8, device),
+    )
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.append(t.shape) or t, lambda t: t
+    ):
+        model.to(device)(x)
+    assert saved.count((99, 8)) == 4  # the input, and each convolution's result
+
+
+def test_nothing_outlives_its_use(device):
+    gc.disable()
+    try:
+        model, x = ts3.models.MinkUNet(4, 3, 0.125).to(device), random_tensor(99, 4, device)
+        for _ in range(2):
+            model(x).sum().backward()
+        watched = [x.feats, x._voxels.sites, model, *model.parameters()]
+        watched = list(map(weakref.ref, watched))
+        del model, x
+        assert not any(reference() is not None for reference in watched)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [0.1, 0.5])
+def test_autocast_stays_near_float64(dtype, width):
+    model = randomised(ts3.models.MinkUNet(4, 5, width)).cuda().eval()
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm1d):
+            layer.bias.data.fill_(2)  # few ReLUs are then near their bend
+            layer.weight.data.fill_(0.5)
+    make = inputs(4, "cuda", 3000, torch.float32, shape=(32, 32, 16))
+    with layer_by_layer():
+        expected = step(copy.deepcopy(model).double(), inputs(4, "cuda", 3000, shape=(32, 32, 16)))
+    for _ in range(2):
+        with torch.autocast("cuda", dtype):
+            actual = step(model, make)
+        assert actual["result 0"].dtype == dtype
+        assert_near(actual["result 0"], expected["result 0"], 8 * torch.finfo(dtype).eps)
+        grads = [
+            [run[name].flatten() for name in run if name[0] == "g"] for run in (actual, expected)
+        ]
+        assert_near(*map(torch.cat, grads), 40 * torch.finfo(dtype).eps)

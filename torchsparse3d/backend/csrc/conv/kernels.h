@@ -1,0 +1,25 @@
+// The convolution's entry points, which each module defines for its device.
+#pragma once
+
+#include "core/binding.h"
+
+namespace ts3d {
+
+// out = relu(batch_norm(conv(x) + bias) + residual), with fixed statistics. See conv.h for the
+// weight's layouts. `allow_tf32` matters on CUDA alone.
+void conv(const Context& context, Array x, Array weight, Array table, int64_t groups,
+          bool transposed, bool mirrored, bool allow_tf32, Array bias, Array gamma, Array beta,
+          Array mean, Array variance, double epsilon, Array residual, bool relu, Array out);
+
+void conv_weight_grad(const Context& context, Array x, Array out_grad, Array table, int64_t groups,
+                      bool transposed, bool allow_tf32, Array weight_grad);
+
+// The table that those read: int32 [taps, rows] on the CPU, and on CUDA the bytes of a ConvTable.
+void conv_table(const Context& context, Array queries, Array count, Ints window, bool toward_fine,
+                Array index, int64_t permuted_rows, Array table);
+int64_t conv_table_bytes(const Context& context, int64_t rows, int64_t taps);  // CUDA only
+
+// The table of a pointwise layer, which needs no coordinates.
+void identity_table(const Context& context, int64_t rows, Array count, Array table);
+
+}  // namespace ts3d

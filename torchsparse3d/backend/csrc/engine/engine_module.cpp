@@ -1,0 +1,205 @@
+// The executor's binding, which gives it memory from torch. engine/run.py and backward.py call it.
+#include "core/cpython.h"  // before any system header
+
+#include <tuple>
+
+#include "core/tensors.h"
+#include "engine/capsule.h"
+#include "engine/executor.h"
+
+namespace ts3d {
+namespace {
+
+using namespace engine;
+
+// Tensors that the run has let go of since it last allocated.
+using Spares = std::vector<std::pair<Array, PyObject*>>;
+
+struct HeldTensor : Storage {
+  PyObject* tensor = nullptr;
+  Array whole;                 // as it was allocated
+  std::weak_ptr<Spares> home;  // while the run that made it goes on
+
+  ~HeldTensor() override {
+    if (const auto spares = home.lock(); spares && tensor) {
+      spares->emplace_back(whole, tensor);
+      return;
+    }
+    const WithGil held;
+    Py_XDECREF(tensor);
+  }
+};
+
+// Asking torch costs as much as a launch, and a layer's output often has the shape of one that was
+// just freed. Other spares go back first, so that the peak of memory is the same.
+class TorchAllocator : public Allocator {
+ public:
+  explicit TorchAllocator(PyObject* like) : like_(like) {}
+  ~TorchAllocator() { drop_spares(); }
+
+  Buffer allocate(DType dtype, const Ints& shape) override {
+    const auto held = std::make_shared<HeldTensor>();
+    const auto fits = [&](const auto& spare) {
+      const Array& array = spare.first;
+      return array.dtype == dtype && std::equal(array.shape, array.shape + array.dims, shape.values,
+                                                shape.values + shape.size);
+    };
+    if (const auto found = std::find_if(spares_->begin(), spares_->end(), fits);
+        found != spares_->end()) {
+      std::tie(held->whole, held->tensor) = *found;
+      spares_->erase(found);
+    } else {
+      const WithGil gil;
+      drop_spares();
+      held->tensor = new_tensor(like_, dtype, shape, held->whole).release();
+    }
+    held->array = held->whole;
+    held->is_own = true;
+    held->home = spares_;
+    return held;
+  }
+
+ private:
+  void drop_spares() {
+    for (const auto& spare : *spares_) Py_DECREF(spare.second);
+    spares_->clear();
+  }
+
+  PyObject* like_;
+  const std::shared_ptr<Spares> spares_ = std::make_shared<Spares>();
+};
+
+// Moves the tensors out of a list, so that each can be freed as soon as it has been used.
+Slots take_slots(PyObject* list, int& device) {
+  Slots slots(checked(PyList_Size(list)));
+  for (size_t i = 0; i < slots.size(); ++i) {
+    PyObject* tensor = checked(PyList_GetItem(list, i));
+    if (tensor == Py_None) continue;
+    const auto held = std::make_shared<HeldTensor>();
+    held->array = read_tensor(tensor, device);
+    held->tensor = Py_NewRef(tensor);
+    slots[i] = held;
+  }
+  checked(PyList_SetSlice(list, 0, PY_SSIZE_T_MAX, nullptr));
+  return slots;
+}
+
+PyObject* new_list(const std::vector<int>& numbers) {
+  return to_list(numbers, PyLong_FromLong).release();
+}
+
+PyObject* new_list(const Slots& slots) {
+  const auto tensor_in = [](const Buffer& slot) {
+    return Py_NewRef(slot ? static_cast<HeldTensor&>(*slot).tensor : Py_None);
+  };
+  return to_list(slots, tensor_in).release();
+}
+
+const Segment& segment_of(const Program& program, int number) {
+  TS3D_REQUIRE(number >= 0 && size_t(number) < program.segments.size());
+  return program.segments[number];
+}
+
+// The fields of `Segment` in engine/backward.py.
+PyObject* describe(const Segment& s) {
+  return Py_BuildValue("NNNNNN", new_list(s.inputs), new_list(s.outputs), new_list(s.saved),
+                       new_list(s.unsaved), new_list(s.maps), new_list(s.reversed_maps));
+}
+
+// The fields of `Block` in engine/second_order.py.
+PyObject* describe(const Block& b) {
+  PyObject* conv =
+      !b.conv ? Py_NewRef(Py_None)
+              : Py_BuildValue("iiiiii", b.conv->map, b.conv->weight, b.conv->bias,
+                              int(b.conv->layout), int(b.conv->out_channels), int(b.conv->groups));
+  PyObject* norm = !b.norm ? Py_NewRef(Py_None)
+                           : Py_BuildValue("iiiiidi", b.norm->gamma, b.norm->beta, b.norm->mean,
+                                           b.norm->variance, b.norm->count, b.norm->epsilon,
+                                           int(b.norm->from_batch));
+  return Py_BuildValue("iiNNiiN", b.output, b.input, conv, norm, b.residual, int(b.relu),
+                       new_list(b.parts));
+}
+
+// Runs `body(context, allocator)` on the device of `like`, without the GIL.
+template <typename Body>
+void execute(PyObject* like, int device, Body&& body) {
+  read_tensor(like, device);
+  TorchAllocator allocator(like);
+  const Context context = current_context(device);
+  const WithoutGil released;
+  run_on_device(context, [&](const Context& on_device) { body(on_device, allocator); });
+}
+
+PyObject* forward(PyObject* args) {
+  PyObject *like, *capsule, *slot_list;
+  if (!PyArg_ParseTuple(args, "OOO", &like, &capsule, &slot_list)) return nullptr;
+  Program& program = program_in(capsule);
+  int device = kNoDevice;
+  Slots slots = take_slots(slot_list, device);
+  TS3D_REQUIRE(int(slots.size()) == program.slot_count());
+  plan(program, slots);
+  std::vector<SetSize> sizes;
+  execute(like, device, [&](const Context& context, Allocator& allocator) {
+    sizes = run_forward(context, allocator, program, slots);
+  });
+  const auto pair = [](const SetSize& size) {
+    return to_tuple({size.rows, size.samples}).release();
+  };
+  const auto fields = [](const Segment& segment) { return describe(segment); };
+  return Py_BuildValue("NNN", new_list(slots), to_list(sizes, pair).release(),
+                       to_list(program.segments, fields).release());
+}
+
+PyObject* backward(PyObject* args) {
+  PyObject *like, *capsule, *slot_list, *grad_list, *streams;
+  int number, may_overwrite;
+  if (!PyArg_ParseTuple(args, "OOiOOpO", &like, &capsule, &number, &slot_list, &grad_list,
+                        &may_overwrite, &streams))
+    return nullptr;
+  const Program& program = program_in(capsule);
+  const Segment& segment = segment_of(program, number);
+  BackwardOptions options{bool(may_overwrite)};
+  options.side_streams.size = read_sequence(streams, options.side_streams.values, Ints::kMaxSize);
+  int device = kNoDevice;
+  Slots slots = take_slots(slot_list, device), given = take_slots(grad_list, device);
+  TS3D_REQUIRE(int(slots.size()) == program.slot_count() && given.size() == segment.outputs.size());
+  Slots grads(slots.size()), results;
+  for (size_t i = 0; i < given.size(); ++i) grads[segment.outputs[i]] = std::move(given[i]);
+  execute(like, device, [&](const Context& context, Allocator& allocator) {
+    run_backward(context, allocator, program, segment, options, slots, grads);
+  });
+  for (int slot : segment.inputs) results.push_back(grads[slot]);
+  return new_list(results);
+}
+
+}  // namespace
+
+// run_program(like, program, slots) empties `slots`. It returns the slots after the run, the rows
+// and samples of each set, and the segments.
+PyObject* run_program(PyObject*, PyObject* args) {
+  return with_python_errors("run_program", [&] { return forward(args); });
+}
+
+// describe_segment(program, segment) lists its blocks that have a gradient.
+PyObject* describe_segment(PyObject*, PyObject* args) {
+  return with_python_errors("describe_segment", [&]() -> PyObject* {
+    PyObject* capsule;
+    int number;
+    if (!PyArg_ParseTuple(args, "Oi", &capsule, &number)) return nullptr;
+    const Program& program = program_in(capsule);
+    const Segment& segment = segment_of(program, number);
+    std::vector<const Block*> blocks;
+    for (int i = segment.begin; i < segment.end; ++i) {
+      if (program.needs_grad[program.blocks[i].output]) blocks.push_back(&program.blocks[i]);
+    }
+    return to_list(blocks, [](const Block* block) { return describe(*block); }).release();
+  });
+}
+
+// run_segment_backward(like, program, segment, slots, grads, may_overwrite, side_streams) empties
+// `slots` and `grads`, and returns the gradients of the segment's inputs.
+PyObject* run_segment_backward(PyObject*, PyObject* args) {
+  return with_python_errors("run_segment_backward", [&] { return backward(args); });
+}
+
+}  // namespace ts3d

@@ -1,0 +1,1 @@
+"""Runs sparse layers as programs in the native executor. See docs/architecture.md."""

@@ -1,0 +1,162 @@
+"""Records the ops of one call as programs, and runs each when something needs it."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from .._eager import is_eager
+from .._pending import Pending, state
+from ..backend import has_cuda
+from ..backend._native import cpu
+from ..geometry import POINTWISE, KernelMap, Sites, Window
+from ..geometry.sites import PendingSites
+from .run import Recorded, RowCheck, run
+
+_Result = TypeVar("_Result")
+
+# On CUDA a program runs once it has this many convolutions, so that the GPU works while Python
+# records the next. Each later one may have twice as many.
+_FIRST_CONVOLUTIONS = 12
+
+# The kinds of layer that `add_layers` knows. A holder has a BatchNorm1d as its `norm`.
+CONV3D, NORM, NORM_HOLDER, RELU = range(4)
+
+# Its ops are in csrc/engine/recorder_cpu_module.cpp: `convolve`, `multiply`, `normalize`,
+# `normalize_as_torch`, `relu`, `add` and `concatenate`. Each returns pending features, or None.
+# `add_layers` records a run of a container's layers.
+NativeRecorder: Any = cpu.set_up_recorder(
+    {
+        "tensor_type": Tensor,
+        "parameter_type": nn.Parameter,
+        "norm_type": nn.BatchNorm1d,
+        "pending_type": Pending,
+        "pointwise": POINTWISE,
+        "global_hooks": _torch.GLOBAL_HOOKS,
+        "is_grad_enabled": torch.is_grad_enabled,
+        "is_in_inference": torch.is_inference_mode_enabled,
+        "has_dispatch_mode": _torch.has_dispatch_mode,
+        "current_stream": _torch.current_stream_handle,
+        "is_autocast_enabled": torch.is_autocast_enabled,
+        "autocast_dtype": torch.get_autocast_dtype,
+        "uses_tf32": _torch.convolutions_use_tf32,
+        "has_cuda": has_cuda(),
+    }
+)
+
+
+class Report(NamedTuple):
+    """What `explain` tells of a call."""
+
+    # For each program: each step's kind with the id of a tensor of its layer, and what ended it.
+    programs: list[tuple[list[tuple[str, int]], object]]
+    is_whole: bool  # it has the programs of the module's children too
+
+
+reports: "weakref.WeakKeyDictionary[nn.Module, Report]" = weakref.WeakKeyDictionary()
+
+
+def record_container(
+    layers: Callable[[Any, Any, Any], _Result], container: nn.Module, x: Any
+) -> _Result:
+    """Calls `layers(container, x, recorder)`, with no recorder where a tracer is watching."""
+    if not is_eager():
+        return layers(container, x, None)
+    outer = state.recorder
+    if outer is not None and (outer.is_open or outer.may_begin()):
+        return layers(container, x, outer)
+    if outer is None:
+        reports[container] = Report([], False)
+    recorder = state.recorder = Recorder(reports[container] if outer is None else outer.report)
+    recorder.outer = outer
+    try:
+        return layers(container, x, recorder)
+    finally:
+        state.recorder = outer
+        recorder.flush("the end of the container")
+
+
+class Recorder(NativeRecorder):
+    """This one serves a container. Only our own code may run while its results are pending."""
+
+    outer: "Recorder | None" = None
+    watches_torch = False
+    _error: tuple[int, str] | None = None
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(_FIRST_CONVOLUTIONS)
+        self.report = report
+        self.row_checks: list[RowCheck] = []
+        self._lock = threading.RLock()  # another thread may look at a pending tensor
+
+    def may_begin(self) -> bool:
+        return not _torch.is_transforming()
+
+    def call_other(self, call: Callable[[Any, Any], _Result], layer: nn.Module, x: Any) -> _Result:
+        """For a layer that may run anyone's code."""
+        self.flush(layer.__class__)
+        state.recorder = self.outer
+        try:
+            return call(layer, x)
+        finally:
+            state.recorder = self
+
+    def derive(self, source: Sites, window: Window, clip: tuple[int, ...] | None) -> Sites | None:
+        """The sites of a downsampling layer, or None if they must be built at once."""
+        if source.budget is not None:
+            self.flush("a new level of a captured module")  # whose stream then waits for it
+            return None
+        sites = PendingSites(self)
+        numbers = self.add_derived(sites, source, window, clip)
+        if numbers is None:
+            return None
+        sites.generation, sites.numbers = self.generation, numbers
+        return sites
+
+    def find_table(self, fields: tuple[Any, ...]) -> Tensor | None:
+        """A map's table, unless the program is to build it."""
+        kernel_map = KernelMap._make(fields)
+        for sites in fields[:2]:
+            if type(sites) is PendingSites:  # of another call
+                sites.index()
+        table = kernel_map.cached_table()
+        if table is None and (kernel_map.outputs.budget or kernel_map.inputs.budget):
+            self.flush("a new map of a captured module")  # whose stream then waits for it
+            table = kernel_map.table()
+        return table and table.entries
+
+    def flush(self, reason: object) -> None:
+        """Runs what has been recorded."""
+        if self.is_open:
+            _torch.call_without_function_modes(self._flush, reason)
+
+    def finish(self, generation: int, reason: object) -> None:
+        """For whatever waits for the program of that number."""
+        with self._lock:
+            if generation == self.generation:
+                self.flush(reason)
+            elif self._error is not None and self._error[0] == generation:
+                raise RuntimeError(f"the layers that were to make this failed: {self._error[1]}")
+
+    def _flush(self, reason: object) -> None:
+        with self._lock:
+            fields = self.end_program()
+            if fields is None:
+                return
+            recorded, checks, self.row_checks = Recorded._make(fields), self.row_checks, []
+            self.report.programs.append((recorded.labels, reason))
+            current, state.recorder = state.recorder, None
+            try:
+                self._run(recorded, checks)
+            except BaseException as error:
+                self._error = (self.generation - 1, repr(error))
+                raise
+            finally:
+                state.recorder = current
+
+    def _run(self, recorded: Recorded, checks: list[RowCheck]) -> None:
+        run(recorded, checks)

@@ -1,0 +1,168 @@
+"""The recorder of an optimized model. It sees every torch call of the model's own code.
+
+The row-wise calls below are recorded if they take a pending tensor. Any other call might read what
+a recorded step writes, or write what one reads, so the record runs first.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from .. import _torch
+from .._pending import Pending, is_compiling, state
+from ..geometry.kernel_map import stream_at
+from ..nn.functional.conv import CHANNELS_LAST
+from .recorder import NativeRecorder, Recorder, Report, reports
+from .run import Recorded, RowCheck, run
+
+_Result = TypeVar("_Result")
+
+
+class Watcher(Recorder, TorchFunctionMode):
+    watches_torch = True
+    # BatchNorm1d counts a batch before it calls `batch_norm`, whose kernel can do so for free.
+    uncounted: Tensor | None = None
+    _stream: tuple[int, int] | None = None  # the GPU and the stream of the last program
+
+    def __init__(self, owner: nn.Module) -> None:
+        report = reports[owner] = Report([], True)
+        super().__init__(report)
+
+    def may_begin(self) -> bool:
+        if self._stream is not None:
+            self._follow_stream()
+        # Checkpointing runs its region again, outside this call, and needs the same saved tensors.
+        return super().may_begin() and not _torch.has_saved_tensor_hooks()
+
+    def call_other(self, call: Callable[[Any, Any], _Result], layer: nn.Module, x: Any) -> _Result:
+        return call(layer, x)
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_compiling() or state.recorder is not self or func in _torch.PASS_THROUGH:
+            return func(*args, **kwargs)
+        if self.is_open:
+            if (rule := _RULES.get(func)) is not None:
+                try:
+                    if (out := rule(self, *args, **kwargs)) is not None:
+                        return out
+                except TypeError:  # an unusual argument, which is torch's to take or refuse
+                    pass
+            self.flush(func)
+        if self._stream is not None:
+            self._follow_stream()
+        state.recorder = None  # torch hides from us the calls that this one makes
+        try:
+            return func(*args, **kwargs)
+        finally:
+            state.recorder = self
+
+    def _run(self, recorded: Recorded, checks: list[RowCheck]) -> None:
+        device, _, _, stream = recorded.modes
+        self._stream = None if device < 0 else (device, stream)
+        counter, self.uncounted = self.uncounted, None
+        run(recorded, checks)
+        if counter is not None:
+            counter.add_(1)
+
+    def _follow_stream(self) -> None:
+        """The model may have made this stream wait for a program's before the program ran."""
+        assert self._stream is not None
+        index, handle = self._stream
+        if _torch.current_stream_handle(index) != handle:
+            self._stream, device = None, torch.device("cuda", index)
+            torch.cuda.current_stream(device).wait_stream(stream_at(handle, device))
+
+
+if _torch.dlpack_exchange is None:  # the ops then read tensors through calls that we would see
+    for _name in ("convolve", "multiply", "normalize", "add", "add_derived"):
+        _op = functools.partial(_torch.call_without_function_modes, getattr(NativeRecorder, _name))
+        setattr(Watcher, _name, functools.partialmethod(_op))
+
+
+def _relu(watcher: Watcher, input: Tensor, inplace: bool = False) -> Tensor | None:
+    return watcher.relu(input, inplace)
+
+
+def _relu_in_place(watcher: Watcher, input: Tensor) -> Tensor | None:
+    return watcher.relu(input, True)
+
+
+def _add(watcher: Watcher, input: Tensor, other: Any) -> Tensor | None:
+    return watcher.add(input, other, False)
+
+
+def _add_in_place(watcher: Watcher, input: Tensor, other: Any) -> Tensor | None:
+    if type(other) is not int:
+        return watcher.add(input, other, True)
+    is_counter = type(input) is Tensor and input.dtype is torch.int64 and input.dim() == 0
+    if not is_counter or other != 1 or watcher.uncounted is not None:
+        return None
+    watcher.uncounted = input
+    return input
+
+
+def _cat(watcher: Watcher, tensors: Any, dim: int = 0) -> Tensor | None:
+    is_by_channel = type(dim) is int and dim in (1, -1) and type(tensors) in (list, tuple)
+    return watcher.concatenate(tuple(tensors)) if is_by_channel else None
+
+
+def _dropout(
+    _: Watcher, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor | None:
+    is_identity = p == 0 or (not training and 0 <= p <= 1)
+    return input if is_identity and type(input) is Pending else None
+
+
+def _linear(
+    watcher: Watcher, input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    if type(input) is not Pending or weight.dim() != 2:
+        return None
+    return watcher.multiply(input, weight, bias, None, CHANNELS_LAST)
+
+
+def _batch_norm(
+    watcher: Watcher,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor | None:
+    counter = watcher.uncounted if training else None
+    statistics = (running_mean, running_var, counter, momentum, eps, training)
+    out = watcher.normalize_as_torch(input, weight, bias, *statistics)
+    if out is not None and training:
+        watcher.uncounted = None
+        if out._value.rows is None:
+            out._value.sites.check_rows(functools.partial(_check_batch, counter))
+    return out
+
+
+def _check_batch(counter: Tensor | None, rows: int, _: int) -> None:
+    """On so few rows our kernel changes nothing, where torch counts the batch and refuses one."""
+    if rows < 2 and counter is not None:
+        counter.add_(1)
+    if rows == 1:
+        raise ValueError("Expected more than 1 value per channel when training, got 1 row")
+
+
+_RULES: dict[Any, Callable[..., Tensor | None]] = {
+    **dict.fromkeys((F.relu, torch.relu, Tensor.relu), _relu),
+    **dict.fromkeys((torch.relu_, Tensor.relu_), _relu_in_place),
+    **dict.fromkeys((torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__), _add),
+    **dict.fromkeys((Tensor.add_, Tensor.__iadd__), _add_in_place),
+    **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), _cat),
+    F.dropout: _dropout,
+    F.linear: _linear,
+    F.batch_norm: _batch_norm,
+}
