@@ -107,6 +107,8 @@ def by_pdal(path):
         return np.array([[float(row[n]) for n in names] for row in rows if names[0] in row])
 
     if path.suffix == ".pcd":
+        if "rgb" not in rows[0]:
+            pytest.skip("this PDAL drops the PCD fields that it does not know")
         colours = take("rgb").astype(int) >> [16, 8, 0] & 255
     else:
         colours = take(*RGB) // (1 if path.suffix == ".ply" else 256)

@@ -101,10 +101,11 @@ def test_labels_keep_the_stored_type_while_it_holds_them(tmp_path):
 
 def test_numpy_files_keep_their_names(tmp_path):
     table, labels = np.arange(8, dtype="f4").reshape(2, 4), np.array([1, 2], "u2")
-    np.savez(tmp_path / "a.npz", points=table, Labels=labels)
+    np.savez(tmp_path / "a.npz", points=table, Labels=labels, kept=labels > 1)
     write_points(tmp_path / "b.npz", read_points(tmp_path / "a.npz"), {"labels": [3, 4]})
     with np.load(tmp_path / "b.npz") as arrays:
-        assert list(arrays) == ["points", "Labels"] and np.array_equal(arrays["points"], table)
+        assert list(arrays) == ["points", "Labels", "kept"] and arrays["kept"].dtype == bool
+        assert np.array_equal(arrays["points"], table)
         assert arrays["Labels"].tolist() == [3, 4] and arrays["Labels"].dtype == "u2"
     np.save(tmp_path / "a.npy", np.rec.fromarrays([labels, *table.T[:3]], names="Id,X,Y,Z"))
     write_points(tmp_path / "b.npy", read_points(tmp_path / "a.npy"))

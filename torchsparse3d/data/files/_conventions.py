@@ -42,7 +42,7 @@ def as_stored(columns: Columns, header: Header) -> Columns:
     numbers = [
         n for n, a in columns.items() if a.dtype.kind != "U" and types.get(n, "U")[0] in "biuf"
     ]
-    cast = {name: exactly_as(columns[name], types[name].replace("b", "u")) for name in numbers}
+    cast = {name: exactly_as(columns[name], types[name]) for name in numbers}
     if "delimiter" not in header and any(
         cast.get(axis) is None for axis in XYZ
     ):  # one type for all

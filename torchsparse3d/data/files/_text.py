@@ -66,13 +66,10 @@ def _first_rows(lines: Lines) -> tuple[Lines, str, list[list[str]]]:
     unmarked = ((row, text) for row, text in enumerate(lines) if not _is_comment(text))
     for row, text in itertools.islice(unmarked, _LONGEST_TITLE):
         delimiter = delimiter_of(text.partition(" # ")[0])
-        is_title = any(map(titles.is_header, lines[row + 1 : row + 2])) and re.match(
-            r"\w*[a-z]", text
-        )
-        if (
-            count_numbers(cells_of(_before_comment(text, delimiter), delimiter)) > 2
-            and not is_title
-        ):
+        cells = cells_of(_before_comment(text, delimiter), delimiter)
+        headers = filter(titles.is_header, lines[row + 1 : row + 2] if text[0].isalpha() else ())
+        is_title = any(len(titles.names_in(header)) != len(cells) for header in headers)
+        if count_numbers(cells) > 2 and not is_title:
             texts = [text, *(text for _, text in itertools.islice(unmarked, _SAMPLE))]
             rows = [cells_of(_before_comment(text, delimiter), delimiter) for text in texts]
             return lines[:row], delimiter, [cells for cells in rows if count_numbers(cells) > 2]
@@ -123,6 +120,9 @@ def _without_comments(path: Path, body: Lines, names: Sequence[str], delimiter: 
     unquoted = r'(?![^"\n]*"(?:[^"\n]*"[^"\n]*")*[^"\n]*\n)'
     for row in np.flatnonzero(body.containing(after_a_value + unquoted) & ~marked).tolist():
         body.shorten(row, _before_comment(body.at(row), delimiter, len(names)))
+    for text in filter(titles.is_header, body[marked & (np.cumsum(~marked) > 0)][:1000]):
+        if (other := titles.names_in(text)) != names and sorted(other) == sorted(names):
+            raise ValueError(f"its columns change order at {text[:60]!r}: split it there")
     if names[0] not in XYZ and marked.any():  # the mark may be part of a name, as in "#12"
         is_words = not count_numbers([cells_of(t, delimiter)[0] for t in body[~marked][:_SAMPLE]])
         for row in np.flatnonzero(marked).tolist():

@@ -38,12 +38,15 @@ def spellings_in(line: str) -> list[str]:
 def names_in(line: str, strict: bool = False) -> list[str]:
     """Lower-case names without units, with the usual spellings of xyz and colours unified."""
     names = ["_".join(_UNIT.sub("", c).lower().strip("'").split()) for c in spellings_in(line)]
+    own, pair = {*names}, {"easting", "northing"}
     for axis, patterns in _OTHER_NAMES.items():
         matches = ([name for name in names if re.fullmatch(p, name)] for p in patterns)
         if found := next(filter(None, matches), None):
             if strict and len(found) > 1:
                 raise ValueError(f"{found[0]!r} and {found[1]!r} could both be {axis}; {_ADVICE}")
             names[names.index(found[0])] = axis
+    if strict and len(pair & {*names}) == 1 and pair <= own:
+        raise ValueError(f"it has easting and northing, but also x or y; {_ADVICE}")
     is_colour = {*"rgb"} <= {*names} and not {*RGB} & {*names}
     return [dict(zip("rgb", RGB)).get(name, name) for name in names] if is_colour else names
 
