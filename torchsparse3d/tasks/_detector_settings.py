@@ -40,7 +40,7 @@ PRESET_SETTINGS: dict[str, Settings] = {
         "width": 0.5,
     },
 }
-_GRIDS = {"full": (1600, 40), "small": (640, 24)}  # the most voxels along a side, and those in z
+_GRIDS = {"full": (1600, 40), "small": (640, 24)}  # the side of the largest square grid, and z
 
 
 def settings_for(
@@ -107,7 +107,7 @@ def _fitted_geometry(data: Items, names: Sequence[str] | None, given: Settings) 
     anchors = anchors_of(boxes, classes, len(names))
     # The preset's voxels suit pedestrians. Smaller things get smaller ones, as the grid allows.
     wanted = usual["voxel_size"][0] * min(min(min(own[1:3]) for own in anchors) / 0.5, 1)
-    across = float(f"{max(wanted, extents[:2].max() / side):.2g}")
+    across = float(f"{max(wanted, math.sqrt(abs(extents[:2].prod())) / side):.2g}")
     crowd = int(np.quantile([len(own) for own, _ in frames], 0.95))
     return {
         "classes": names,
