@@ -1,7 +1,6 @@
 // Farthest point sampling, a block a cloud. Each round depends on the last, so latency is all, and
 // a round has one barrier. Small clouds stay in registers. In a large 3D cloud a round visits only
 // the tiles of its tree that the new point can come closer to.
-#include "core/for_each.h"
 #include "points/point_tree.cuh"
 
 namespace ts3d::cloud {
@@ -104,9 +103,26 @@ struct TreeSample {
   int64_t* out;
 };
 
+// The first round reaches every tile, so it has a launch of its own, with a warp a tile.
 template <typename T>
-__device__ __forceinline__ Candidate<T> first_in(const Box<T>& box) {
-  return {box.first == kNoPoint ? T(-1) : kInfinity<T>, box.first};
+__global__ void first_round(const __grid_constant__ TreeSample<T> p) {
+  const Trees<T, kWidth>& trees = p.indexed.trees;
+  const int64_t number = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
+  const int64_t cloud = number / trees.tile_count;
+  if (cloud >= p.indexed.clouds.count) return;
+  const int lane = lane_id();
+  const int32_t chosen = warp_min(trees.node(cloud, trees.height - 1, 0).first[lane]);
+  Candidate<T> own{-1, trees.tiles[number].index[lane]};
+  if (chosen != kNoPoint && chosen != own.index) {
+    const T distance = trees.tiles[number].distance(lane, p.indexed.clouds.point(cloud, chosen));
+    own.gap = fmax(distance, T(-1));  // which the NaN of a point to skip becomes
+  }
+  p.gaps[number * kWidth + lane] = own.gap;
+  own = warp_farthest(own);
+  if (lane != 0) return;
+  p.farthest[number] = own;
+  if (number % trees.tile_count == 0 && p.k > 0)
+    p.out[cloud * p.k] = chosen == kNoPoint ? -1 : chosen;
 }
 
 // Lane i stands for the tile `first + i * step`, and `own` is its farthest point. The warp lowers
@@ -160,8 +176,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto end_of = [&](int owner) { return min(start_of(owner) + run, trees.tile_count); };
 
   Box<T> box;
-  for (int tile = start_of(lane); tile < end_of(lane); ++tile) box.add(trees.tile_box(cloud, tile));
-  Candidate<T> own = first_in(box), of_warp = warp_farthest(own);
+  Candidate<T> own{-1, kNoPoint};
+  for (int tile = start_of(lane); tile < end_of(lane); ++tile) {
+    box.add(trees.tile_box(cloud, tile));
+    own.merge(of_tiles[tile]);
+  }
+  Candidate<T> of_warp = warp_farthest(own);
 
   const auto lower_run = [&](int owner, const Box<T>& chosen) {
     Candidate<T> best{-1, kNoPoint};
@@ -178,7 +198,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (lane == owner) own = best;
   };
 
-  int round = 0;
+  int round = 1;
   for (; round < p.k; ++round) {
     if (lane == 0) by_warp[round % 2][warp] = of_warp;
     __syncthreads();
@@ -211,13 +231,7 @@ void sample_trees(const Context& context, const Clouds<T>& clouds, const Array& 
   });
   build_trees(context, p.indexed);
   const int tiles = p.indexed.trees.tile_count;
-  const auto start = TS3D_LAMBDA(int64_t slot) {
-    const int64_t tile = slot / kWidth;
-    p.gaps[slot] = isnan(p.indexed.trees.tiles[tile].axis[0][slot % kWidth]) ? T(-1) : kInfinity<T>;
-    if (slot % kWidth) return;
-    p.farthest[tile] = first_in(p.indexed.trees.tile_box(tile / tiles, int(tile % tiles)));
-  };
-  for_each(context, clouds.count * tiles * kWidth, start);
+  launch(context, first_round<T>, dim3(ceil_div(clouds.count * tiles, 8)), 256, 0, p);
   auto kernel = tiles <= 1024 ? sample_tree<T, 1024, 2, false> : sample_tree<T, 1024, 4, true>;
   if (tiles <= 512) kernel = sample_tree<T, 512, 2, false>;
   launch(context, kernel, dim3(clouds.count), tiles <= 512 ? 512 : 1024, 0, p);
