@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from reference import minkowski as rules
 from reference.minkowski import as_dict
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
+import torchsparse3d as ts3
 from torchsparse3d import compat
 from torchsparse3d.compat import minkowski as ME
 
@@ -239,6 +242,51 @@ def test_blocks_under_the_peers_names(device, no_stand_ins):
     assert_close(low.F.double(), expected.F, atol=0.2, rtol=0.1)
 
 
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down = ME.MinkowskiConvolution(3, 5, (2, 3, 1), 2, dimension=3)
+        self.block = ME.modules.resnet_block.BasicBlock(5, 5, dimension=3)
+        self.up = ME.MinkowskiConvolutionTranspose(5, 4, 2, 2, dimension=3)
+        self.norm, self.relu = ME.MinkowskiBatchNorm(4), ME.MinkowskiReLU(inplace=True)
+        self.head = ME.MinkowskiConvolution(7, 2, 1, bias=True, dimension=3)
+
+    def forward(self, x):
+        return self.head(ME.cat(self.relu(self.norm(self.up(self.block(self.down(x))))), x))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_an_optimized_network_is_one_program(device, training):
+    x = sample(device)
+    plain = UNet().to(x.F).train(training)
+    optimized, results = ts3.optimize(copy.deepcopy(plain)), []
+    # Under a dispatch mode, no layer runs as a program.
+    for model, mode in ((plain, FlopCounterMode(display=False)), (optimized, nullcontext())):
+        with mode:
+            out = model(ME.SparseTensor(x.F, x.C)).F
+        leaves = [x.F, *model.parameters()]
+        grads = torch.autograd.grad(out.sin().sum(), leaves, retain_graph=True)
+        (slope,) = torch.autograd.grad(out.sin().sum(), x.F, create_graph=True)
+        second = torch.autograd.grad(slope.square().sum(), leaves, retain_graph=True)
+        results.append((out, grads, second, model.state_dict()))
+    assert_close(*results)
+    assert ts3.explain(optimized).count("Program") == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("inputs", "outputs"), [(4, 16), (40, 24), (96, 128)])
+def test_every_kernel_reads_the_peers_weight_layout(device, dtype, inputs, outputs):
+    coordinates, results = sample(device, count=400).C, []
+    conv = ME.MinkowskiConvolution(inputs, outputs, 3, dimension=3).to(device, dtype)
+    features = torch.randn(len(coordinates), inputs, device=device, dtype=dtype)
+    for own in (dtype, torch.float64):
+        x = ME.SparseTensor(features.detach().to(own), coordinates, requires_grad=True)
+        out = conv.to(own)(x).F
+        results.append((out, *torch.autograd.grad(out.square().sum(), [x.F, conv.kernel])))
+    for low, exact in zip(*results):
+        assert (low - exact).abs().max() < 0.02 * exact.abs().max()
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -247,6 +295,7 @@ def test_blocks_under_the_peers_names(device, no_stand_ins):
         (lambda x: ME.MinkowskiConvolution(1, 1, 3), ValueError, "dimension must be given"),
         (lambda x: ME.MinkowskiSumPooling(2, dimension=2)(x), ValueError, "its input has 3"),
         (lambda x: ME.MinkowskiAvgUnpooling(2, 2, dimension=3)(x), ValueError, "this divides"),
+        (lambda x: ME.MinkowskiConvolution(6, 1, 3, dimension=3)(x), ValueError, "has 3 channels"),
         (lambda x: x + sample("cpu"), ValueError, "share a coordinate manager"),
         (lambda x: ME.cat(x, ME.MinkowskiGlobalPooling()(x)), ValueError, "same coordinate map"),
         (lambda x: ME.SparseTensor(x.F), ValueError, "give either coordinates"),

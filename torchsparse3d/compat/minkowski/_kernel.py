@@ -78,11 +78,11 @@ def offsets_of(kernel: KernelGenerator) -> list[tuple[int, ...]]:
 
 
 def places_in_cube(kernel: KernelGenerator) -> list[int]:
-    """Each tap's number in a native window, whose last axis changes fastest."""
+    """Each tap's number in the cube, whose first axis changes fastest."""
     places = []
     for offset in offsets_of(kernel):
         place = 0
-        for step, size in zip(offset, kernel.kernel_size):
+        for step, size in zip(offset[::-1], kernel.kernel_size[::-1]):
             place = place * size + step + centre_of(size)
         places.append(place)
     return places

@@ -1,4 +1,8 @@
-"""One coordinate map: the peer's coordinates, which are multiples of a stride, as native voxels."""
+"""One coordinate map: the peer's coordinates, which are multiples of a stride, as native voxels.
+
+Their axes are reversed. The peer's taps run fastest along the first axis and ours along the last,
+so the kernels then read its weights as they are.
+"""
 
 import functools
 import itertools
@@ -10,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._checks import Triple, check_fits_in_memory
-from ...geometry import CoordinateSet, KernelMap, Window
+from ...geometry import POINTWISE, CoordinateSet, KernelMap, Window
 from ...geometry.coordinate_set import UNIT
 from ...geometry.sites import Sites, distinct_sites
 from ...nn.functional._links import Links
@@ -20,8 +24,9 @@ Stride = tuple[int, ...]
 
 
 def triple(values: Sequence[int], filler: int = 1) -> Triple:
-    x, y, z = (*values, filler)[:3]
-    return x, y, z
+    """A value for each of the peer's axes, in native order."""
+    first, second, third = (*values[::-1], filler)[:3]
+    return first, second, third
 
 
 def to_int32(coordinates: Tensor) -> Tensor:
@@ -82,7 +87,7 @@ class Level:
 
     def coordinates(self) -> Tensor:
         """A new int32 `[N, 1 + D]` in the peer's form."""
-        own = self.voxels.sites.coords[:, : 1 + len(self.unit)].to(self.voxels.device)
+        own = _reversed(self.voxels.sites.coords[:, : 1 + len(self.unit)]).to(self.voxels.device)
         return own * own.new_tensor([1, *self.unit])
 
     def rows_of(self, coordinates: Tensor) -> Tensor:
@@ -97,7 +102,11 @@ class Level:
 
     def coarser(self, stride: Stride) -> "Level":
         steps = triple([new // old for new, old in zip(stride, self.unit)])
-        return self._on(distinct_sites(_in_units(self.voxels.sites.coords, steps)), stride, stride)
+        if 0 < math.prod(steps) <= 8:  # the usual strides, which a program derives by itself
+            cell = POINTWISE._replace(kernel=steps, stride=steps)
+            return self._on(self.voxels.sites.reach(cell, False, None), stride, stride)
+        coords = self.voxels.sites.coords
+        return self._on(distinct_sites(coords // coords.new_tensor([1, *steps])), stride, stride)
 
     def expanded(self, kernel: KernelGenerator, stride: Stride, transposed: bool) -> "Level":
         """Every site that the kernel reaches. Unless `transposed`, only multiples of `stride`."""
@@ -134,7 +143,12 @@ class Level:
 def _in_units(coordinates: Tensor, unit: Stride) -> Tensor:
     if max(unit) > 1:
         coordinates = coordinates // coordinates.new_tensor([1, *unit])
+    coordinates = _reversed(coordinates)
     return coordinates if len(unit) == 3 else torch.nn.functional.pad(coordinates, (0, 1))
+
+
+def _reversed(coordinates: Tensor) -> Tensor:
+    return coordinates.flip(1).roll(1, 1)
 
 
 def cell_corners(points: Tensor, stride: Stride) -> Tensor:

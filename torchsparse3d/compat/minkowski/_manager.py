@@ -67,6 +67,8 @@ class CoordinateManager:
             level.voxels.sites.index()
             firsts = inverse = torch.arange(len(level), device=coordinates.device)
         except ValueError:  # rows that repeat; any other fault is raised again below
+            for row in coordinates[coordinates[:, 0] < 0][:1].tolist():
+                raise ValueError(f"coordinates {row} have a negative batch index") from None
             firsts, inverse = first_occurrences(coordinates)
             level = level.kept(firsts)
             level.voxels.sites.index()

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._pending import current_recorder
+from ...nn.modules.norm import apply_norm, record_or_normalize
 from ._rows import Self
 from ._windows import MinkowskiModuleBase
 
@@ -63,7 +65,10 @@ class MinkowskiBatchNorm(nn.Module):
         self.bn = self._NORM(*args, **kwargs)
 
     def forward(self, input: Self) -> Self:
-        return input._with(self.bn(input.F))
+        norm, recorder = self.bn, current_recorder()
+        if recorder and type(norm) is nn.BatchNorm1d and recorder.may_skip(norm):
+            return input._with(record_or_normalize(norm, input.F))
+        return input._with(apply_norm(norm, input.F))
 
 
 class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
@@ -102,7 +107,10 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
         self.module = self.MODULE(*args, **kwargs)
 
     def forward(self, input: Self) -> Self:
-        return input._with(self.module(input.F))
+        layer, recorder = self.module, current_recorder()
+        is_skippable = recorder and type(layer) is nn.ReLU and recorder.may_skip(layer)
+        out = recorder.relu(input.F, layer.inplace) if recorder and is_skippable else None
+        return input._with(layer(input.F) if out is None else out)
 
 
 def _holding(layer: type[nn.Module]) -> type[MinkowskiNonlinearityBase]:

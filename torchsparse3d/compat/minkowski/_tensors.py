@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._checks import check_fits_in_memory, check_same_device, check_tensor
 from ..._eager import never_compiled
+from ..._pending import Pending
 from ...backend import accumulator_dtype
 from ...nn.functional._links import Links
 from .._unsupported import refuse
@@ -89,6 +90,8 @@ class SparseTensor(FeatureRows):
     def _level(self) -> Level:
         """Its map, once the features are known to fit it."""
         level = self._manager._level(self.coordinate_key)
+        if type(self._F) is Pending and self._F._value.sites is level.voxels.sites:
+            return level
         if self._F.shape[0] != len(level) or self._F.device != level.voxels.device:
             raise ValueError(
                 f"the coordinate map has {len(level)} rows on {level.voxels.device}, but the "

@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from ..._checks import as_int
 from ..._eager import never_compiled
-from ..._pending import unwatched
+from ..._pending import channels_of, unwatched
 from ...backend import accumulator_dtype
-from ...nn import functional as F
+from ...engine.recorder import Recorder, record_container
+from ...geometry import KernelMap
 from ...nn.functional._links import Links
-from ...tensor import on_voxels
+from ...nn.functional.conv import MATRIX, TORCH, ConvSettings, conv_input, convolve, kernel_weight
 from .._ops import pointwise
 from ._kernel import KernelGenerator, RegionType, Sizes, places_in_cube
 from ._level import Level, Route
@@ -128,34 +129,43 @@ class MinkowskiConvolutionBase(_WindowLayer):
         if self.use_mm:
             self._check(input)
             return input._with(pointwise(input.F, self.kernel, bias))
-        source, target, key = self._levels(input, coordinates)
-        route = Route.between(source, target, self.kernel_generator, self.is_transpose)
-        window, stays = route.window, source is target and route.window.is_symmetric()
-        out = F.conv3d(
-            on_voxels(input.F, route.source),
-            self._dense_weight(window.kernel).contiguous(),
-            bias,
-            stride=window.stride,
-            padding=window.padding,
-            dilation=window.dilation,
-            groups=self._groups,
-            transposed=self.is_transpose,
-            target=None
-            if stays
-            else on_voxels(self.kernel.new_empty(len(target), 0), route.target),
-        )
-        return input._with(out.feats, key)
+        # Only a program reads the kernel without copying it, so even a lone layer is one.
+        return record_container(type(self)._convolve, self, (input, coordinates, bias))
 
-    def _dense_weight(self, size: tuple[int, ...]) -> Tensor:
-        """In torch's layout. A cross becomes a cube with zeros."""
-        taps = self.kernel if self.kernel.dim() == 3 else self.kernel[:, None]
-        if self.kernel_generator.region_type == RegionType.HYPER_CUBE:
-            weight = taps.unflatten(0, size[::-1]).permute(3, 4, 2, 1, 0)
-        else:
-            cube = taps.new_zeros(math.prod(size), *taps.shape[1:])
-            cube[places_in_cube(self.kernel_generator)] = taps
-            weight = cube.permute(1, 2, 0).unflatten(2, size)
-        return weight if self.is_transpose else weight.transpose(0, 1)
+    def _convolve(
+        self, operands: tuple[SparseTensor, Target, Tensor | None], recorder: Recorder | None
+    ) -> SparseTensor:
+        x, coordinates, bias = operands
+        source, target, key = self._levels(x, coordinates)
+        route = Route.between(source, target, self.kernel_generator, self.is_transpose)
+        kernel_map = KernelMap(route.source.sites, route.target.sites, *route[2:])
+        feats, weight, groups = x.F, self._cube(), self._groups
+        size, inputs, outputs = route.window.kernel, weight.shape[1], weight.shape[-1]
+        if (weight.shape[0], inputs) != (math.prod(size), channels_of(feats)):
+            raise ValueError(
+                f"the input has {channels_of(feats)} channels and the layer {math.prod(size)} "
+                f"taps, but its kernel has shape {list(self.kernel.shape)}"
+            )
+        layout = MATRIX
+        if weight.dim() == 2:  # channelwise
+            weight, layout = weight.T.reshape(groups, 1, *size).contiguous(), TORCH
+        out = recorder and recorder.convolve(feats, weight, bias, kernel_map, layout, groups)
+        if out is None:
+            shape = (inputs, outputs) if self.is_transpose else (outputs, inputs // groups)
+            settings = ConvSettings.checked(route.window, groups, self.is_transpose, False, 0)
+            feats, _ = conv_input(feats, weight, (*shape, *size), bias, settings)
+            weight = kernel_weight(weight, layout, outputs, kernel_map)
+            out = convolve(feats, weight, bias, kernel_map, groups)
+        return x._with(out, key)
+
+    def _cube(self) -> Tensor:
+        """The kernel, where a cross becomes a cube with zeros."""
+        kernel, taps = self.kernel_generator, self.kernel
+        if kernel.region_type == RegionType.HYPER_CUBE:
+            return taps
+        cube = taps.new_zeros(math.prod(kernel.kernel_size), *taps.shape[1:])
+        cube[places_in_cube(kernel)] = taps
+        return cube
 
     def extra_repr(self) -> str:
         return f"in={self.in_channels}, out={self.out_channels}, {super().extra_repr()}"

@@ -1,6 +1,7 @@
 """Sparse convolution."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from ._amp import autocast_dtype, wants_grad
 # Layouts of a weight, as in csrc/engine/program.h.
 TORCH = 0  # that of `conv3d`
 CHANNELS_LAST = 1  # [out, *kernel, in], as in spconv and `Linear`
-MATRIX = 2  # [in, out], whatever its shape says
+MATRIX = 2  # [in, out] for each tap in turn, whatever its shape says
 
 
 class ConvSettings(NamedTuple):
@@ -159,11 +160,12 @@ def apply_conv(
 
 
 def kernel_weight(weight: Tensor, layout: int, outputs: int, kernel_map: KernelMap) -> Tensor:
-    """The weight as `convolve` takes it: in torch's layout, or as `[out, taps, in]`."""
+    """The weight as `convolve` takes it: in torch's layout, or with the taps second."""
     if layout == TORCH:
         return weight
     if layout == MATRIX:
-        return weight.reshape(-1, 1, outputs).transpose(0, 2)
+        weight = weight.reshape(math.prod(kernel_map.window.kernel), -1, outputs)
+        return weight.transpose(0, 1) if kernel_map.transposed else weight.permute(2, 0, 1)
     weight = weight.reshape(outputs, -1, weight.shape[-1])
     if kernel_map.transposed:
         return weight.permute(2, 0, 1).unflatten(2, kernel_map.window.kernel).contiguous()

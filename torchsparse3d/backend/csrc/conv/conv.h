@@ -6,34 +6,39 @@
 namespace ts3d {
 
 // A weight in torch's layout: [out, in / groups, taps], or [in, out / groups, taps] if transposed.
-// One of three dimensions is channels-last, as spconv stores it: the taps come second.
+// One of three dimensions is channels-last, as spconv stores it: the taps come second. One of
+// four is [taps, 1, in, out], as MinkowskiEngine stores it, and is given as transposed.
 struct Weight {
   AnyFloats values;
   int groups, inputs, outputs, taps;  // inputs and outputs are per group
   int tap_step, trailing_step;        // one of them is 1
+  int leading_step;
   bool transposed;
   bool mirrored;  // taps are read in reverse, which turns a submanifold table into its inverse
 
   Weight(const Array& weight, int64_t group_count, bool transposed, bool mirrored)
       : values(weight, weight.numel()), transposed(transposed), mirrored(mirrored) {
     TS3D_REQUIRE(weight.numel() > 0 && weight.numel() <= INT32_MAX / 8);
-    TS3D_REQUIRE(group_count > 0 && weight.size(0) % group_count == 0);
+    const bool channels_last = weight.dims == 3, taps_first = weight.dims == 4;
+    const int64_t all_leading = weight.size(taps_first ? 2 : 0);
+    TS3D_REQUIRE(group_count > 0 && all_leading % group_count == 0);
+    TS3D_REQUIRE(group_count == 1 || !taps_first);
     groups = int(group_count);
-    const bool channels_last = weight.dims == 3;
-    const int leading = int(weight.size(0) / groups),
-              trailing = int(weight.size(1 + channels_last));
+    const int leading = int(all_leading / groups),
+              trailing = int(weight.size(taps_first ? 3 : 1 + channels_last));
     inputs = transposed ? leading : trailing;
     outputs = transposed ? trailing : leading;
-    taps = int(weight.numel() / weight.size(0) / trailing);
-    tap_step = channels_last ? trailing : 1;
-    trailing_step = channels_last ? 1 : taps;
+    taps = int(weight.numel() / all_leading / trailing);
+    tap_step = taps_first ? int(all_leading) * trailing : channels_last ? trailing : 1;
+    trailing_step = taps_first || channels_last ? 1 : taps;
+    leading_step = taps_first ? trailing : trailing * taps;
   }
 
   TS3D_HD int in_channels() const { return groups * inputs; }
   TS3D_HD int out_channels() const { return groups * outputs; }
 
-  TS3D_HD int input_step() const { return transposed ? outputs * taps : trailing_step; }
-  TS3D_HD int output_step() const { return transposed ? trailing_step : inputs * taps; }
+  TS3D_HD int input_step() const { return transposed ? leading_step : trailing_step; }
+  TS3D_HD int output_step() const { return transposed ? trailing_step : leading_step; }
 
   TS3D_HD int offset(int group, int tap, int input, int output) const {
     return group * inputs * outputs * taps + (mirrored ? taps - 1 - tap : tap) * tap_step +

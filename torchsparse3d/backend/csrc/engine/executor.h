@@ -79,10 +79,14 @@ struct KernelWeight {
     const int64_t taps = map.window[0] * map.window[1] * map.window[2];
     TS3D_REQUIRE(conv.out_channels > 0 && taps > 0);
     const int64_t inputs = weight.numel() / taps / conv.out_channels;
-    array.dims = 3;
-    array.shape[0] = transposed ? inputs : conv.out_channels;
-    array.shape[1] = taps;
-    array.shape[2] = transposed ? conv.out_channels : inputs;
+    if (transposed) {
+      array.dims = 4;
+      array.shape[0] = taps, array.shape[1] = 1;
+      array.shape[2] = inputs, array.shape[3] = conv.out_channels;
+    } else {
+      array.dims = 3;
+      array.shape[0] = conv.out_channels, array.shape[1] = taps, array.shape[2] = inputs;
+    }
   }
 };
 

@@ -463,8 +463,9 @@ class Op {
                               int64_t groups, int64_t inputs) {
     refuse_unless(weight.numel() > 0 && weight.dims >= 2 && weight.dims <= 5);
     if (layout == WeightLayout::kMatrix) {
-      refuse_unless(weight.numel() % inputs == 0);
-      return weight.numel() / inputs;
+      const int64_t rows = inputs * map.window[0] * map.window[1] * map.window[2];
+      refuse_unless(weight.numel() % rows == 0);
+      return weight.numel() / rows;
     }
     const bool is_torch = layout == WeightLayout::kTorch;
     refuse_unless(!is_torch || weight.dims == 5);

@@ -41,11 +41,12 @@ class _Residual(nn.Module):
         self.downsample = downsample
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        out = x
+        # The shortcut comes first, so that in a program the sum joins the last convolution.
+        out, shortcut = x, x if self.downsample is None else self.downsample(x)
         for i in range(1, len(self._KERNELS) + 1):
             conv, norm = getattr(self, f"conv{i}"), getattr(self, f"norm{i}")
             out = norm(conv(out if i == 1 else self.relu(out)))
-        out += x if self.downsample is None else self.downsample(x)
+        out += shortcut
         return self.relu(out)
 
 
