@@ -1,7 +1,7 @@
 """Sparse 3D deep learning for PyTorch."""
 
 from . import compat, data, metrics, models, nn, pictures, tasks
-from ._capture import capture
+from .engine.capture import capture
 from ._version import __version__
 from .data.collate import sparse_collate, sparse_collate_fn
 from .engine.explain import explain

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import nn as spnn
-from .._capture import capture
+from ..engine.capture import capture
 from ..nn import functional as F
 from ..tensor import SparseTensor
 from .comparing import agree, cloud, compare, module_agrees, random

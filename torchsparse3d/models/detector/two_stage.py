@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._capture import capture
+from ...engine.capture import capture
 from ..._checks import Length3, as_int, as_lengths, as_real, check_tensor
 from ...nn import functional as F
 from ...tensor import SparseTensor

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backend import kernels
-from ..geometry import CoordinateSet, Sites
-from ..geometry.budget import Budget
-from ..tensor import SparseTensor, on_voxels
+from ...backend import kernels
+from ...geometry import CoordinateSet, Sites
+from ...geometry.budget import Budget
+from ...tensor import SparseTensor, on_voxels
 
 
 def with_budget(x: SparseTensor, feats: Tensor, sites: Sites) -> SparseTensor:

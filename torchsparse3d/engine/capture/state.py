@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import GLOBAL_HOOKS, BatchNormBase, DropoutBase, copy_each, kernel_settings
+from ..._torch import GLOBAL_HOOKS, BatchNormBase, DropoutBase, copy_each, kernel_settings
 
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _SETTINGS = (int, float, str, tuple, type(None))

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._eager import never_compiled
-from .._torch import is_nvidia
-from .._warn import warn
-from ..tensor import SparseTensor, on_voxels, voxels_of
+from ..._eager import never_compiled
+from ..._torch import is_nvidia
+from ..._warn import warn
+from ...tensor import SparseTensor, on_voxels, voxels_of
 from .graphs import Graphs
 from .state import ModuleState
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._checks import FLOATS
-from ..backend._native import cuda
-from ..geometry import CoordinateSet
-from ..tensor import SparseTensor, on_voxels
+from ..._checks import FLOATS
+from ...backend._native import cuda
+from ...geometry import CoordinateSet
+from ...tensor import SparseTensor, on_voxels
 
 _NATIVE_DTYPES = (*FLOATS, torch.int32, torch.int64, torch.uint8, torch.bool)
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import copy_each, current_stream_handle, graph_event
-from ..backend.index import Status, parse_header
-from ..geometry.budget import Budget
-from ..geometry.sites import within_limits
-from ..tensor import SparseTensor
+from ..._torch import copy_each, current_stream_handle, graph_event
+from ...backend.index import Status, parse_header
+from ...geometry.budget import Budget
+from ...geometry.sites import within_limits
+from ...tensor import SparseTensor
 from .check import check_against_eager
 from .outputs import Outputs
 from .padded import PaddedInput, capacities_for, gradients, measure

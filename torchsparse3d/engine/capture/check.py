@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import set_deterministic
-from ..geometry import Sites
-from ..geometry.budget import Budget
-from ..tensor import SparseTensor, on_voxels
+from ..._torch import set_deterministic
+from ...geometry import Sites
+from ...geometry.budget import Budget
+from ...tensor import SparseTensor, on_voxels
 from .outputs import Outputs, flatten, tensors_of
 from .padded import PaddedInput, gradients, measure
 from .state import ModuleState, copy_all
