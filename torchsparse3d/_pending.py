@@ -75,8 +75,8 @@ class Pending(Tensor, metaclass=_HidesItsBases):
 
     _value: Value
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         computed(self, "isinstance(..., Tensor)")
         return _AnyTensor
 
@@ -104,7 +104,7 @@ class Pending(Tensor, metaclass=_HidesItsBases):
             return computed(self, "the number of rows").shape
         return torch.Size((value.rows, value.channels))
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         if dim in (1, -1):
             return self._value.channels
         return self.shape if dim is None else self.shape[dim]

@@ -31,6 +31,7 @@ from ._pending import Pending, channels_of
 from ._stored import stored_in
 from ._torch import register_container
 from .geometry import CoordinateSet, Stride
+from .geometry.budget import on_used_rows
 from .geometry.combine import check_same_level, matching_rows, union
 from .geometry.coordinate_set import UNIT, simplified
 from .geometry.stored import restored_set, stored_levels
@@ -248,12 +249,19 @@ class SparseTensor(_Fields):
         Without a `spatial_shape` the volume runs from 0 to the highest coordinate.
         """
         voxels = voxels_of(self)
-        coords = voxels.checked_coords()
+        used = voxels.used_rows() if voxels.spatial_shape else None
+        coords = voxels.checked_coords() if used is None else voxels.sites.coords.long()
         shape = voxels.spatial_shape or _enclosing_shape(coords)
         size = (voxels.batch_size, self._feats.shape[1], *shape)
         size_in_bytes = math.prod(size) * self._feats.element_size()
         check_fits_in_memory("dense()", size_in_bytes, self.device)
         batch, x, y, z = coords.unbind(1)
+        if used is not None:  # one spare cell takes the padding rows of a captured graph
+            channels = batch[:, None] * size[1] + torch.arange(size[1], device=self.device)
+            cells = channels * math.prod(shape) + ((x * shape[1] + y) * shape[2] + z)[:, None]
+            volume = self._feats.new_zeros(math.prod(size) + 1)
+            volume[cells.where(used[:, None], math.prod(size))] = self._feats
+            return volume[:-1].view(size)
         volume = self._feats.new_zeros(size)
         volume[batch, :, x, y, z] = self._feats
         return volume
@@ -406,12 +414,8 @@ def _factor_for(x: SparseTensor, other: SparseTensor) -> Tensor:
 
 
 def on_rows(layer: Callable[[Tensor], Tensor], x: SparseTensor) -> SparseTensor:
-    """Applies a row-wise layer, keeping a captured graph's padding from its parameter gradients."""
-    used = voxels_of(x).used_rows()
-    if used is None:
-        return x.replace_feats(layer(x.feats))
-    # NaN, so that the check at capture still sees a later op that reads the padding.
-    return x.replace_feats(layer(x.feats.where(used[:, None], 0)).where(used[:, None], math.nan))
+    count = voxels_of(x).sites.count
+    return x.replace_feats(on_used_rows(layer, x.feats, count))
 
 
 def on_voxels(feats: Tensor, voxels: CoordinateSet) -> SparseTensor:

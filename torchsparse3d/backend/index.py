@@ -44,6 +44,10 @@ class Index(NamedTuple):
     def header_words(self) -> Tensor:
         return self.words[:_HEADER_WORDS]
 
+    def device_extent(self) -> Tensor:
+        """The header's `low` and `high`."""
+        return self.words[4:12]
+
     def device_count(self) -> Tensor:
         return self.words[1:2]
 
@@ -148,8 +152,9 @@ def traced_conv_table(
 def identity_table(coords: Tensor, count: Tensor | None) -> Tensor:
     """The convolution table that links each row to itself."""
     rows = coords.shape[0]
-    if not coords.is_cuda:
-        return torch.arange(rows, dtype=torch.int32, device=coords.device)[None]
-    table = coords.new_empty(cuda.conv_table_bytes(rows, 1), dtype=torch.uint8)
-    cuda.identity_table(rows, count, table)
+    if coords.is_cuda:
+        table = coords.new_empty(cuda.conv_table_bytes(rows, 1), dtype=torch.uint8)
+    else:
+        table = coords.new_empty(1, rows)
+    kernels(coords).identity_table(rows, count, table)
     return table

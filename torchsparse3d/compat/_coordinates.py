@@ -1,14 +1,16 @@
 """Coordinates that model code may edit or replace, over native sets that never change."""
 
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._eager import is_traced, outside_modes
 from .._pending import Pending
 from .._torch import edit_mark, is_unedited
-from ._rows import Frame, Rows, index_rows
+from ..tensor import SparseTensor, on_voxels
+from ._rows import Frame, Rows, index_rows, unchecked_voxels
 
 _is_unedited = outside_modes(is_unedited)
 
@@ -96,3 +98,26 @@ def check_rows(name: str, feats: Any, rows: Rows) -> None:
         raise ValueError(
             f"{name} is on device {feats.device}, but {rows.frame.name} is on {rows.voxels.device}"
         )
+
+
+class Form(NamedTuple):
+    """How `capture` makes a stand-in's tensor from a native one: `make(feats, rows, *options)`."""
+
+    make: Callable[..., Any]
+    frame: Frame
+    options: tuple[Any, ...] = ()
+
+    @property
+    def allows_negative(self) -> bool:
+        return self.frame.negative
+
+    def wrap(self, x: SparseTensor) -> object:
+        return self.make(x._feats, Rows(x._voxels, self.frame), *self.options)
+
+    def unwrap(self, feats: Any, coordinates: Coordinates) -> "tuple[SparseTensor, Form]":
+        """It builds no index, which would wait for the GPU. A replay checks the coordinates."""
+        rows = coordinates.current()
+        if rows is None or rows.frame != self.frame or rows.spread is not None:
+            rows = Rows(unchecked_voxels(coordinates.tensor(), self.frame), self.frame)
+        check_rows("the features", feats, rows)
+        return on_voxels(feats, rows.voxels), self

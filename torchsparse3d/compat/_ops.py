@@ -10,6 +10,7 @@ from torch import Tensor
 from .._checks import INTEGERS, check_same_device, check_tensor
 from .._pending import Pending, channels_of, current_recorder
 from ..geometry import CoordinateSet, KernelMap, Window
+from ..geometry.budget import count_of, on_used_rows
 from ..geometry.coordinate_set import UNIT
 from ..geometry.sites import distinct_sites
 from ..nn.functional._amp import autocast_dtype
@@ -95,7 +96,11 @@ def pointwise(
     check_same_device(x=feats, weight=matrix, bias=bias)
     if feats.dtype != matrix.dtype and autocast_dtype(feats) is None:
         raise TypeError(f"weight has dtype {matrix.dtype}, but x has {feats.dtype}")
-    return feats @ matrix if bias is None else torch.addmm(bias, feats, matrix)
+
+    def product(used: Tensor) -> Tensor:
+        return used @ matrix if bias is None else torch.addmm(bias, used, matrix)
+
+    return on_used_rows(product, feats, count_of(feats))
 
 
 def _has_rows(feats: Any, rows: Rows | None) -> bool:

@@ -70,7 +70,9 @@ class Rows:
         """A new int32 tensor in the peer's form."""
         frame = self.frame
         with torch.inference_mode(False):  # inference tensors do not count their edits
-            coords = self.voxels.sites.coords.to(self.voxels.device)
+            voxels = self.voxels
+            is_padded = voxels.sites.count is not None
+            coords = voxels.shown_coords() if is_padded else voxels.sites.coords.to(voxels.device)
             if self.spread is not None:
                 coords = coords[self.spread.members[:, 0]]
             coords = coords[:, : 1 + frame.axes].clone(memory_format=torch.contiguous_format)
@@ -82,16 +84,21 @@ class Rows:
         return index_rows, (self.shown(), self.frame, False)
 
 
-@outside_modes
-def index_rows(given: Tensor, frame: Frame, report_duplicates: bool = True) -> Rows:
-    """Checks and indexes a peer's coordinates."""
+def unchecked_voxels(given: Tensor, frame: Frame) -> CoordinateSet:
     check_tensor(frame.name, given, ("N", 1 + frame.axes), INTEGERS)
     coords = given.roll(1, 1) if frame.batch_last else given
     if frame.unit != UNIT:
         coords = _in_own_units(coords, given, frame)
     if frame.axes < 3:
         coords = torch.nn.functional.pad(coords, (0, 3 - frame.axes))
-    voxels = CoordinateSet.from_coords(coords, UNIT, frame.native_shape(), frame.batch_size)
+    return CoordinateSet.from_coords(coords, UNIT, frame.native_shape(), frame.batch_size)
+
+
+@outside_modes
+def index_rows(given: Tensor, frame: Frame, report_duplicates: bool = True) -> Rows:
+    """Checks and indexes a peer's coordinates."""
+    voxels = unchecked_voxels(given, frame)
+    coords = voxels.sites.coords
     try:
         index = voxels.sites.index()
     except ValueError:

@@ -29,7 +29,7 @@ def optimize(model: _Model) -> _Model:
         The module, or the decorated method.
     """
     if isinstance(model, nn.Module):
-        if getattr(model.forward, "func", None) is not _run_watched:
+        if getattr(model.forward, "func", None) is not run_watched:
             _wrap_forward(model, model.forward)
         return cast(_Model, model)
     if isinstance(model, type) or not callable(model):
@@ -39,14 +39,14 @@ def optimize(model: _Model) -> _Model:
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return model(self, *args, **kwargs)
-        return _run_watched(self, model, self, *args, **kwargs)
+        return run_watched(self, model, self, *args, **kwargs)
 
     return cast(_Model, forward)
 
 
 def _wrap_forward(model: nn.Module, forward: Any) -> None:
     """Partials, because copies and pickles then refer to the new module."""
-    model.forward = functools.partial(_run_watched, model, forward)
+    model.forward = functools.partial(run_watched, model, forward)
     vars(model.forward)["__wrapped__"] = forward  # for `inspect.signature`
     vars(model)[_torch.REPLICATE_METHOD] = functools.partial(_replicate, model)
 
@@ -58,7 +58,7 @@ def _replicate(model: nn.Module) -> nn.Module:
     return replica
 
 
-def _run_watched(owner: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def run_watched(owner: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not is_eager() or state.recorder is not None:
         return forward(*args, **kwargs)
     watcher = state.recorder = Watcher(owner)

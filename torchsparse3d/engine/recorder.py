@@ -14,6 +14,7 @@ from .._pending import Pending, state
 from ..backend import has_cuda
 from ..backend._native import cpu
 from ..geometry import POINTWISE, KernelMap, Sites, Window
+from ..geometry.budget import count_for
 from ..geometry.sites import PendingSites
 from .run import Recorded, RowCheck, run
 
@@ -85,6 +86,7 @@ class Recorder(NativeRecorder):
 
     outer: "Recorder | None" = None
     watches_torch = False
+    count_for = staticmethod(count_for)  # for features whose sites are unknown
     _error: tuple[int, str] | None = None
 
     def __init__(self, report: Report) -> None:

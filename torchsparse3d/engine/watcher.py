@@ -17,6 +17,7 @@ from .. import _torch
 from .._pending import Pending, is_compiling, state
 from ..geometry.kernel_map import stream_at
 from ..nn.functional.conv import CHANNELS_LAST
+from .padding import SUMS_OVER_ROWS, call_without_padding
 from .recorder import NativeRecorder, Recorder, Report, reports
 from .run import Recorded, RowCheck, run
 
@@ -58,6 +59,8 @@ class Watcher(Recorder, TorchFunctionMode):
             self._follow_stream()
         state.recorder = None  # torch hides from us the calls that this one makes
         try:
+            if func in SUMS_OVER_ROWS:
+                return call_without_padding(func, *args, **kwargs)
             return func(*args, **kwargs)
         finally:
             state.recorder = self

@@ -47,6 +47,8 @@ class Sites:
         self.rows = coords.shape[0]
         self.built_index = index
         self._begin(count, budget, (shape, batch_size))
+        if count is not None and budget is not None:
+            budget.counts[self.rows] = count
 
     def _begin(
         self, count: Tensor | None, budget: Budget | None, limits: tuple[Triple | None, int | None]

@@ -10,7 +10,7 @@ from ..._eager import never_compiled
 from ...nn import functional as native
 from ...nn.functional import spcount, spdevoxelize, sphashquery
 from ...tensor import SparseTensor
-from .._ops import by_sample
+from .._ops import as_native, by_sample
 from .tensors import AnyTensor, TensorBase, checked_input, fapply
 
 __all__ = [
@@ -70,7 +70,10 @@ def spcrop(
 
 @never_compiled
 def samples_of(x: TensorBase) -> SparseTensor:
-    check_tensor("coords", checked_input(x, TensorBase).coords, ("N", 4), INTEGERS)
+    rows = checked_input(x, TensorBase)._coordinates.current()
+    if rows is not None and rows.voxels.sites.count is not None:  # in a captured graph
+        return as_native(x.feats, x._rows())
+    check_tensor("coords", x.coords, ("N", 4), INTEGERS)
     return by_sample(x.feats, x.coords[:, x._BATCH_COLUMN], None)
 
 

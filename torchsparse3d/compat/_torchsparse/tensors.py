@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..._stored import stored_in
-from .._coordinates import Coordinates, check_rows
+from ...tensor import SparseTensor
+from .._coordinates import Coordinates, Form, check_rows
 from .._rows import Frame, Rows
 from .taps import make_ntuple
 
@@ -116,6 +117,16 @@ class TensorBase(_Movable):
         rows = self._coordinates.rows(self._frame())
         check_rows("feats", self.feats, rows)
         return rows
+
+    def _unwrapped(self) -> tuple[SparseTensor, Form]:
+        form = Form(self._on_rows, self._frame(), (self._stride,))
+        return form.unwrap(self.feats, self._coordinates)
+
+    @classmethod
+    def _on_rows(cls: type[AnyTensor], feats: Tensor, rows: Rows, stride: Any) -> AnyTensor:
+        out = cls(feats, None, stride)
+        out._coordinates = Coordinates(None, rows)
+        return out
 
 
 @stored_in("torchsparse3d.compat.torchsparse")

@@ -13,7 +13,8 @@ from ..._checks import INTEGERS, as_int, check_not_values_and_indices, check_ten
 from ..._eager import never_compiled
 from ..._pending import Pending
 from ...geometry import KernelMap, Window
-from .._coordinates import Coordinates, check_rows
+from ...tensor import SparseTensor
+from .._coordinates import Coordinates, Form, check_rows
 from .._ops import as_native
 from .._rows import Frame, Rows
 from .._unsupported import refuse
@@ -232,13 +233,25 @@ class SparseConvTensor:
         rows = self._coordinates.current()
         shape, samples = tuple(self.spatial_shape), self.batch_size
         if rows is None or rows.frame.shape != shape or rows.frame.batch_size != samples:
-            shape = tuple(
-                [as_int("spatial_shape", size) for size in _checked_shape(self.spatial_shape)]
-            )
-            samples = as_int("batch_size", int(samples))
-            rows = self._coordinates.rows(Frame("indices", len(shape), shape, samples))
+            rows = self._coordinates.rows(self._frame())
         check_rows("features", self._features, rows)
         return rows
+
+    def _frame(self) -> Frame:
+        shape = [as_int("spatial_shape", size) for size in _checked_shape(self.spatial_shape)]
+        samples = as_int("batch_size", int(self.batch_size))
+        return Frame("indices", len(shape), tuple(shape), samples)
+
+    def _unwrapped(self) -> tuple[SparseTensor, Form]:
+        return Form(self._on_rows, self._frame()).unwrap(self._features, self._coordinates)
+
+    @classmethod
+    def _on_rows(cls, features: Tensor, rows: Rows) -> "SparseConvTensor":
+        out = object.__new__(cls)
+        out._features, out._coordinates = features, Coordinates(None, rows)
+        out.spatial_shape, out.batch_size = list(rows.frame.shape or ()), rows.frame.batch_size or 0
+        out.indice_dict, out.grid, out.voxel_num = {}, None, None
+        return out
 
 
 def _checked_shape(shape: Any) -> list[int]:

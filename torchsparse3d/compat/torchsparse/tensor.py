@@ -8,7 +8,7 @@ from ..._checks import as_int, as_triple
 from ..._eager import never_compiled
 from ...geometry.sites import within_limits
 from .._ops import as_native
-from .._rows import Frame
+from .._rows import Frame, Rows
 from .._torchsparse.taps import make_ntuple
 from .._torchsparse.tensors import PointTensor, TensorBase
 from .utils.tensor_cache import TensorCache
@@ -59,6 +59,7 @@ class SparseTensor(TensorBase):
         rows = self._rows()
         voxels = rows.voxels
         # A layer that finds its voxels by division can write past the range that it computes.
+        voxels.require_exact_rows("torchsparse's dense()")
         if not within_limits(voxels.sites.index().read_header(), voxels.spatial_shape, None):
             raise ValueError(f"dense() found coords outside the spatial_range {self.spatial_range}")
         return as_native(self.feats, rows).dense().movedim(1, -1).contiguous()
@@ -70,6 +71,12 @@ class SparseTensor(TensorBase):
     def _unrelated(self, feats: Any, coords: Any) -> "SparseTensor":
         return SparseTensor(feats, coords, self.stride)
 
+    @classmethod
+    def _on_rows(cls, feats: Tensor, rows: Rows, stride: Any) -> "SparseTensor":
+        out = super()._on_rows(feats, rows, stride)
+        out.spatial_range = range_of(rows.frame)
+        return out
+
     def _frame(self) -> Frame:
         if self.spatial_range is None:
             return Frame("coords", negative=_allow_negative, swapped=FOR_VERSION_14)
@@ -77,3 +84,7 @@ class SparseTensor(TensorBase):
         return Frame(
             "coords", 3, as_triple("spatial_range", shape), as_int("spatial_range", samples)
         )
+
+
+def range_of(frame: Frame) -> tuple[Any, ...] | None:
+    return None if frame.shape is None else (frame.batch_size, *frame.shape)

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from ..._torch import set_deterministic
 from ...geometry import Sites
 from ...geometry.budget import Budget
-from ...tensor import SparseTensor, on_voxels
+from .call import Call
 from .outputs import Outputs, flatten, tensors_of
-from .padded import PaddedInput, gradients, measure
+from .padded import PaddedInput, as_leaves, gradients, measure
 from .state import ModuleState, copy_all
 
 # Padding changes the order of some sums, and a deep network magnifies their rounding.
@@ -33,22 +33,19 @@ def check_against_eager(
     magnify rounding. Returns the plain result's tensors, and whether a call can change a buffer or
     the random state.
     """
-    example = padded.example
-    example = example.replace_feats(
-        example.feats.detach().requires_grad_(padded.leaf.requires_grad)
-    )
+    example = padded.example.with_tensors(as_leaves(padded.example.tensors, padded.requires_grad))
     start = [buffer.clone() for buffer in state.buffers()]
     eager, counts, is_random = _run_plainly(module, example)
     expected = tensors_of(eager)
-    _require_known_leaves(expected, [example.feats, *state.parameters()])
+    _require_known_leaves(expected, [*example.tensors, *state.parameters()])
     seeds = [torch.randn_like(t) * _SEED_SCALE if t.requires_grad else None for t in expected]
-    expected_grads = gradients(expected, seeds, [example.feats, *state.parameters()])
+    expected_grads = gradients(expected, seeds, [*example.tensors, *state.parameters()])
     expected_buffers = [buffer.clone() for buffer in state.buffers()]
     copy_all(state.buffers(), start)
 
     padded.load(example)
     with _uninitialised_memory_is_nan():
-        result = module(padded.tensor(Budget(capacities[1:])))
+        result = padded.run(module, Budget(capacities[1:]))
         outputs = Outputs(result, eager, capacities)
         padded_seeds = [
             None if s is None else torch.full_like(t, math.nan)
@@ -57,9 +54,8 @@ def check_against_eager(
         for target, seed in zip(outputs.trimmed(padded_seeds, counts), seeds):
             if seed is not None:
                 target.copy_(seed)
-        grads = gradients(outputs.tensors, padded_seeds, [padded.leaf, *state.parameters()])
-    if grads[0] is not None:
-        grads[0] = grads[0][: counts[0]]
+        grads = gradients(outputs.tensors, padded_seeds, [*padded.leaves, *state.parameters()])
+    grads = example.rows_of(grads, slice(counts[0]))
 
     for ours, theirs in zip(flatten(result)[0], flatten(eager)[0]):
         if isinstance(theirs, int | float) and ours != theirs:
@@ -71,27 +67,29 @@ def check_against_eager(
     with torch.no_grad(), state.steady():
         _check_mostly_padding(module, padded, capacities)
     with torch.no_grad(), _refusing_host_reads():
-        module(padded.tensor(Budget(capacities[1:])))
+        padded.run(module, Budget(capacities[1:]))
     return [tensor.detach() for tensor in expected], has_effects or state.is_training()
 
 
-def _run_plainly(module: nn.Module, x: SparseTensor) -> tuple[Any, list[int], bool]:
-    """What `measure` gives, and whether the module drew random numbers."""
-    generator = torch.cuda.default_generators[x.device.index]
+def _run_plainly(module: nn.Module, call: Call) -> tuple[Any, list[int], bool]:
+    """The result, the row count of each set, and whether the module drew random numbers."""
+    generator = torch.cuda.default_generators[call.voxels.device.index]
     offset = generator.get_offset()
-    return *measure(module, x), generator.get_offset() != offset
+    result, budget = measure(module, call)
+    return result, budget.sizes, generator.get_offset() != offset
 
 
 def _check_mostly_padding(module: nn.Module, padded: PaddedInput, capacities: list[int]) -> None:
     """On a quarter of the example, even an op that only counts the rows gives another result."""
-    voxels, feats = padded.example._voxels, padded.example.feats
-    first = min(voxels.rows * 3 // 4, max(voxels.rows - _FEWEST_ROWS, 0))
-    part = on_voxels(feats[first:], voxels.with_sites(Sites(voxels.sites.coords[first:])))
+    example, voxels = padded.example, padded.example.voxels
+    rows = slice(min(voxels.rows * 3 // 4, max(voxels.rows - _FEWEST_ROWS, 0)), None)
+    sites = Sites(voxels.sites.coords[rows])
+    part = example.with_sites(sites, example.rows_of(example.tensors, rows))
     eager, counts, is_random = _run_plainly(module, part)
-    padded.feats.fill_(math.nan)
+    padded.poison()
     padded.load(part)
     with _uninitialised_memory_is_nan():
-        result = module(padded.tensor(Budget(capacities[1:])))
+        result = padded.run(module, Budget(capacities[1:]))
     outputs = Outputs(result, eager, capacities)
     _compare("result", outputs.trimmed(outputs.tensors, counts), tensors_of(eager), not is_random)
 
@@ -180,6 +178,6 @@ def _reads_padding(what: str) -> RuntimeError:
     return RuntimeError(
         f"this module cannot be captured: {what} depends on padding rows. Some op works across the "
         "rows of `feats` without knowing how many are in use, such as `feats.mean(0)`, the "
-        "gradient of `feats * parameter`, or a plain BatchNorm1d or Linear outside torchsparse3d's "
-        "Sequential. Use the layers of torchsparse3d.nn"
+        "gradient of `feats * parameter`, or a BatchNorm1d or Linear that is called by hand. Use "
+        "the layers of torchsparse3d.nn, or for those two call torchsparse3d.optimize(module) first"
     )

@@ -13,7 +13,7 @@ from ..._torch import copy_each, current_stream_handle, graph_event
 from ...backend.index import Status, parse_header
 from ...geometry.budget import Budget
 from ...geometry.sites import within_limits
-from ...tensor import SparseTensor
+from .call import Call
 from .check import check_against_eager
 from .outputs import Outputs
 from .padded import PaddedInput, capacities_for, gradients, measure
@@ -46,18 +46,18 @@ class Graphs:
         self,
         module: nn.Module,
         state: ModuleState,
-        examples: list[SparseTensor],
+        examples: list[Call],
         headroom: float,
-        input_grad: bool,
+        input_grad: list[bool],
     ) -> None:
         # These keep the addresses that the graphs read from going to other tensors.
         self._held = [tensor.data for tensor in state.parameters()]
         self._buffers = [tensor.data for tensor in state.buffers()]
         self._call = self._random_offset = 0
-        self._generator = torch.cuda.default_generators[examples[0].device.index]
+        self._generator = torch.cuda.default_generators[examples[0].voxels.device.index]
         self._awaiting_backward: weakref.ref[_Ticket] | None = None
         self._stream: int | None = None
-        self._mode = (examples[0].dtype, module.training, torch.is_grad_enabled())
+        self._mode = (examples[0].tensors[0].dtype, module.training, torch.is_grad_enabled())
         self._grads: list[Tensor] = []
         self._grad_copies: list[Tensor] = []
         with _capture_modes(), state.borrowed():
@@ -71,7 +71,7 @@ class Graphs:
             )
         # New leaves, because those of the check are tied to its stream.
         with _capture_modes(), state.borrowed() as leaves:
-            self._input.renew_leaf()
+            self._input.renew_leaves()
             self._budget = Budget(self.capacities[1:])
             streams = _lend_streams(self)
             self._budget.streams, self._budget.gradient_streams = streams[:3], streams[3:5]
@@ -101,7 +101,7 @@ class Graphs:
         with self._recording(self._forward):
             if self._backups:
                 copy_all(self._backups, self._buffers)
-            result = module(self._input.tensor(self._budget))
+            result = self._input.run(module, self._budget)
             # The host gets the row counts as soon as the sets exist, while the layers still run.
             with torch.cuda.stream(self._budget.streams[0]):
                 words = [index.header_words() for index in self._budget.indexes]
@@ -118,7 +118,9 @@ class Graphs:
         self._seed_is_zero = [True] * len(tensors)
         self._backward = torch.cuda.CUDAGraph()
         with self._recording(self._backward, self._forward.pool()):
-            self._feats_grad, *grads = gradients(tensors, self._seeds, [self._input.leaf, *leaves])
+            grads = gradients(tensors, self._seeds, [*self._input.leaves, *leaves])
+        inputs = len(self._input.leaves)
+        self._input_grads, grads = grads[:inputs], grads[inputs:]
         self._has_grad = [grad is not None for grad in grads]
         self._grads = [grad for grad in grads if grad is not None]
 
@@ -126,30 +128,31 @@ class Graphs:
         """Whether a backward pass may still want the activations of the last call."""
         return self._awaiting_backward is not None and self._awaiting_backward() is not None
 
-    def can_start_on_a_guess(self, x: SparseTensor, training: bool) -> bool:
+    def can_start_on_a_guess(self, call: Call, training: bool) -> bool:
         """Whether these graphs probably serve the call, and `undo` can take back a `start`."""
-        return self._mode == (x.dtype, training, torch.is_grad_enabled()) and not self.is_busy()
+        mode = (call.tensors[0].dtype, training, torch.is_grad_enabled())
+        return self._mode == mode and not self.is_busy()
 
-    def fits(self, x: SparseTensor) -> bool:
-        return x._voxels.rows <= self.capacities[0]
+    def fits(self, call: Call) -> bool:
+        return call.voxels.rows <= self.capacities[0]
 
-    def start(self, x: SparseTensor) -> None:
+    def start(self, call: Call) -> None:
         """Launches the forward graph on an input that `fits`."""
         if self._has_effects:
             self._random_offset = self._generator.get_offset()
         self._follow_current_stream()
         self._call = self._call % 2**30 + 1
-        self._input.load(x, self._call)
+        self._input.load(call, self._call)
         self._forward.replay()
 
-    def finish(self, x: SparseTensor) -> list[int] | None:
-        """The row count of each set. None, with nothing changed, if x overflowed or is invalid."""
-        voxels, example = x._voxels, self._input.example
+    def finish(self, call: Call) -> list[int] | None:
+        """Each set's row count. None, with nothing changed, if one overflowed or is invalid."""
+        voxels, example = call.voxels, self._input.example.voxels
         self._allocate_grad_copies()  # here, because the host would only wait
         self._reported.synchronize()
         words = self._report.tolist()
         if words[-1] != self._call:
-            torch.cuda.current_stream(x.device).synchronize()
+            torch.cuda.current_stream(voxels.device).synchronize()
             words = self._report.tolist()
         headers = [
             parse_header(words[first : first + 16]) for first in range(0, len(words) - 2, 16)
@@ -159,6 +162,7 @@ class Graphs:
             all(header.status == Status.OK for header in headers)
             and own.distinct == voxels.rows
             and within_limits(own, example.spatial_shape, example.batch_size)
+            and (call.form is None or call.form.allows_negative or min(own.low) >= 0)
             and (voxels.known_batch_size is not None or own.high[0] + 1 == example.batch_size)
         ):
             voxels.known_batch_size = example.batch_size
@@ -177,17 +181,19 @@ class Graphs:
 
     def _follow_current_stream(self) -> None:
         # The buffers are shared between calls, so a call on a new stream waits for the last one.
-        device = self._input.feats.get_device()
+        device = self._input.coords.get_device()
         if self._stream != (current := current_stream_handle(device)):
             torch.cuda.synchronize(device)
             self._stream, self._grad_copies = current, []
 
-    def result(self, counts: list[int], x: SparseTensor, parameters: list[Tensor]) -> Any:
-        """A copy of the last replay's result, tied to x and the parameters by autograd."""
+    def result(self, counts: list[int], call: Call, parameters: list[Tensor]) -> Any:
+        """A copy of the last replay's result, tied to the inputs and the parameters by autograd."""
         tensors, coords = self.outputs.copies(counts)
         if any(self.differentiable):
-            tensors = _Replayed.apply((self, counts, tensors), x._feats, *parameters)
-        return self.outputs.rebuild(tensors, coords, x._voxels)
+            tensors = _Replayed.apply(
+                (self, counts, tensors, parameters), *call.tensors, *parameters
+            )
+        return self.outputs.rebuild(tensors, coords, call.voxels)
 
     def issue_ticket(self) -> tuple[_Ticket, int]:
         ticket = _Ticket()
@@ -214,14 +220,15 @@ class Graphs:
         if copies:
             copy_each(copies, self._grads)
         remaining = iter(copies)
-        feats_grad = None if self._feats_grad is None else self._feats_grad[: counts[0]].clone()
-        return [feats_grad, *[next(remaining) if has else None for has in self._has_grad]]
+        used = self._input.example.rows_of(self._input_grads, slice(counts[0]))
+        input_grads = [None if grad is None else grad.clone() for grad in used]
+        return [*input_grads, *[next(remaining) if has else None for has in self._has_grad]]
 
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, replay: Any, feats: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
-        graphs, counts, results = replay
+    def forward(ctx: Any, replay: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        graphs, counts, results, parameters = replay
         ctx.graphs, ctx.counts = graphs, counts
         ctx.ticket, ctx.call = graphs.issue_ticket()
         ctx.set_materialize_grads(False)

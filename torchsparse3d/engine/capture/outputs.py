@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
+from ... import _torch
 from ..._checks import FLOATS
 from ...backend._native import cuda
 from ...geometry import CoordinateSet
 from ...tensor import SparseTensor, on_voxels
+from .call import unwrapped
 
 _NATIVE_DTYPES = (*FLOATS, torch.int32, torch.int64, torch.uint8, torch.bool)
 
@@ -32,6 +33,10 @@ class Outputs:
         self._sets: list[CoordinateSet] = []  # each after its parent
         for leaf in self._leaves:
             if isinstance(leaf, SparseTensor):
+                if leaf._voxels.sites.count is None and leaf._voxels.rows in capacities:
+                    raise RuntimeError(
+                        "this module cannot be captured: it gives a result coordinates of its own"
+                    )
                 self._note_set(leaf._voxels)
         buffers = [t.detach() for t in self.tensors] + [s.sites.coords for s in self._sets]
         levels = self.levels + [capacities.index(s.rows) for s in self._sets]
@@ -103,7 +108,10 @@ class Outputs:
 
 
 def flatten(result: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    leaves, unflatten = _torch.flatten(result, SparseTensor)
+    """The leaves, with a stand-in's tensors as native ones, and the way back."""
+    given, unflatten = _torch.flatten(result, SparseTensor)
+    pairs = list(map(unwrapped, given))
+    leaves, forms = [leaf for leaf, _ in pairs], [form for _, form in pairs]
     for leaf in leaves:
         if not isinstance(leaf, SparseTensor | Tensor | str | int | float | None):
             raise TypeError(
@@ -112,7 +120,7 @@ def flatten(result: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
             )
         if isinstance(leaf, Tensor) and not leaf.is_cuda:
             raise ValueError(f"a captured module must return CUDA tensors, got {leaf.device}")
-    return leaves, unflatten
+    return leaves, lambda new: unflatten([f.wrap(x) if f else x for x, f in zip(new, forms)])
 
 
 def tensors_of(result: Any) -> list[Tensor]:

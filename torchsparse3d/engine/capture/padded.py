@@ -7,35 +7,31 @@ import torch
 from torch import Tensor, nn
 
 from ...backend import kernels
-from ...geometry import CoordinateSet, Sites
+from ...geometry import Sites
 from ...geometry.budget import Budget
-from ...tensor import SparseTensor, on_voxels
+from .call import Call
 
 
-def with_budget(x: SparseTensor, feats: Tensor, sites: Sites) -> SparseTensor:
-    return on_voxels(feats, CoordinateSet(sites, x.device, x.stride, x.spatial_shape, x.batch_size))
+def measure(module: nn.Module, call: Call) -> tuple[Any, Budget]:
+    """The eager result, and a budget with the row counts of the input and of each derived set."""
+    budget, voxels = Budget(), call.voxels
+    budget.sizes.append(voxels.rows)
+    sites = Sites(voxels.sites.coords, shape=voxels.spatial_shape, budget=budget)
+    with budget.in_force():
+        return call.with_sites(sites, [t.clone() for t in call.tensors]).run(module), budget
 
 
-def measure(module: nn.Module, x: SparseTensor) -> tuple[Any, list[int]]:
-    """The eager result, and the row counts of the input and of each set derived from it."""
-    budget = Budget()
-    coords = x._voxels.sites.coords
-    out = module(
-        with_budget(x, x.feats.clone(), Sites(coords, shape=x.spatial_shape, budget=budget))
-    )
-    return out, [coords.shape[0], *budget.sizes]
-
-
-def capacities_for(sizes: list[list[int]], headroom: float) -> list[int]:
-    """Distinct, and above every example's size, so that a result's row count names its set."""
-    if len({len(one) for one in sizes}) > 1:
+def capacities_for(measured: list[Budget], headroom: float) -> list[int]:
+    """Above every example's size, and unlike any other row count, so that one names its set."""
+    if len({len(budget.sizes) for budget in measured}) > 1:
         raise RuntimeError(
             "the module builds a different number of voxel sets on different examples"
         )
+    taken = set().union(*[budget.rows_asked_about for budget in measured])
     capacities: list[int] = []
-    for level in zip(*sizes):
+    for level in zip(*[budget.sizes for budget in measured]):
         capacity = max(math.ceil(max(level) * headroom), max(level) + 1)
-        while capacity in capacities:
+        while capacity in capacities or capacity in taken:
             capacity += 1
         capacities.append(capacity)
     return capacities
@@ -44,25 +40,40 @@ def capacities_for(sizes: list[list[int]], headroom: float) -> list[int]:
 class PaddedInput:
     """The buffers that every call copies its input into."""
 
-    def __init__(self, example: SparseTensor, capacity: int, requires_grad: bool) -> None:
+    def __init__(self, example: Call, capacity: int, requires_grad: list[bool]) -> None:
         self.example = example
-        self.feats = example.feats.new_full((capacity, example.feats.shape[1]), math.nan)
-        self.coords = self.feats.new_zeros(capacity, 4, dtype=torch.int32)
+        sparse = example.sparse_count
+        self.buffers = [t.new_empty(capacity, t.shape[1]) for t in example.tensors[:sparse]]
+        self.buffers += [t.new_empty(t.shape) for t in example.tensors[sparse:]]
+        self.coords = self.buffers[0].new_zeros(capacity, 4, dtype=torch.int32)
         self.words = self.coords.new_zeros(2)  # the row count, and the number of the call
-        self.leaf = self.feats.detach().requires_grad_(requires_grad)
+        self.requires_grad = requires_grad
+        self.poison()
+        self.renew_leaves()
 
-    def renew_leaf(self) -> None:
-        self.leaf = self.leaf.detach().requires_grad_(self.leaf.requires_grad)
+    def poison(self) -> None:
+        for buffer in self.buffers:
+            buffer.fill_(math.nan if buffer.is_floating_point() else 0)
 
-    def load(self, x: SparseTensor, call: int = 0) -> None:
-        kernels(self.feats).stage_rows(
-            x._feats.contiguous(), x._voxels.sites.coords, call, self.feats, self.coords, self.words
-        )
+    def renew_leaves(self) -> None:
+        self.leaves = as_leaves(self.buffers, self.requires_grad)
 
-    def tensor(self, budget: Budget) -> SparseTensor:
+    def load(self, call: Call, number: int = 0) -> None:
+        feats, coords = call.tensors[0].contiguous(), call.voxels.sites.coords
+        kernels(feats).stage_rows(feats, coords, number, self.buffers[0], self.coords, self.words)
+        for i, tensor in enumerate(call.tensors[1:], 1):
+            buffer = self.buffers[i].data  # whose edits autograd does not count
+            (buffer[: len(feats)] if i < call.sparse_count else buffer).copy_(tensor.detach())
+
+    def run(self, module: nn.Module, budget: Budget) -> Any:
         sites = Sites(self.coords, count=self.words[:1], budget=budget)
         sites.index()  # first, so that the headers are in the order of the capacities
-        return with_budget(self.example, self.leaf, sites)
+        with budget.in_force():
+            return self.example.with_sites(sites, self.leaves).run(module)
+
+
+def as_leaves(tensors: Any, requires_grad: list[bool]) -> list[Tensor]:
+    return [t.detach().requires_grad_(wanted) for t, wanted in zip(tensors, requires_grad)]
 
 
 def gradients(outputs: list[Tensor], grads: list[Any], inputs: list[Tensor]) -> list[Tensor | None]:

@@ -54,14 +54,14 @@ class ModuleState:
     def is_training(self) -> bool:
         return any(layer.training for layer in self._layers)
 
-    def signature(self, parameters: list[Tensor], feats: Tensor) -> list[Any]:
+    def signature(self, parameters: list[Tensor], inputs: tuple[Tensor, ...]) -> list[Any]:
         """Equal for two calls if one graph serves both."""
         return [
-            feats.dtype,
+            [tensor.dtype for tensor in inputs],
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
             kernel_settings(),
             list(map(len, GLOBAL_HOOKS)),
-            torch.is_grad_enabled() and [tensor.requires_grad for tensor in (feats, *parameters)],
+            torch.is_grad_enabled() and [tensor.requires_grad for tensor in (*inputs, *parameters)],
             [holder.get(name) for holder, name in self._setting_slots],
             list(map(id, self.loose_tensors())),
             list(map(Tensor.data_ptr, parameters + self.buffers())),

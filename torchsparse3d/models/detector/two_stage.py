@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...engine.capture import capture
 from ..._checks import Length3, as_int, as_lengths, as_real, check_tensor
+from ...engine.capture import capture
 from ...nn import functional as F
 from ...tensor import SparseTensor
 from ..minkunet import scaled

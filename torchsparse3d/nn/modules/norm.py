@@ -11,6 +11,7 @@ from ..._torch import is_naming_optimizer_state, names_being_swapped, register_s
 from ...backend import accumulator_dtype
 from ...backend.batch_norm import Statistics
 from ...geometry import Sites
+from ...geometry.budget import count_of
 from ...tensor import SparseTensor, on_rows, on_voxels, voxels_of
 from ..functional._batch_norm import batch_norm
 from ..functional._layer_norm import normalized_rows
@@ -167,6 +168,7 @@ def normalize(norm: Any, feats: Tensor, count: Tensor | None = None, relu: bool 
     if feats.dtype not in FLOATS:
         raise TypeError(f"x must have floating-point features, got dtype {feats.dtype}")
     gamma, beta, mean, variance = checked_tensors(norm, feats.shape[1], feats)
+    count = count_of(feats) if count is None else count
     return batch_norm(feats, count, gamma, beta, statistics_of(norm, mean, variance), relu)
 
 

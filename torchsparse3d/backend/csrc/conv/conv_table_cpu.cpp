@@ -1,7 +1,9 @@
 // On the CPU a convolution reads the plain neighbour table.
+#include <algorithm>
 #include <numeric>
 
 #include "conv/kernels.h"
+#include "index/window.h"
 
 namespace ts3d {
 
@@ -12,9 +14,12 @@ void conv_table(const Context& context, Array queries, Array count, Ints window,
   neighbors(context, queries, count, window, toward_fine, index, permuted_rows, table);
 }
 
-void identity_table(const Context&, int64_t rows, Array, Array table) {
+void identity_table(const Context&, int64_t rows, Array count, Array table) {
   int32_t* entries = table.as<int32_t>({1, rows});
-  std::iota(entries, entries + rows, 0);
+  const int64_t used = Rows(rows, count).count();
+  std::iota(entries, entries + used, 0);
+  std::fill(entries + used, entries + rows, -1);
 }
+TS3D_EXPORT(identity_table);
 
 }  // namespace ts3d

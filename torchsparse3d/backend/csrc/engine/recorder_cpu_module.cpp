@@ -589,8 +589,10 @@ class Op {
       refuse_unless(counter.array.dims == 0 && counter.array.dtype == DType::Int64 &&
                     (counter.is_cuda ? counter.device == x.device : x.device < 0));
     }
-    const Owned count = x.sites.get() == Py_None ? Owned(Py_NewRef(Py_None))
-                                                 : attribute(x.sites.get(), TS3D_NAME("count"));
+    const Owned count =
+        x.sites.get() == Py_None
+            ? call_back(TS3D_NAME("count_for"), owned(PyLong_FromLongLong(x.rows)).get())
+            : attribute(x.sites.get(), TS3D_NAME("count"));
     const Owned result = result_for(x, in_place);
 
     Record& open = record();

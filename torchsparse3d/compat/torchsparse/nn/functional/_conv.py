@@ -14,11 +14,11 @@ from .....geometry import Window
 from .....geometry.coordinate_set import UNIT
 from .....nn.functional._amp import autocast_dtype
 from ...._coordinates import Coordinates
-from ...._rows import Frame, index_rows
+from ...._rows import index_rows
 from ...._torchsparse import convolution as shared
 from ...._torchsparse.downsampling import Bounds, Rule, downsample, rows_on, tiles_space
 from ...._torchsparse.tensors import checked_input
-from ...tensor import SparseTensor
+from ...tensor import SparseTensor, range_of
 from .conv_config import get_global_conv_config
 
 _ON_THE_FLY = "hashmap_on_the_fly"
@@ -74,7 +74,7 @@ def conv3d(
                     shape=padded.output_shape(frame.native_shape(), False, (0, 0, 0))
                 )
             out = shared.to_coarse(x, caches.kmaps, weight, bias, window, rule, frame)
-        out.spatial_range = _range_of(frame)
+        out.spatial_range = range_of(frame)
     if generative or out.stride not in caches.cmaps:
         caches.cmaps[out.stride] = (out.coords, out.spatial_range)
     return out
@@ -134,9 +134,5 @@ def _generate(x: SparseTensor, kernel: Tensor, bias: Tensor | None, window: Wind
     fine = rows_on(rows.voxels.sites.reach(window, True, clip), rows.voxels, frame)
     out = x._with(shared.convolve(x.feats, rows, fine, kernel, bias, window, True, True))
     out._coordinates, out.stride = Coordinates(None, fine), shared.finer_stride(x, window)
-    out.spatial_range = _range_of(frame)
+    out.spatial_range = range_of(frame)
     return out
-
-
-def _range_of(frame: Frame) -> tuple[Any, ...] | None:
-    return None if frame.shape is None else (frame.batch_size, *frame.shape)
