@@ -137,3 +137,12 @@ def test_names_that_are_not_served_say_what_to_use(folder):
         pointops.knnquery()
     with pytest.raises(NotImplementedError, match=r"GRNet.*build those extensions"):
         gridding.forward()
+
+
+def test_what_torch_geometric_imports_from_torch_cluster(folder):
+    compat.install("torch_cluster")
+    from torch_cluster import graclus_cluster, grid_cluster, knn, knn_graph, random_walk  # noqa: F401
+
+    assert "batch_size" in knn.__doc__  # it looks there to learn whether to pass one
+    with pytest.raises(NotImplementedError, match="install torch-cluster"):
+        graclus_cluster()

@@ -5,10 +5,22 @@ from torch import Tensor
 
 from ..._checks import check_choice
 from ...nn import functional as F
+from .._unsupported import unsupported
 from ._points import batch_of
 
 __version__ = "1.6.3"
-__all__ = ["__version__", "fps", "grid_cluster", "knn", "knn_graph", "radius", "radius_graph"]
+__all__ = [
+    "__version__",
+    "fps",
+    "graclus_cluster",
+    "grid_cluster",
+    "knn",
+    "knn_graph",
+    "nearest",
+    "radius",
+    "radius_graph",
+    "random_walk",
+]
 
 
 def knn(
@@ -105,6 +117,12 @@ def grid_cluster(
     cells = ((end - start) / size).long() + 1
     strides = torch.cat([cells.new_ones(1), cells[:-1].cumprod(0)])
     return (((pos - start) / size).long() * strides).sum(1)
+
+
+# They must import: torch_geometric asks for them as soon as it finds this package.
+graclus_cluster = unsupported("torch_cluster.graclus_cluster", "install torch-cluster itself")
+nearest = unsupported("torch_cluster.nearest", "use knn with k=1")
+random_walk = unsupported("torch_cluster.random_walk", "install torch-cluster itself")
 
 
 def _as_cloud(points: Tensor) -> Tensor:
