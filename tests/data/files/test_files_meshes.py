@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from torchsparse3d.data import read_mesh, read_points
+from torchsparse3d.data.files import _ply
 
 RANDOM = np.random.default_rng(0)
 VERTICES = RANDOM.integers(-99, 99, (50, 3)) / 4
@@ -59,6 +60,18 @@ def test_ply(tmp_path, encoding, layout):
     path.write_bytes(data[:-40])
     with pytest.raises(ValueError, match="truncated"):
         read_points(path)
+
+
+def test_one_quad_does_not_make_read_points_walk_every_face(tmp_path, monkeypatch):
+    walk, walked = _ply._walk, []
+    monkeypatch.setattr(_ply, "_walk", lambda *given: walked.append(given[2].rows) or walk(*given))
+    head = "ply\nformat binary_little_endian 1.0\nelement vertex 1\n"
+    head += "".join(f"property uchar {axis}\n" for axis in "xyz")
+    head += "element face 200001\nproperty list uchar uchar vertex_indices\nend_header\n"
+    triangles = bytes([3, 0, 0, 0]) * 100_000
+    body = bytes([1, 2, 3]) + triangles + bytes([4, 0, 0, 0, 0]) + triangles
+    (tmp_path / "a.ply").write_bytes(head.encode() + body)
+    assert read_points(tmp_path / "a.ply").xyz.tolist() == [[1, 2, 3]] and sum(walked) < 20_000
 
 
 @pytest.mark.parametrize("corner", ["{}", "{}/7", "{}//8", "{}/7/8"])

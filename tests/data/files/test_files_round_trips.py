@@ -140,6 +140,33 @@ def test_one_field_has_one_name(tmp_path):
         write_points(tmp_path / "a.ply", cloud, {"a": [1], "A": [2]})
 
 
+def test_what_is_assigned_is_written(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y,z,Label\n1,2,3,4\n")
+    cloud = read_points(tmp_path / "a.csv")
+    before = cloud.xyz
+    cloud.label, cloud.z, cloud.note = torch.tensor([5]), cloud.z + 1, "no field"
+    write_points(tmp_path / "a.csv", cloud)
+    assert (tmp_path / "a.csv").read_text() == "x,y,z,Label\n1,2,4,5\n"
+    assert before.tolist() == [[1, 2, 3]] and cloud.note == "no field"
+
+
+def test_a_las_field_is_replaced_under_pdals_name(tmp_path):
+    pytest.importorskip("laspy")
+    write_points(tmp_path / "a.las", torch.rand(2, 3))
+    write_points(tmp_path / "b.las", cloud := read_points(tmp_path / "a.las"), {"GpsTime": [1, 2]})
+    again = read_points(tmp_path / "b.las")
+    assert again.gps_time.tolist() == [1, 2] and list(again.fields) == list(cloud.fields)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "row"), [(".pts", "1.5 2.5 3.5 9 1 1 1"), (".xyzrgb", "1.5 2.5 3.5 1.0 1.0 1.0 9")]
+)
+def test_colours_stand_where_other_programs_read_them(tmp_path, suffix, row):
+    fields = {"intensity": [9], **dict.fromkeys(RGB, np.ones(1))}
+    write_points(tmp_path / f"a{suffix}", [[1.5, 2.5, 3.5]], fields)
+    assert (tmp_path / f"a{suffix}").read_text().splitlines()[-1] == row
+
+
 def test_rows_are_selected(device):
     xyz = torch.arange(12.0, device=device).reshape(4, 3)
     fields = {"label": torch.arange(4, device=device), "kind": np.array([*"abcd"])}

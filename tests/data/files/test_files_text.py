@@ -3,6 +3,7 @@
 import codecs
 import math
 
+import numpy as np
 import pytest
 
 from torchsparse3d.data import read_points, write_points
@@ -67,6 +68,16 @@ SAME = {
     "quotes after spaces": "kind, x, y, z\n" + ' "a, b", ' + BARE.replace("\n3", '\n"c", 3'),
     "gap in the first row": "289814.15,-0.5,1.25,\n3,4320978.61,-170,7\n",
     "thousands by spaces": "289 814,15;-0,5;1,25\n3;4\xa0320\xa0978,61;-170\n",
+    "names that are numbers": "z,y,x,2019\n1.25,-0.5,289814.15,7\n-170,4320978.61,3,8\n",
+    "three names that are numbers": "x,y,z,450,550,650\n" + BARE.replace("\n", ",7,8,9\n"),
+    "comment with values": "# scale x y z 0.01 0.01 0.01\n" + BARE,
+    "mark in a name of the header": "x,y,z,Tree #,% cover\n" + BARE.replace("\n", ",7,8\n"),
+    "names that end in a unit": "easting_m,northing_m,altitude_m,height\n"
+    + BARE.replace("\n", ",9\n"),
+    "height beside a normal": "x,y,height,normal_z\n" + BARE.replace("\n", ",1\n"),
+    "title of a time stamp": "2024-05-01 12:30:00 +0100\n" + BARE.replace(",", " "),
+    "comment after a gap": "x,y,z,w\n" + BARE.replace("\n", ",NA # not measured\n"),
+    "mark in the first cell": "name|x|y|z\n" + "Lot # A|289814.15|-0.5|1.25\nB|3|4320978.61|-170\n",
     "two scans": "1\n289814.15 -0.5 1.25\n1\n3 4320978.61 -170\n",
 }
 
@@ -104,7 +115,9 @@ def test_a_column_of_codes_may_hold_numbers_and_gaps(tmp_path, codes):
     assert cloud.code.tolist() == codes
 
 
-@pytest.mark.parametrize("name", ["Pole #1", "Tree #12", "#12", "%5", "Tree # 12", "a // b"])
+@pytest.mark.parametrize(
+    "name", ["Pole #1", "Tree #12", "#12", "%5", "Tree # 12", "Tree # A", "a // b"]
+)
 @pytest.mark.parametrize(
     "layout",
     [
@@ -127,6 +140,8 @@ def test_a_comment_mark_may_be_part_of_a_name(tmp_path, name, layout):
         ("0,1,2\n5,6,7\n", "line 1 may be a point or column numbers", 2),
         ("id,x,y,z\n1,5,6,7\n#2,5,6,7\n", "line 3 may be a point", 1),
         ("id,x,y,z\nP1,5,6,7\n# P2,5,6,7\n", "line 3 may be a point", 1),
+        ("# Frame left front top\n0.5 5.5 6.5 7.5\n", "line 1 is taken for a title", 1),
+        ("name,x,y,z\na,1,2,3\nb,1,2,3\nTotal,2,4,6\n", "line 4 is taken for a row of totals", 2),
         ("id,x,y,z\nlost,,,\nP2,5,6,7\n", "line 2 holds no numbers", 1),
     ],
 )
@@ -156,6 +171,40 @@ def test_odd_rows_far_down_a_table(tmp_path):
     cloud = read(tmp_path, "x,y,z,w,code\n" + "".join(rows))
     assert cloud.x.tolist() == [k + 0.5 for k in range(40000)] and cloud.y[-1].isnan()
     assert cloud.w.isnan().nonzero().tolist() == [[20000]] and cloud.code[20000] == "TREE"
+
+
+def test_a_quoted_name_is_no_comment(tmp_path):
+    cloud = read(tmp_path, 'name,x,y,z\n"# 1",1.5,2.5,3.5\n7,4.5,5.5,6.5\n')
+    assert cloud["name"].tolist() == ["# 1", "7"]
+
+
+@pytest.mark.parametrize("decimal", ".,")
+def test_codes_that_start_as_numbers_keep_their_spelling(tmp_path, decimal):
+    codes = ["01.5"] * 17000 + ["T,1"] * 23000
+    text = "x;y;z;code\n" + "".join(f"1{decimal}5;2;3;{code}\n" for code in codes)
+    assert read(tmp_path, text).code.tolist() == codes
+
+
+@pytest.mark.parametrize("last", ["1,2,3,", "1,2,3,NA", "1,2,3,4 # a remark"])
+def test_one_odd_cell_leaves_the_rest_to_numpy(tmp_path, monkeypatch, last):
+    loadtxt, numbers = np.loadtxt, []
+
+    def counting(*arguments, **options):
+        table = loadtxt(*arguments, **options)
+        numbers.extend(len(table) for name in table.dtype.names if table.dtype[name].kind == "f")
+        return table
+
+    monkeypatch.setattr(np, "loadtxt", counting)
+    assert len(read(tmp_path, "x,y,z,w\n" + "1,2,3,4\n" * 100_000 + last)) == 100_001
+    assert sum(numbers) > 0.9 * 400_000
+
+
+def test_one_long_note_does_not_pad_the_others(tmp_path):
+    notes = ["a"] * 20000 + ["b" * 5000]
+    cloud = read(tmp_path, "x,y,z,note\n" + "".join(f"1,2,3,{note}\n" for note in notes))
+    assert cloud.note.nbytes < 10**6
+    write_points(tmp_path / "b.csv", cloud)
+    assert read_points(tmp_path / "b.csv").note.tolist() == notes
 
 
 def test_a_grid_of_whole_numbers_is_not_taken_for_ids(tmp_path):
@@ -190,6 +239,14 @@ def test_a_grid_of_whole_numbers_is_not_taken_for_ids(tmp_path):
         ("".join(f"{k}.0 {k * k}.5 5.5 0.5\n" for k in range(9)), "first column counts the rows"),
         ("ncols 3\nnrows 2\nxllcorner 0\nyllcorner 0\ncellsize 1\n1 2 3\n4 5 6\n", "raster grid"),
         ("north: 2\nsouth: 0\neast: 3\nwest: 0\nrows: 2\ncols: 3\n1 2 3\n4 5 6\n", "raster grid"),
+        ("ncols,3\nnrows,2\n1,2,3\n4,5,6\n", "raster grid"),
+        ("# N E H\n1.5 2.5 3.5\n", "line 1 may be its header"),
+        ("Easting,Northing,RL,Height\n1,2,3,4\n", "'height' and 'rl' could both be z"),
+        ("3,6867,35078,45592\n1,14696,13959,382\n7,56,9000,5\n", "first column counts the rows"),
+        ("1700000000.1 1.5 2.5 3.5\n1700000000.2 4.5 5.5 6.5\n", "first column may be times"),
+        (",0,1,2\n0,607,14981,17407\n1,26047,35816,18923\n", "line 1 may be .* column numbers"),
+        ("(1.5, 2.5, 3.5)\n4.5,5.5,6.5\n", "line 1: '.1.5' is not a number"),
+        ('kind,x,y,z\n"old\noak",1,2,3\n', "line 2 opens a quote"),
         ("1.5\n1 2 3\n", "line 1 holds 1 values"),
         ('x,y,z,kind\n1,2,3,"oak\n4,5,6,elm\n', "line 2 opens a quote"),
         ('x,y,z,kind\n1,2,3,"\n4,5,6,"\n', "line 2 opens a quote"),

@@ -12,6 +12,7 @@ from ..._stored import stored_in
 from ._columns import XYZ, Columns, Header, xyz_of
 
 Rows = Tensor | np.ndarray | slice | list[int] | list[bool]
+_PARTS = ("xyz", "fields", "header")
 
 
 @stored_in("torchsparse3d.data")
@@ -55,12 +56,22 @@ class PointCloud:
         return self.xyz[:, XYZ.index(name)] if name in XYZ else self.fields[name]
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("xyz", "fields", "header"):  # not set yet, while unpickling
+        if name in _PARTS:  # not set yet, while unpickling
             raise AttributeError(name)
         try:
             return self[name]
         except KeyError as error:
             raise AttributeError(*error.args) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A plain attribute would hide the field from its reader, but not from `write_points`."""
+        if name in _PARTS or name not in self:
+            super().__setattr__(name, value)
+        elif (own := self._own_name(name)) in XYZ:
+            self.xyz = self.xyz.clone()
+            self.xyz[:, XYZ.index(own)] = torch.as_tensor(value, dtype=self.xyz.dtype)
+        else:
+            self.fields[own] = value
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "header" or value}
@@ -93,7 +104,10 @@ def field_name(name: str, header: Header) -> str:
     names = header.get("names", {})
     if name.lower() in names:
         return name.lower()
-    return next((own for own in names if names[own].lower() == name.lower()), name.lower())
+    spellings = {spelling.lower(): own for own, spelling in reversed(names.items())}
+    if header.get("format") == "las":  # PDAL says GpsTime
+        spellings = {own.replace("_", ""): own for own in names} | spellings
+    return spellings.get(name.lower(), name.lower())
 
 
 def cloud_of(columns: Columns, header: Header) -> PointCloud:

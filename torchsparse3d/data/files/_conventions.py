@@ -40,7 +40,7 @@ def as_stored(columns: Columns, header: Header) -> Columns:
         columns = _with_white(columns, header, 255)  # to be packed
     types = header.get("types", {})
     numbers = [
-        n for n, a in columns.items() if a.dtype.kind != "U" and types.get(n, "U")[0] in "biuf"
+        n for n, a in columns.items() if a.dtype.kind not in "OU" and types.get(n, "U")[0] in "biuf"
     ]
     cast = {name: exactly_as(columns[name], types[name]) for name in numbers}
     if "delimiter" not in header and any(
@@ -54,6 +54,8 @@ def as_stored(columns: Columns, header: Header) -> Columns:
 def translated(columns: Columns, source: Header, target: str) -> Columns:
     """For another format. Fields that came from no file stay as given, but for LAS's colours."""
     if not source:
+        if target in _BY_POSITION and {*_BY_POSITION[target]} <= {*columns}:
+            return in_order(columns, (*XYZ, *_BY_POSITION[target]))
         is_16_bit = "red" in columns and columns["red"].dtype in (np.uint16, np.int32)
         return _with_white(columns, {}, 65535) if target == "las" and not is_16_bit else columns
     if target not in ("npz", "las"):

@@ -1,66 +1,37 @@
-"""Rows of numbers in text, however they are separated and spelled."""
+"""The body of a table as columns. `np.loadtxt` parses it; gaps and words it leaves as text."""
 
 import contextlib
-import csv
-import dataclasses
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from ._cells import (
+    GAPS,
+    NUMBER,
+    OTHER_MARK,
+    SPACERS,
+    SPREADSHEET_ERROR,
+    cells_of,
+    count_numbers,
+    delimiter_of,
+    is_number,
+)
 from ._lines import Lines
 
-SPREADSHEET_ERROR = r"#(?:N/A|NV|[A-Z/0]+[!?])(?![^\s,;|\"])"  # as #VALUE! or #DIV/0!
-GAPS = dict.fromkeys(
-    ("", "na", "n/a", "#n/a", "null", "none", "-", "-nan(ind)", "1.#qnan", "-1.#ind"), "nan"
-)
+_AS_NAN = dict.fromkeys(GAPS, "nan")
 _NO_VALUE = re.compile("|".join([*map(re.escape, GAPS), SPREADSHEET_ERROR]), re.IGNORECASE)
-_OTHER_MARK = {".": ",", ",": "."}
 _SWAP_MARKS = bytes.maketrans(b".,", b",.")
-_SPACERS = " '\xa0\u202f\u2019"  # between thousands, as the other mark may be
 _DOUBT = 'line {}: the mark in {!r} may set off decimals or thousands; pass decimal="," or "."'
-_NUMBER = {
-    mark: re.compile(
-        rf"[-+\u2212]?(?:(?=\{mark}?\d)(?:[1-9]\d{{0,2}}(?:[{other}{_SPACERS}]\d{{3}})+|\d*)"
-        rf"(?:\{mark}\d*)?(?:[eE][-+]?\d+)?|(?i:nan|inf|infinity))"
-    )
-    for mark, other in _OTHER_MARK.items()
-}
-
-
-def is_number(cell: str) -> bool:
-    """With either decimal mark; a date such as 05.01.2024 is none."""
-    return bool(_NUMBER["."].fullmatch(cell) or _NUMBER[","].fullmatch(cell))
-
-
-def count_numbers(cells: Sequence[str]) -> int:
-    return sum(map(is_number, cells))
-
-
-def delimiter_of(text: str) -> str:
-    """What separates the cells of this line; a space stands for any white space."""
-    text = re.sub(r'"[^"]*"', "0", text).strip()
-    marks = [m for m in ";|\t" if text.count(m) >= 2 and not (m == "\t" and ",\t" in text)]
-    usual = ", " if re.search(r",\s|\s,", text) else " ,"
-    with_xyz = (m for m in (*marks, *usual) if count_numbers(cells_of(text, m)) >= 3)
-    return next(with_xyz, marks[0] if marks else "," if "," in text else " ")
-
-
-def cells_of(text: str, delimiter: str, trim: bool = True) -> list[str]:
-    """`trim` drops the empty cells at its end."""
-    text = " ".join(text.split()) if delimiter == " " else text
-    cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
-    while trim and cells and not cells[-1].strip():
-        cells.pop()
-    return [cell.strip() for cell in cells]
+_FIRST_ROWS = 20
+_MOST_PADDING = 2**26  # letters; NumPy pads every word of a column to the longest
 
 
 def parse_columns(lines: Lines, width: int) -> list[np.ndarray]:
     """`width` columns of float64."""
-    return parse_table(
-        lines, width, delimiter_of(lines.at(0) if lines else ""), None, range(width)
-    )[0]
+    delimiter = delimiter_of(lines.at(0) if lines else "")
+    return parse_table(lines, width, delimiter, None, range(width))[0]
 
 
 def parse_table(
@@ -69,49 +40,104 @@ def parse_table(
     """The columns and the decimal mark. Columns that are not `required` may hold words or gaps."""
     if not lines:
         return [np.zeros(0)] * width, "."
-    rows = [cells_of(text, delimiter, trim=False) for text in lines[:20]]
+    rows = [cells_of(text, delimiter, trim=False) for text in lines[:_FIRST_ROWS]]
     if delimiter == "\t" and any(len(row) < width or any(row[width:]) for row in rows):
         delimiter = " "  # tabs that align, or are mixed with spaces
-    decimal = decimal or _decimal_mark(lines, delimiter, required)
-    table = _load(lines, width, delimiter, decimal)
-    columns = [table[name] for name in table.dtype.names or ()]
-    for k in (k for k, column in enumerate(columns) if column.dtype == object):
-        columns[k] = _column(lines, columns[k].tolist(), decimal, k in required)
-    return columns, decimal
+    body = _Body(lines, width, delimiter, decimal or _decimal_mark(lines, delimiter, required))
+    return [body.column(k, k in required) for k in range(width)], body.decimal
 
 
-def _load(lines: Lines, width: int, delimiter: str, decimal: str) -> np.ndarray:
-    """NumPy parses the body. Where it stops at a word or a gap, that column is read as text."""
-    source, mark = lines, delimiter
-    if decimal == ",":
-        source = dataclasses.replace(lines, data=lines.data.translate(_SWAP_MARKS))
-        mark = _OTHER_MARK.get(mark, mark)
-    texts: Iterable[str] = source
-    if mark == " " and b'"' in source.data:  # NumPy misreads quotes among runs of spaces
-        texts = list(map(" ".join, map(str.split, source)))
-    elif b' "' in source.data:  # and sees none after a space
-        texts = re.sub(rf'([\n{mark}]) *("(?:[^"\n]|"")*")', r"\1\2", source.text()).split("\n")
-    if mark != " ":  # rows may end in separators, so NumPy is to ignore what follows `width`
-        _check_rows(lines[lines.longer_than(width, delimiter)], width, delimiter)
-    kept = None if mark == " " else range(width)
-    separator = None if mark == " " and texts is source else mark
-    numeric = set(range(width))
-    while True:
-        dtype = [(f"f{k}", float if k in numeric else object) for k in range(width)]
+class _Body:
+    """Parsed in blocks, so that a gap or a word makes text of one column, from there on."""
+
+    def __init__(self, lines: Lines, width: int, delimiter: str, decimal: str) -> None:
+        self.lines, self.width, self.delimiter, self.decimal = lines, width, delimiter, decimal
+        self.as_text: set[int] = set()
+        self.tables = [self._parse(block) for block in lines.blocks()]
+
+    def column(self, k: int, required: bool) -> np.ndarray:
+        parts = [table[f"f{k}"] for table in self.tables]
+        with contextlib.suppress(ValueError):
+            return np.concatenate(
+                [
+                    part
+                    if part.dtype == float
+                    else _floats(self._cells(part), self.decimal, required)
+                    for part in parts
+                ]
+            )
+        cells = []
+        for block, part in zip(self.lines.blocks(), parts):
+            part = self._load(block, {k, *self.as_text})[f"f{k}"] if part.dtype == float else part
+            cells += self._cells(part)
+        return _odd_column(cells, self.lines.numbers, self.decimal, required)
+
+    def _parse(self, block: Lines) -> np.ndarray:
+        if self.delimiter != " " and _has_more_cells(block.text(), self.width, self.delimiter):
+            _check_rows(block, self.width, self.delimiter)
+        with contextlib.suppress(ValueError):
+            return self._load(block, self.as_text)
         try:
-            table = np.loadtxt(texts, dtype, None, separator, usecols=kept, ndmin=1, quotechar='"')
-            if len(table) == len(lines):
-                return table
-            break
-        except ValueError as error:
-            if not numeric:
-                break
-            stop = re.search(r"to float64 at row (\d+)", str(error))
-            cells = cells_of(source.at(int(stop[1])), mark) if stop else []
-            plain = numeric & {k for k, c in enumerate(cells) if re.fullmatch(r"[-+.\deE]*\d", c)}
-            numeric = plain if plain < numeric else set()
-    _check_rows(lines, width, delimiter)
-    raise ValueError("it is not a text table: its quotes do not pair up")
+            table = self._load(block, range(self.width))
+        except ValueError:
+            _check_rows(block, self.width, self.delimiter)
+            raise ValueError("it is not a text table: its quotes do not pair up") from None
+        self.as_text |= {k for k in range(self.width) if not _are_plain(table[f"f{k}"])}
+        return table
+
+    def _load(self, block: Lines, as_text: Collection[int]) -> np.ndarray:
+        text, mark = block.text(), self.delimiter
+        if self.decimal == ",":  # NumPy knows only the point
+            text, mark = _swap_marks(text), OTHER_MARK.get(mark, mark)
+        rows, separator = _rows_for_numpy(text, mark)
+        dtype = [(f"f{k}", object if k in as_text else float) for k in range(self.width)]
+        kept = None if mark == " " else range(self.width)  # rows may end in separators
+        table = np.loadtxt(rows, dtype, None, separator, usecols=kept, ndmin=1, quotechar='"')
+        if len(table) != len(block):  # an open quote has joined lines
+            raise ValueError
+        return table
+
+    def _cells(self, part: np.ndarray) -> list[str]:
+        """As they are in the file, without the spaces round them."""
+        cells = part.tolist()
+        text = "\n".join(cells)
+        cells = _swap_marks(text).split("\n") if self.decimal == "," else cells
+        return list(map(str.strip, cells)) if " " in text or "\t" in text else cells
+
+
+def _swap_marks(text: str) -> str:
+    return text.encode().translate(_SWAP_MARKS).decode()
+
+
+def _rows_for_numpy(text: str, delimiter: str) -> tuple[list[str], str | None]:
+    """NumPy sees a quote only directly after a single separator."""
+    if delimiter == " " and '"' in text:
+        return list(map(" ".join, map(str.split, text.split("\n")))), " "
+    if ' "' in text:
+        text = re.sub(rf'([\n{delimiter}]) *("(?:[^"\n]|"")*")', r"\1\2", text)
+    return text.split("\n"), None if delimiter == " " else delimiter
+
+
+def _has_more_cells(text: str, width: int, delimiter: str) -> bool:
+    """Whether a line may hold more than separators after `width` cells."""
+    letters = np.frombuffer(text.encode().translate(None, b" "), np.uint8)
+    marks, ends = (np.flatnonzero(letters == ord(letter)) for letter in (delimiter, "\n"))
+    if '"' in text:
+        is_quoted = np.logical_xor.accumulate(letters == ord('"'))
+        marks = marks if is_quoted[ends].any() else marks[~is_quoted[marks]]
+    marks_before = np.searchsorted(marks, ends)
+    surplus = np.diff(marks_before) - (width - 1)
+    rows = np.flatnonzero(surplus > 0)
+    last_cell_ends = marks[marks_before[rows] + width - 1]
+    return bool((ends[rows + 1] - last_cell_ends > surplus[rows]).any())
+
+
+def _are_plain(cells: np.ndarray) -> bool:
+    try:
+        cells.astype(float)
+    except ValueError:
+        return False
+    return True
 
 
 def _check_rows(lines: Lines, width: int, delimiter: str) -> None:
@@ -132,54 +158,70 @@ def _decimal_mark(lines: Lines, delimiter: str, required: Sequence[int]) -> str:
 
     Another column, such as a time of 12.30, cannot make thousands of a required one's 1,234.
     """
-    mask = lines.containing(r'"[-+\d.]*,\d' if delimiter == "," else r",(?<=\d,)\d", 5000)
-    sample = lines[mask | (np.arange(len(lines)) < 20)]
-    doubts: dict[bool, dict[str, str]] = {True: {}, False: {}}
-    for is_required in (True, False):
-        for number, text in zip(sample.numbers, sample):
-            for k, cell in enumerate(cells_of(text, delimiter)):
-                marks = [mark for mark in ".," if _NUMBER[mark].fullmatch(cell)]
-                if len(marks) == 1 and (k in required) == is_required:
-                    if not is_required and (doubt := doubts[True].get(_OTHER_MARK[marks[0]])):
-                        raise ValueError(doubt)
-                    return marks[0]
-                for mark in (m for m in marks if m in cell):
-                    doubts[k in required].setdefault(mark, _DOUBT.format(number, cell))
-    if doubt := (doubts[False] | doubts[True]).get(","):
+    with_comma = lines.containing(r'"[-+\d.]*,\d' if delimiter == "," else r",(?<=\d,)\d", 5000)
+    sample = lines[with_comma | (np.arange(len(lines)) < _FIRST_ROWS)]
+    mark, doubts = _first_clear_mark(sample, delimiter, required, True)
+    if mark:
+        return mark
+    mark, other_doubts = _first_clear_mark(sample, delimiter, required, False)
+    if doubt := doubts.get(OTHER_MARK[mark]) if mark else (other_doubts | doubts).get(","):
         raise ValueError(doubt)
-    return "."
+    return mark or "."
 
 
-def _column(lines: Lines, cells: list[str], decimal: str, required: bool) -> np.ndarray:
-    text = "\n".join(cells)
-    if decimal == ",":  # as they were before `_load`
-        cells = text.encode().translate(_SWAP_MARKS).decode().split("\n")
-    cells = list(map(str.strip, cells)) if " " in text or "\t" in text else cells
-    for mark in (decimal,) if required else (decimal, _OTHER_MARK[decimal]):
-        with contextlib.suppress(ValueError):
-            return _floats(cells, mark, required)
-    filled = list(filter(None, cells))
-    sample = [cell for cell in filled[:: len(filled) // 1000 + 1] if not _NO_VALUE.fullmatch(cell)]
-    if not required and 2 * count_numbers(sample) <= len(sample):  # codes: TREE may sit beside 101
-        return np.array(cells)
-    row = _first_misfit(cells, decimal, required) or 0
-    hint = f" with the decimal mark {decimal!r}" if is_number(cells[row]) else ""
-    raise ValueError(f"line {lines.numbers[row]}: {cells[row][:30]!r} is not a number{hint}")
-
-
-def _first_misfit(cells: list[str], decimal: str, required: bool) -> int | None:
-    others = itertools.filterfalse(_NUMBER[decimal].fullmatch, cells)
-    wrong = (cell for cell in others if cell.lower() not in GAPS or (required and not cell))
-    return next(map(cells.index, wrong), None)
+def _first_clear_mark(
+    lines: Lines, delimiter: str, columns: Sequence[int], inside: bool
+) -> tuple[str | None, dict[str, str]]:
+    """Among these columns or the others; and for each mark, the first number to leave it open."""
+    doubts: dict[str, str] = {}
+    for number, text in zip(lines.numbers, lines):
+        for cell in (
+            c for k, c in enumerate(cells_of(text, delimiter)) if (k in columns) == inside
+        ):
+            marks = [mark for mark in ".," if NUMBER[mark].fullmatch(cell)]
+            if len(marks) == 1:
+                return marks[0], doubts
+            for mark in (mark for mark in marks if mark in cell):
+                doubts.setdefault(mark, _DOUBT.format(number, cell))
+    return None, doubts
 
 
 def _floats(cells: list[str], decimal: str, required: bool) -> np.ndarray:
-    text = plain = "\n".join(cells)
-    groups = [mark for mark in _OTHER_MARK[decimal] + _SPACERS + "_" if mark in text]
-    checked = cells if groups or (required and not all(cells)) else cells[:20]
-    if _first_misfit(checked, decimal, required) is not None:
+    """Numbers with gaps, thousands separators or a typeset minus."""
+    text = "\n".join(cells)
+    groups = [mark for mark in OTHER_MARK[decimal] + SPACERS + "_" if mark in text]
+    # `float` finds every fault but a misplaced separator and a required gap.
+    if (groups or (required and not all(cells))) and _first_misfit(cells, decimal, required):
         raise ValueError
+    plain = text.lower()
     for old, new in (*((mark, "") for mark in groups), (decimal, "."), ("\u2212", "-")):
         plain = plain.replace(old, new)
-    cells = cells if plain.lower() == text else plain.lower().split("\n")
-    return np.fromiter(map(float, map(GAPS.get, cells, cells)), float, len(cells))
+    cells = cells if plain == text else plain.split("\n")
+    return np.fromiter(map(float, map(_AS_NAN.get, cells, cells)), float, len(cells))
+
+
+def _first_misfit(cells: list[str], decimal: str, required: bool) -> tuple[int, str] | None:
+    others = itertools.filterfalse(NUMBER[decimal].fullmatch, cells)
+    wrong = (cell for cell in others if cell.lower() not in GAPS or (required and not cell))
+    return next(((cells.index(cell), cell) for cell in wrong), None)
+
+
+def _odd_column(cells: list[str], numbers: np.ndarray, decimal: str, required: bool) -> np.ndarray:
+    """One that is not all numbers. A field may have the other decimal mark, or be words."""
+    if not required:
+        filled = list(filter(None, cells))
+        sample = [c for c in filled[:: len(filled) // 1000 + 1] if not _NO_VALUE.fullmatch(c)]
+        if 2 * count_numbers(sample) <= len(sample):  # codes: TREE may sit beside 101
+            return _words(cells)
+        with contextlib.suppress(ValueError):
+            return _floats(cells, OTHER_MARK[decimal], required)
+    row, cell = _first_misfit(cells, decimal, required) or (0, cells[0])
+    hint = f" with the decimal mark {decimal!r}" if is_number(cell) else ""
+    raise ValueError(f"line {numbers[row]}: {cell[:30]!r} is not a number{hint}")
+
+
+def _words(cells: list[str]) -> np.ndarray:
+    longest = max(map(len, cells))
+    padded = longest * len(cells)
+    is_wasteful = padded > _MOST_PADDING and padded > 8 * sum(map(len, cells))
+    return np.array(cells, object if is_wasteful else f"U{longest}")

@@ -100,7 +100,7 @@ def write_npz(file: BinaryIO, columns: Columns, header: Header) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
+                np.save(member, array.astype(str) if array.dtype == object else array)
 
 
 def _read_array(file: IO[bytes], size: int) -> np.ndarray | None:

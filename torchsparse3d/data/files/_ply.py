@@ -8,6 +8,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from ._cells import is_number
 from ._columns import (
     XYZ,
     Columns,
@@ -25,7 +26,7 @@ from ._columns import (
 )
 from ._lines import Lines, lines_of
 from ._lists import NO_LISTS, Lists, parse_lists, spans
-from ._numbers import is_number, parse_columns
+from ._numbers import parse_columns
 from ._text_writer import write_rows
 
 _NAMES = {"i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort"}
@@ -34,6 +35,7 @@ _TYPES = {alias: code for code, name in _NAMES.items() for alias in (name, np.dt
 _TYPES |= {"int64": "i8", "uint64": "u8"}
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _HEADER_END = re.compile(rb"(?<=[\r\n])[ \t]*end_header[ \t]*(\r?\n|\r|\Z)")
+_BLOCK = 2**14  # rows
 
 _Values = dict[str, np.ndarray | Lists]  # by property; [rows, K] for binary lists of one length
 
@@ -192,7 +194,7 @@ def _read_binary(
             start = _walk(data, start, element, starts.append)
             found[element.name] = _binary_values(data, np.array(starts), element.properties)
         else:
-            start = _walk(data, start, element)
+            start = _skip(data, start, element)
     check_nothing_follows(data[start:])
     return found
 
@@ -214,6 +216,15 @@ def _equal_rows(data: bytes, start: int, element: _Element) -> tuple[_Values, in
         if all((rows[f"{name} length"] == length).all() for name, length in lengths.items()):
             return {p.name: rows[p.name] for p in element.properties}, end
     return None
+
+
+def _skip(data: bytes, position: int, element: _Element) -> int:
+    """Where the rows end. Only the blocks that hold an odd row are walked."""
+    for done in range(0, element.rows, _BLOCK):
+        block = element._replace(rows=min(element.rows - done, _BLOCK))
+        equal = _equal_rows(data, position, block)
+        position = equal[1] if equal else _walk(data, position, block)
+    return position
 
 
 def _walk(

@@ -207,6 +207,8 @@ def _array(name: str, value: Any, with_words: bool) -> np.ndarray:
     array = np.asarray(value)
     if with_words and array.dtype.kind in "SU":
         return array.astype(str)
+    if with_words and array.dtype == object and all(isinstance(v, str) for v in array.flat):
+        return array
     if array.dtype.kind not in "biuf":
         raise TypeError(
             f"{name} must hold numbers, got {array.dtype}; only text tables and .npz hold words"

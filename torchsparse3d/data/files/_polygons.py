@@ -20,8 +20,9 @@ _OFF_KEYWORD = re.compile(r"\s*(?:ST)?(C?)(N?)OFF(.*)", re.IGNORECASE)
 def read_obj(path: Path, with_faces: bool = False) -> tuple[Columns, Header, Lists]:
     lines = _statements(path.read_bytes())
     letters = np.frombuffer(lines.data, np.uint8)
-    while (is_indented := np.isin(letters[lines.starts], _SPACES)).any():
-        lines.starts[is_indented] += 1
+    indented = np.arange(len(lines))
+    while len(indented := indented[np.isin(letters[lines.starts[indented]], _SPACES)]):
+        lines.starts[indented] += 1
     is_letter = np.isin(letters[lines.starts + 1], _SPACES)
     is_vertex, is_face = (is_letter & (letters[lines.starts] == key) for key in b"vf")
     if lines and not is_vertex.any():

@@ -1,6 +1,5 @@
 """XYZ, PTS and CSV. The first lines settle the separator and the names; the body has to agree."""
 
-import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,15 +7,26 @@ from pathlib import Path
 import numpy as np
 
 from ..._warn import warn
-from . import _text_names as titles
-from ._columns import XYZ, Columns, Header, check_count, check_has_xyz, column_names, named
+from . import _text_doubts as doubts
+from ._cells import COMMENT, cells_of, count_numbers, delimiter_of, row_pattern, without_remarks
+from ._columns import (
+    XYZ,
+    Columns,
+    Header,
+    check_count,
+    check_has_xyz,
+    chosen_names,
+    column_names,
+    named,
+)
 from ._lines import Lines, lines_of
-from ._numbers import GAPS, cells_of, count_numbers, delimiter_of, is_number, parse_table
-from ._text_writer import PTS_FIELDS, layout_of
+from ._numbers import parse_table
+from ._text_layout import Layout, layout_of
+from ._text_names import ADVICE, check_axes_are_clear, is_header, names_in
+from ._text_writer import PTS_FIELDS, header_of
 
-_LONGEST_TITLE, _SAMPLE = 1000, 20  # lines that are no comments
-_UNITS = re.compile(r"(?i)\b([cmk]?m|\w*met(er|re)s?|ft|feet)\b|^[-=_:|+,;\s]+$")
-_is_comment = re.compile(titles.COMMENT).match
+_TOTAL = re.compile(r'(?i)\s*"?(?:(?:grand )?totals?|sum):?"?(?:\s*[,;|\t]|\s+[-+\d])')
+_COUNT = r"\n[ \t]*\d+[ \t]*(?=\n)"
 
 
 def read_text(
@@ -25,110 +35,76 @@ def read_text(
     lines = lines_of(path.read_bytes())
     if not lines:
         raise ValueError("it is empty")
-    above, delimiter, sample = _first_rows(lines)
-    # Two tabs in a row may only align.
-    width = max((len(row) - row.count("") * (delimiter == "\t") for row in sample), default=0)
-    header = titles.header_row(above, 0 if isinstance(given, Sequence) else width)
-    start = _body_start(path, above, header, delimiter, width)
-    counted = start > 0 and lines.at(start - 1).strip().isdecimal()
-    if header is None and not sample and not (given or (counted and start == len(lines))):
+    layout = layout_of(path, lines, isinstance(given, Sequence))
+    body = lines[len(layout.above) :]
+    is_unnamed = given is None and layout.header is None
+    if is_unnamed and not layout.sample and (body or layout.stated_count is None):
         raise ValueError(f"it has no xyz: no line holds three numbers: {lines.at(-1)[:60]!r}")
-    own = titles.names_of(above, header, given, width)
-    usual = PTS_FIELDS.get(width, ()) if path.suffix.lower() == ".pts" else ()
-    is_given = isinstance(given, Sequence) or header is None
-    names = column_names(own, max(width * is_given, len(own or XYZ)), usual)
+    names = _names(path, layout, given)
     check_has_xyz(names)
+    body = _rows_only(path, body, layout, names)
 
-    body = lines[start:]
-    if header is not None:
-        body = body[
-            ~body.containing(f"\n(?:\ufeff)?{re.escape(lines.at(header))}(?=\n)")
-        ]  # joined files
-    body = _without_comments(path, body, names, delimiter)
-    if counted:  # a PTS file has one count before each scan
-        counts = body.containing(r"\n[ \t]*\d+[ \t]*(?=\n)")
-        body, claimed = body[~counts], sum(map(int, [lines.at(start - 1), *body[counts]]))
-        check_count(claimed, len(body))
-    if own is None and sample:
-        titles.check_cells(path, body, sample, delimiter)
-    arrays, decimal = parse_table(body, len(names), delimiter, decimal, [*map(names.index, XYZ)])
-    if own is None and width > 3 and not (counted and "." in sample[0][0]):
-        titles.check_has_no_ids(arrays, sample)
-    columns = named(names, arrays)
-    above = above if names[0] in XYZ else lines[:start]
-    if lines[start if header is None else header :].containing("\ufffd").any():
+    if is_unnamed and body:
+        doubts.check_has_no_header(path, layout)
+        doubts.check_first_rows(path, body, layout)
+    axes = [names.index(axis) for axis in XYZ]
+    arrays, decimal = parse_table(body, len(names), layout.delimiter, decimal, axes)
+    if is_unnamed and body:
+        doubts.check_first_column(arrays, layout)
+    if "\ufffd" in layout.header_line or body.containing("\ufffd").any():
         warn(f"{path} is not UTF-8, so some of its letters are lost: save it as UTF-8")
-    return columns, layout_of(columns, above, header, sample, delimiter, decimal, own is None)
+    columns = named(names, arrays)
+    return columns, header_of(columns, layout, decimal, is_unnamed)
 
 
-def _first_rows(lines: Lines) -> tuple[Lines, str, list[list[str]]]:
-    """The lines above the first that holds three numbers, its separator, and the first cells."""
-    unmarked = ((row, text) for row, text in enumerate(lines) if not _is_comment(text))
-    for row, text in itertools.islice(unmarked, _LONGEST_TITLE):
-        delimiter = delimiter_of(text.partition(" # ")[0])
-        cells = cells_of(_before_comment(text, delimiter), delimiter)
-        headers = filter(titles.is_header, lines[row + 1 : row + 2] if text[0].isalpha() else ())
-        is_title = any(len(titles.names_in(header)) != len(cells) for header in headers)
-        if count_numbers(cells) > 2 and not is_title:
-            texts = [text, *(text for _, text in itertools.islice(unmarked, _SAMPLE))]
-            rows = [cells_of(_before_comment(text, delimiter), delimiter) for text in texts]
-            return lines[:row], delimiter, [cells for cells in rows if count_numbers(cells) > 2]
-    return lines[:_LONGEST_TITLE], delimiter_of(lines.at(-1)), []
+def _names(path: Path, layout: Layout, given: int | Sequence[str] | None) -> list[str]:
+    """The user's, or the header's, or else x, y and z first."""
+    if layout.header is None or isinstance(given, Sequence):
+        own = chosen_names(given)
+        usual = PTS_FIELDS.get(layout.width, ()) if path.suffix.lower() == ".pts" else ()
+        return column_names(own, max(layout.width, len(own or XYZ)), usual)
+    check_axes_are_clear(layout.header_line)
+    names = names_in(layout.header_line)
+    if layout.width > len(names) and delimiter_of(layout.header_line) == " ":
+        raise ValueError(
+            f"the header on line {layout.above.numbers[layout.header]} names {len(names)} columns, "
+            f"but the rows hold {layout.width} values; {ADVICE}"
+        )
+    return list(chosen_names(given, names) or names)
 
 
-def _body_start(path: Path, above: Lines, header: int | None, delimiter: str, width: int) -> int:
-    """A damaged row belongs to the body, so that it raises and is not passed over as a title."""
-    start = 0 if header is None else header + 1
-    for row, text in enumerate(above[start:], start):
-        if _is_comment(text):
-            continue
-        cells = list(filter(None, cells_of(text, delimiter)))
-        if cells and not text.strip().isdecimal():
-            if _is_meant_as_row(cells, width, header is not None):
-                break
-            if header is not None and not _UNITS.search(text):
-                warn(f"{path}: {above.fault(row, 'holds no numbers and is skipped')}")
-        start = row + 1
-    return start
+def _rows_only(path: Path, body: Lines, layout: Layout, names: list[str]) -> Lines:
+    """Without comments, totals, and the headers and counts of files that were joined to it."""
+    if layout.header_line:
+        body = body[~body.containing(f"\n(?:\ufeff)?{re.escape(layout.header_line)}(?=\n)")]
+    if any(mark in body.data for mark in (b"#", b"%", b"/")):
+        body = body[~_comments(path, body, names, layout.delimiter)]
+    if layout.stated_count is not None:
+        is_count = body.containing(_COUNT)
+        check_count(layout.stated_count + sum(map(int, body[is_count])), len(body) - is_count.sum())
+        body = body[~is_count]
+    if body and _TOTAL.match(body.at(-1)):
+        warn(f"{path}: {body.fault(-1, 'is taken for a row of totals, and skipped')}")
+        body = body[:-1]
+    # Far quicker to rule out than to cut: most tables have no " #", or only as in "Tree #12".
+    mark = r"#(?<=[ \t]#)" if layout.delimiter == " " else r'#(?:(?<=[\d"\s,;|][ \t]#)| )'
+    if body and re.compile(mark.encode()).search(body.data, body.starts[0]):
+        body = body.with_text(without_remarks(body.text(), layout.delimiter, len(names)))
+    return body
 
 
-def _is_meant_as_row(cells: list[str], width: int, under_header: bool) -> bool:
-    numbers = count_numbers(cells) + sum(cell.lower() in GAPS and cell != "-" for cell in cells)
-    if under_header:
-        return numbers > 0 or any(re.match(r"[-+]?[.,]?\d", cell) for cell in cells)  # as 1.5m
-    run_together = re.fullmatch(r"(?!\d{4}-\d\d-\d\d)[-+.,]*\d[-+.,\d]*", "".join(cells))  # 1.5-2.5
-    is_as_wide = len(cells) == width and (numbers > 1 or is_number(cells[0]))
-    return is_as_wide or 2 * numbers > len(cells) or bool(run_together and cells[1:])
-
-
-def _before_comment(text: str, delimiter: str, width: int = 3) -> str:
-    """A comment may follow a whole row, but "Tree #12" is a name."""
-    for mark in re.finditer(r"[ \t]#( \D)?", text):
-        row = text[: mark.start()]
-        cells = cells_of(row, delimiter, trim=not mark[1])
-        is_whole = len(cells) >= width and not row.count('"') % 2
-        if is_whole and (mark[1] or delimiter == " " or is_number(cells[-1])):
-            return row
-    return text
-
-
-def _without_comments(path: Path, body: Lines, names: Sequence[str], delimiter: str) -> Lines:
-    if not any(mark in body.data for mark in (b"#", b"%", b"/")):
-        return body
-    marked = body.containing("\n" + titles.COMMENT)
-    after_a_value = r"#(?<=\s#)" if delimiter == " " else r"#(?:(?<=[\d\s,;|]\s#)| \D)"
-    unquoted = r'(?![^"\n]*"(?:[^"\n]*"[^"\n]*")*[^"\n]*\n)'
-    for row in np.flatnonzero(body.containing(after_a_value + unquoted) & ~marked).tolist():
-        body.shorten(row, _before_comment(body.at(row), delimiter, len(names)))
-    for text in filter(titles.is_header, body[marked & (np.cumsum(~marked) > 0)][:1000]):
-        if (other := titles.names_in(text)) != names and sorted(other) == sorted(names):
+def _comments(path: Path, body: Lines, names: list[str], delimiter: str) -> np.ndarray:
+    """A mask. Where the first column is no axis, the mark may be part of a name, as in "#12"."""
+    marked = body.containing("\n" + COMMENT)
+    if names[0] not in XYZ and marked.any():
+        is_axis = [name in XYZ for name in names[: max(map(names.index, XYZ)) + 1]]
+        points = marked & body.containing("\n" + row_pattern(delimiter, is_axis))
+        holds_words = not count_numbers([cells_of(t, delimiter)[0] for t in body[~marked][:20]])
+        marked &= ~(points & body.containing(r'\n *(?:"|[#/%]+\w)' if holds_words else r'\n *"'))
+        if doubtful := body[marked & points]:
+            fault = doubtful.fault(0, "may be a point, but is taken for a comment")
+            warn(f"{path}: {fault} ({len(doubtful):,} in all)")
+    for text in filter(is_header, body[marked][:1000]):
+        if (other := names_in(text)) != names and sorted(other) == sorted(names):
             raise ValueError(f"its columns change order at {text[:60]!r}: split it there")
-    if names[0] not in XYZ and marked.any():  # the mark may be part of a name, as in "#12"
-        is_words = not count_numbers([cells_of(t, delimiter)[0] for t in body[~marked][:_SAMPLE]])
-        for row in np.flatnonzero(marked).tolist():
-            cells = dict(zip(names, cells_of(body.at(row), delimiter)))
-            if all(is_number(cells.get(axis, "")) for axis in XYZ):
-                marked[row] = not (is_words and re.match(r"[#/%]+\w", cells[names[0]]))
-                if marked[row]:
-                    warn(f"{path}: {body.fault(row, 'may be a point, but is taken for a comment')}")
-    return body[~marked]
+    return marked

@@ -5,39 +5,29 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ._columns import RGB, XYZ, Columns, Header, flattened, named, spelling
-from ._lines import Lines
+from ._columns import RGB, XYZ, Columns, Header, exactly_as, flattened, named, spelling
+from ._text_layout import Layout
 from ._text_names import names_in, spellings_in
 
 PTS_FIELDS = {4: ("intensity",), 6: RGB, 7: ("intensity", *RGB)}
 _BLOCK = 2**16
 
 
-def layout_of(
-    columns: Columns,
-    above: Lines,
-    header: int | None,
-    sample: list[list[str]],
-    delimiter: str,
-    decimal: str,
-    is_unnamed: bool,
-) -> Header:
+def header_of(columns: Columns, layout: Layout, decimal: str, is_unnamed: bool) -> Header:
     """What `write_text` needs to write a table as it was read."""
-    whole = [
-        n for n, cells in zip(columns, zip(*sample)) if not re.search("[.,eE]", "".join(cells))
-    ]
-    layout: Header = {
-        "types": dict.fromkeys(whole, "i8"),
-        "delimiter": delimiter,
+    first_cells = zip(columns, map("".join, zip(*layout.sample)))
+    header: Header = {
+        "types": {name: "i8" for name, cells in first_cells if not re.search("[.,eE]", cells)},
+        "delimiter": layout.delimiter,
         "decimal": decimal,
     }
-    line = "" if header is None else above.at(header)
+    line = layout.header_line
     is_own = _reads_as(line, columns)  # else the names came from columns=
-    layout["names"] = dict(zip(columns, spellings_in(line) if is_own else columns))
+    header["names"] = dict(zip(columns, spellings_in(line) if is_own else columns))
     if is_own or is_unnamed:
-        layout["preamble"] = [text for text in above if not text.strip().isdecimal()]
-        layout["header_line"] = line
-    return layout
+        header["preamble"] = [text for text in layout.above if not text.strip().isdecimal()]
+        header["header_line"] = line
+    return header
 
 
 def write_text(file: BinaryIO, columns: Columns, header: Header, suffix: str) -> None:
@@ -51,6 +41,9 @@ def write_text(file: BinaryIO, columns: Columns, header: Header, suffix: str) ->
                 f"got {', '.join(name for name in columns if name not in XYZ)}: use .csv or .ply"
             )
         columns = {name: columns[name] for name in (*XYZ, *usual)}
+        for name in {*RGB} & {*usual}:  # Open3D reads garbage from "255.0"
+            whole = exactly_as(columns[name], "i8")
+            columns[name] = columns[name] if whole is None else whole
         above = [str(len(columns["x"]))]
     else:
         above = _lines_above(columns, header, delimiter)
@@ -91,9 +84,9 @@ def _reads_as(line: str, columns: Columns) -> bool:
 
 
 def _cells(array: np.ndarray, delimiter: str, decimal: str) -> list[str]:
+    if array.dtype.kind in "OU":
+        return [_quoted(cell, delimiter) for cell in array.tolist()]
     cells = array.astype(str).tolist()
-    if array.dtype.kind == "U":
-        return [_quoted(cell, delimiter) for cell in cells]
     if decimal == ",":
         return [_quoted(cell.replace(".", ","), delimiter) for cell in cells]
     return cells
