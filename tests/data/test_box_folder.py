@@ -48,6 +48,7 @@ def test_labels_as_people_save_them(tmp_path, lines):
         ("1 2 0 4 2 1 90 van", "line 1: the heading must be in radians"),
         ("1 2 0 4 0 1 0 van", "line 1: sizes must be positive"),
         ("x y z h w l yaw name\n" + LINES, "line 1: the columns must be in the order"),
+        ("#DIV/0!,2,0,4,2,1,0,van\n" + LINES, "line 1: expected x y z"),
         ("Not found", "line 1: expected x y z"),
     ],
 )
@@ -74,6 +75,20 @@ def test_scans_of_other_formats_must_share_their_features(tmp_path):
     with pytest.raises(ValueError, match=r"b\.ply has no ring"):
         BoxFolder(tmp_path)[1]
     assert BoxFolder(tmp_path, features=["intensity"])[1].points.equal(SCAN)
+
+
+def test_a_name_keeps_its_number(tmp_path):
+    lines = '1 2 0 4 2 1 0 Pole #1\n1 2 0 4 2 1 0 "Pole #2" # leaning\n'
+    assert BoxFolder(folder(tmp_path, lines=lines)).class_names == ("Pole #1", "Pole #2")
+
+
+def test_survey_coordinates_are_not_rounded_in_silence(tmp_path):
+    (folder(tmp_path) / "points/a.bin").unlink()
+    write_points(tmp_path / "points/a.ply", SCAN[:, :3].double() + 1000)
+    assert (BoxFolder(tmp_path)[0].points - 1000 - SCAN[:, :3]).abs().max() < 1e-4
+    write_points(tmp_path / "points/a.ply", SCAN[:, :3].double() + 4e6)
+    with pytest.raises(ValueError, match=r"a\.ply lies too far from the origin"):
+        BoxFolder(tmp_path)[0]
 
 
 def test_splits_and_missing_files(tmp_path):

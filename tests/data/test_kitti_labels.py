@@ -51,6 +51,7 @@ def test_no_objects(tmp_path, text):
         (f"{CAR.replace('Car', 'Bus;')}\n{CAR}", "line 1: expected 15 fields"),
         (CAR.replace(" 30 ", " 1,030 "), "line 1: '1,030' and '0.1' disagree on the decimal mark"),
         (f"{COLUMNS.replace('h w l', 'l w h')}\n{CAR}", "line 1: the columns must be in the order"),
+        (f"{CAR.replace('Car', 'Pole #1')}\n{CAR}", "line 1: expected a finite number, got '#1'"),
         (CAR.replace("Car", "0"), "line 1: expected a class name"),
     ],
 )

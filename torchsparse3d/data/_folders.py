@@ -6,14 +6,23 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
+
 from .kitti_labels import text_lines
 
 # Below this share of a scan's points, a data set says that it kept or labelled nearly none.
 NEARLY_NONE = 0.05
+_LARGEST_ROUNDING = 1e-5  # of a cloud's extent
 POINT_SUFFIXES = (
     *(".las", ".laz", ".ply", ".pcd", ".bin", ".npy", ".npz"),
     *(".xyz", ".pts", ".csv", ".tsv", ".txt", ".asc", ".xyzn", ".xyzrgb"),
 )
+
+
+def survives_float32(points: np.ndarray) -> bool:
+    """Whether finite `[P, 3]` points keep their shape, as survey coordinates do not."""
+    rounding, extent = np.abs(points.astype(np.float32) - points).max(), np.ptp(points, 0).max()
+    return bool(rounding <= _LARGEST_ROUNDING * (extent or 1))
 
 
 def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:

@@ -1,6 +1,5 @@
 """KITTI's label and result files, and the text rules that its other files share."""
 
-import codecs
 import csv
 import math
 import os
@@ -12,6 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .files._cells import SPREADSHEET_ERROR
+from .files._lines import decoded
+
 _CLASSES = ("Car", "Van", "Truck", "Pedestrian", "Person_sitting", "Cyclist", "Tram", "Misc")
 KITTI_NAMES = (*_CLASSES, "DontCare")
 _SPELLINGS = {name.lower(): name for name in KITTI_NAMES}
@@ -20,7 +22,8 @@ _LABEL_COLUMNS = (
     *("left", "top", "right", "bottom"),
     *("height|h", "width|w", "length|l", "x", "y", "z"),
 )
-_COMMENT = re.compile(r"(^|\s)#.*")
+# Neither a spreadsheet's #DIV/0! nor the end of a name such as "Pole #1" is a comment.
+_COMMENT = re.compile(rf"(^|\s)(?!{SPREADSHEET_ERROR}|(?<=[^\d\s]\s)#\d)#.*")
 _PUNCTUATION = re.compile("[,;\"']")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 
@@ -92,11 +95,9 @@ def read_true_labels(path: str | os.PathLike[str]) -> KittiLabels:
 
 def text_lines(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
     """The numbered lines of a file, without those that are empty or a comment."""
-    content = Path(path).read_bytes()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = decoded(Path(path).read_bytes())
     if "\0" in text:
-        raise ValueError(f"{path} is not text: expected UTF-8, or UTF-16 with a byte-order mark")
+        raise ValueError(f"{path} is not text: expected UTF-8 or UTF-16")
     lines = (_COMMENT.sub("", line).strip() for line in text.splitlines())
     return [
         (number, line)

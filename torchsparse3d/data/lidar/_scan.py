@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._warn import warn
+from .._folders import survives_float32
 from ..files import PointCloud, read_points
 
 ScanColumns = int | Sequence[str] | None
@@ -26,8 +27,14 @@ class ScanReader:
     def read(self, path: Path) -> Tensor:
         """float32 `[P, C]`: x, y, z, then the features."""
         cloud = self._cloud(path)
-        if not cloud.xyz.isfinite().all(1).any():
+        finite = cloud.xyz.isfinite().all(1)
+        if not finite.any():
             warn(f"{path} holds no finite point")
+        elif cloud.xyz.dtype == torch.float64 and not survives_float32(cloud.xyz[finite].numpy()):
+            raise ValueError(
+                f"{path} lies too far from the origin for float32: subtract the sensor's "
+                "position from its points and its boxes"
+            )
         return cloud.stack("x", "y", "z", *self._names(cloud, path))
 
     def settle_features(self, path: Path) -> tuple[str, ...]:

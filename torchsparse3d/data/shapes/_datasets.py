@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 
 from ..._checks import as_int, check_choice
 from ..._warn import warn
-from .._folders import files_below
+from .._folders import files_below, survives_float32
 from ..files import read_mesh, read_points
 from ._families import FAMILIES
 from ._solids import turned
@@ -26,7 +26,6 @@ _CLOUD_SUFFIXES = (".pcd", ".ply", ".npy", ".npz", ".xyz", ".pts", ".txt", ".las
 _TABLE_SUFFIXES = (".bin", ".csv", ".tsv", ".asc", ".xyzn", ".xyzrgb")
 _UNREAD_MESH_SUFFIXES = (".fbx", ".dae", ".3ds", ".3mf", ".step", ".stp", ".usd", ".usdz", ".wrl")
 _HELD_OUT_EVERY = 4
-_LARGEST_ROUNDING = 1e-5  # of a shape's extent
 
 
 class Shape(NamedTuple):
@@ -210,21 +209,18 @@ class PairedShapes(_Shapes):
         """One for all samples, because a loader would round a mixed batch to its first one's."""
         if self._given_dtype:
             return self._given_dtype
-        return torch.float32 if _fits_float32(_finite_points(self.paths[0][1])) else torch.float64
+        return (
+            torch.float32 if survives_float32(_finite_points(self.paths[0][1])) else torch.float64
+        )
 
     def _make(self, index: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, str]:
         partial, complete = map(_finite_points, self.paths[index])
-        if not _fits_float32(complete) and self._dtype == torch.float32:
+        if not survives_float32(complete) and self._dtype == torch.float32:
             raise ValueError(
                 f"{self.paths[index][1]} lies too far from the origin for float32: pass "
                 "dtype=torch.float64"
             )
         return partial, complete, _name(self.paths[index][0], self.folder / "partial")
-
-
-def _fits_float32(points: np.ndarray) -> bool:
-    rounding, extent = np.abs(points.astype(np.float32) - points).max(), np.ptp(points, 0).max()
-    return bool(rounding <= _LARGEST_ROUNDING * (extent or 1))
 
 
 def _resized(points: np.ndarray, size: int, random: np.random.Generator) -> Tensor:
