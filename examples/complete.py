@@ -14,7 +14,7 @@ from _command import Command, at_least, one_line_errors, positive, task_parser
 
 import torchsparse3d as ts3
 
-SETTINGS = ("resolution", "width", "points", "emd_points", "up")
+SETTINGS = ("resolution", "width", "refine", "points", "emd_points", "up", "align", "tilt")
 PROCEDURAL_VAL_SHAPES, SMALL_VAL_SHAPES = 240, 48
 
 
@@ -26,6 +26,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("--val-shapes", type=at_least(1), metavar="N", help="score only so many, picked at random")
     add("--resolution", type=int, choices=(16, 32, 64, 128), help="of the finest voxel grid")
     add("--width", type=positive, help="scales every channel count")
+    add("--refine", type=at_least(0), metavar="ROUNDS", help="that move points onto the surface")
+    add(
+        "--align", action=argparse.BooleanOptionalAction, help="turn scans to the grid; default: on"
+    )
+    add("--tilt", type=float, metavar="DEGREES", help="tip some training shapes by up to so much")
     add("--points", type=at_least(1), help="in a prediction and in a complete shape")
     add("--emd-points", type=at_least(1), help="the EMD loss and score use so many of them")
     add(

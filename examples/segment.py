@@ -39,7 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--val-sequences", nargs="+", metavar="NN", help="default: 08, or the last labelled one")
     add("--test-sequences", nargs="+", metavar="NN", help="write their files for the benchmark")
     add("--val-scans", type=at_least(1), metavar="N", help="score only so many, evenly spread")
-    add("--model", choices=("minkunet", "spvcnn"))
+    add("--model", choices=("minkunet", "spvcnn", "ptv3"))
     add("--width", type=positive, help="scales every channel count")
     add("--voxel-size", type=positive, help="default: from the point files, else the preset's")
     add("--tile-size", type=positive, help="the side of a training crop; default: from the files")

@@ -10,14 +10,16 @@ from helpers import assert_near, short_name
 import torchsparse3d.nn.functional as F
 from torchsparse3d.data import ProceduralShapes, read_points, write_points
 from torchsparse3d.models import CompletionNet
+from torchsparse3d.models._refinement import _planes
 from torchsparse3d.tasks import load
 
 TINY = ["--preset", "small", "--resolution", 16, "--width", 0.125, "--points", 512]
 TINY += ["--emd-points", 32, "--batch-size", 2, "--val-shapes", 4, "--workers", 0]
+REFINE = pytest.mark.parametrize("refine", [0, 2])
 
 
-def tiny_network(device):
-    return CompletionNet(1500, resolution=16, width=0.125).to(device)
+def tiny_network(device, refine=0):
+    return CompletionNet(1500, resolution=16, width=0.125, refine=refine).to(device)
 
 
 def scans(count, device):
@@ -26,8 +28,9 @@ def scans(count, device):
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=short_name)
-def test_every_parameter_learns_and_points_stay_float32(device, dtype):
-    model, (partial, complete) = tiny_network(device), scans(2, device)
+@REFINE
+def test_every_parameter_learns_and_points_stay_float32(device, dtype, refine):
+    model, (partial, complete) = tiny_network(device, refine), scans(2, device)
     with torch.autocast(device, dtype, enabled=dtype is not None):
         completion = model(partial)
         loss = completion.occupancy_loss(complete) + F.chamfer_distance(completion.points, complete)
@@ -55,8 +58,9 @@ def test_the_occupancy_loss_marks_the_voxels_that_hold_true_points(device):
     assert actual == pytest.approx(sum(expected) / len(expected), rel=1e-4)
 
 
-def test_a_prediction_follows_its_scan_and_ignores_the_rest(device):
-    model, partial = tiny_network(device).double().eval(), scans(2, device)[0].double()
+@REFINE
+def test_a_prediction_follows_its_scan_and_ignores_the_rest(device, refine):
+    model, partial = tiny_network(device, refine).double().eval(), scans(2, device)[0].double()
     alone = model(partial[1:, :150]).points
     assert_near((model(partial[1:, :150] * 1000 + 4e6).points - 4e6) / 1000, alone, 1e-9)
     lengths = torch.tensor([200, 150], device=device)
@@ -66,14 +70,34 @@ def test_a_prediction_follows_its_scan_and_ignores_the_rest(device):
 
 
 @pytest.mark.parametrize("bias", [-1e4, 1e4])
-def test_there_are_always_enough_points_and_never_too_many_voxels(device, bias):
-    model = CompletionNet(50, resolution=32, width=0.05).to(device).eval()
+@REFINE
+def test_there_are_always_enough_points_and_never_too_many_voxels(device, bias, refine):
+    model = CompletionNet(50, resolution=32, width=0.05, refine=refine).to(device).eval()
     for stage in model.decoder:
         for name, parameter in stage.occupancy.named_parameters():
             parameter.data.fill_(bias if name.endswith("bias") else 0)
     completion = model(torch.ones(2, 1, 3, device=device))
     assert completion.points.shape == (2, 50, 3) and completion.points.isfinite().all()
     assert len(completion.occupancy[-1].feats) <= 2 * (8 * 4 * 16**2 + 1)
+
+
+def test_refining_some_clouds_gives_those_the_same_points(device):
+    model, partial = tiny_network(device, 2).double().eval(), scans(3, device)[0].double()
+    every, some = model(partial).points, model(partial, refined=2).points
+    assert_near(some[:2], every[:2], 1e-9)
+    assert (some[2] - every[2]).abs().max() > 0.01
+
+
+def test_a_plane_s_normal_is_its_neighbours_least_principal_axis(device):
+    points = torch.randn(2, 60, 3, dtype=torch.float64) * torch.tensor([1, 1, 0.001])
+    points = points @ torch.linalg.qr(torch.randn(3, 3, dtype=torch.float64))[0]
+    rows = torch.cdist(points, points).topk(8, largest=False).indices
+    near = points[torch.arange(2)[:, None, None], rows].flatten(0, 1)
+    normals = torch.linalg.svd(near - near.mean(1, keepdim=True)).Vh[:, 2]
+    planes = _planes(points.to(device), 8)
+    assert_near(planes.middle.T.cpu(), near.mean(1) - points.flatten(0, 1), 1e-9)
+    error = planes.across.permute(2, 0, 1).cpu() - normals[:, :, None] * normals[:, None]
+    assert error.abs().max() < 0.1
 
 
 def test_bad_arguments():

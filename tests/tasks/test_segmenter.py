@@ -183,7 +183,7 @@ def test_features_unlike_the_training_data_s_are_reported(trained):
         task.predict(PointCloud(cloud.xyz, {"intensity": cloud.intensity // 256}))
 
 
-@pytest.mark.parametrize("model", ["minkunet", "spvcnn"])
+@pytest.mark.parametrize("model", ["minkunet", "spvcnn", "ptv3"])
 def test_fit_takes_any_data_set_and_goes_on_from_the_present_weights(tmp_path, device, model):
     cloud = village(side=12)
     items = [{"points": cloud.xyz, "labels": truth(cloud)}]

@@ -11,6 +11,7 @@ from .._checks import as_int, check_fits_in_memory, check_same_device, check_ten
 from ..nn import functional as F
 from ..nn.functional.points._clouds import as_clouds
 from ..tensor import SparseTensor
+from ._refinement import Refinement
 from .minkunet import conv_block, scaled
 
 __all__ = ["CompletionNet"]
@@ -24,6 +25,8 @@ _REACH = 1.5
 _LEAST_CHANCE = 0.05
 # Points go to voxels by this power of their chances; at 1, unlikely voxels make a haze.
 _SHARPNESS = 1.5
+# Refinement cannot take a stray point away, so it starts from the surer voxels.
+_SEED_CHANCE, _SEED_SHARPNESS = 0.1, 2
 # A level keeps at most this many voxels for each on a face of its grid.
 _MOST_FACES = 4
 
@@ -77,10 +80,12 @@ class CompletionNet(nn.Module):
         num_points: it can be changed after training.
         resolution: voxels along a side of the finest grid: 16, 32, 64 or 128.
         width: scales every channel count.
+        refine: rounds that move the points onto the surface and space them evenly. With 0, each
+            voxel spreads its points into a patch, which is quicker and much rougher.
     """
 
     def __init__(
-        self, num_points: int = 16384, *, resolution: int = 64, width: float = 1.0
+        self, num_points: int = 16384, *, resolution: int = 64, width: float = 1.0, refine: int = 0
     ) -> None:
         super().__init__()
         self.num_points = as_int("num_points", num_points)
@@ -103,20 +108,28 @@ class CompletionNet(nn.Module):
         self.summary = nn.Linear(coarse, coarse)
         self.middle = spnn.Sequential(*(spnn.ResidualBlock(coarse, coarse) for _ in range(2)))
         self.decoder = nn.ModuleList(map(_DecoderStage, channels, channels[1:]))
-        self.patch = nn.Linear(2, fine)
-        self.offset = nn.Sequential(nn.Linear(fine, fine), nn.ReLU(), nn.Linear(fine, 3))
+        self.refinement: Refinement | None = None
+        if as_int("refine", refine, 0):
+            self.refinement = Refinement(fine, 2 * fine, refine)
+        else:
+            self.patch = nn.Linear(2, fine)
+            self.offset = nn.Sequential(nn.Linear(fine, fine), nn.ReLU(), nn.Linear(fine, 3))
 
-    def forward(self, partial: Tensor, lengths: Tensor | None = None) -> Completion:
+    def forward(
+        self, partial: Tensor, lengths: Tensor | None = None, *, refined: int | None = None
+    ) -> Completion:
+        """With `refined`, only the first so many clouds are refined, which makes training quick."""
         check_tensor("partial", partial, ("B", "N", 3))
         clouds = as_clouds("partial", partial, lengths, "lengths")
         usable = clouds.mask() & clouds.points.isfinite().all(2)
         if not len(partial) or not usable.any(1).all():
             raise ValueError("partial must hold at least one cloud, and each a finite point")
-        size_in_bytes = len(partial) * self.num_points * 4 * self.patch.out_features
+        size_in_bytes = len(partial) * self.num_points * 4 * self.stem[0].out_channels
         check_fits_in_memory(f"num_points={self.num_points}", size_in_bytes, partial.device)
         center, reach = _frame(clouds.points.detach(), usable)
 
-        x = self.stem(self._voxels((clouds.points - center) / reach, usable))
+        scan = (clouds.points - center) / reach
+        x = self.stem(self._voxels(scan, usable))
         skips = []
         for stage in self.encoder:
             skips.append(x)
@@ -130,7 +143,18 @@ class CompletionNet(nn.Module):
             keep = _survivors(logits, chances)
             if skips:
                 x = F.prune(x, keep)
-        positions = self._points(x, chances, keep)
+        if self.refinement is None:
+            cells = self._patches(x, self._dealt(x, chances**_SHARPNESS, keep))
+        else:
+            weights = (chances - _SEED_CHANCE).clamp(min=0) ** _SEED_SHARPNESS
+            seeds = self._seeds(x, self._dealt(x, weights, keep))
+            scan = (scan.detach().masked_fill(~usable[..., None], math.nan) + 1) * (
+                self.resolution / 2
+            )
+            count = len(seeds) if refined is None else as_int("refined", refined)
+            moved = self.refinement(x, seeds[:count], scan[:count].to(seeds.dtype))
+            cells = torch.cat([moved, seeds[count:]])
+        positions = cells * (2 / self.resolution) - 1
         return Completion(center + reach * positions, tuple(occupancy), center, reach)
 
     def _voxels(self, positions: Tensor, usable: Tensor) -> SparseTensor:
@@ -163,20 +187,29 @@ class CompletionNet(nn.Module):
         )
         return grid + x
 
-    def _points(self, x: SparseTensor, chances: Tensor, keep: Tensor) -> Tensor:
-        """Deals the points out to the voxels by their chances, and spreads them into patches."""
-        shares = ((4096 * chances**_SHARPNESS).long() + 1) * keep
+    def _dealt(self, x: SparseTensor, weights: Tensor, keep: Tensor) -> Tensor:
+        """`[B * num_points]`, sorted: each point's voxel, in proportion to the weights."""
+        shares = ((4096 * weights).long() + 1) * keep
         edges = nn.functional.pad(shares.cumsum(0), (1, 0))
         bounds = edges[_sample_starts(x)]
         slots = torch.arange(self.num_points, device=x.device)
         marks = bounds[:-1, None] + bounds.diff()[:, None] * slots // self.num_points
-        rows = torch.searchsorted(edges, marks.flatten(), right=True) - 1
+        return torch.searchsorted(edges, marks.flatten(), right=True) - 1
+
+    def _seeds(self, x: SparseTensor, rows: Tensor) -> Tensor:
+        """Any run of the R3 sequence fills a voxel evenly, and no two voxels get the same run."""
+        dtype = torch.promote_types(self.places.dtype, torch.float32)
+        slots = torch.arange(self.num_points, device=x.device, dtype=torch.float64)
+        within = torch.stack([(0.5 + slots * 1.2207440846**-n).frac() for n in (1, 2, 3)], 1)
+        return x.coords[rows, 1:].view(x.batch_size, -1, 3) + within.to(dtype)
+
+    def _patches(self, x: SparseTensor, rows: Tensor) -> Tensor:
         copy = torch.arange(len(rows), device=x.device) - torch.searchsorted(rows, rows)
         # The R2 sequence covers the unit square evenly, however many copies there are.
         code = torch.stack([(0.5 + copy * step).frac() for step in (0.7548777, 0.5698403)], 1)
         feats = x.feats.index_select(0, rows) + self.patch((4 * code - 2).to(self.places.dtype))
         cells = x.coords[rows, 1:] + 0.5 + self.offset(feats).to(self.places.dtype)
-        return (cells * (2 / self.resolution) - 1).view(x.batch_size, self.num_points, 3)
+        return cells.view(x.batch_size, self.num_points, 3)
 
 
 def _batch_column(count: int, size: int, device: torch.device) -> Tensor:

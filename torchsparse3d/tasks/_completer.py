@@ -1,6 +1,7 @@
 """Completion of partial scans of single objects."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from .. import pictures
-from .._checks import as_int, check_choice
+from .._checks import as_int, as_real, check_choice
 from ..data import MeshShapes, PairedShapes, PointCloud, write_points
 from ..data.lidar._scan import ScanColumns
 from ..metrics import f_score
@@ -18,16 +19,20 @@ from ..models import CompletionNet
 from ..nn import functional as F
 from ._clouds import CloudLike, Reading, as_table, check_has_points, device_of
 from ._loading import Items, batches, parts_of, to_device
+from ._poses import aligned_pose, tilted_pose
 from ._run import Device, PathLike, Run, choose_device
 from ._task import PRESETS, Data, Scores, Settings, Task, initialising, without_none
 
 _SETTINGS: dict[str, Settings] = {
-    "full": {"resolution": 64, "width": 1.0, "points": 16384, "emd_points": 1024},
-    "small": {"resolution": 32, "width": 0.25, "points": 4096, "emd_points": 128},
+    "full": {"resolution": 64, "width": 1.0, "refine": 3, "points": 16384, "emd_points": 1024},
+    "small": {"resolution": 32, "width": 0.25, "refine": 2, "points": 4096, "emd_points": 128},
 }
 _SCAN_POINTS = 2048
 # These three suit shapes of about unit size. Real depth cameras are noisy, and simulated ones not.
 _CHAMFER_WEIGHT, _EMD_WEIGHT, _MOST_NOISE = 20.0, 2.0, 0.005
+# Refinement costs most of a step and learns soonest, so it gets a part of each batch. EMD sees few
+# of the points and would scatter them, so it counts for less.
+_REFINED_SHARE, _REFINED_EMD_WEIGHT = 0.25, 0.5
 _DRAWN_SHAPES = 6
 _SCORES = ("cd_l1", "cd_l2", "emd", "f_score")
 
@@ -40,16 +45,20 @@ class Completer(Task):
 
     Args:
         preset: "full", or "small" for a CPU. It gives the other defaults.
-        resolution, width, points: as for `CompletionNet`.
+        resolution, width, refine, points: as for `CompletionNet`.
         emd_points: the EMD loss and score use so many points of each cloud.
         up: the vertical axis of the data.
+        align: turns each scan about `up` so that its faces lie along the grid, and the answer back.
+            Leave it off if all shapes already face one way.
+        tilt: the most, in degrees, by which training tips a shape over; for scans that come in a
+            depth camera's frame.
         seed: of the first weights.
     """
 
     _name, _held_out = "complete", "Held-out shapes"
     _training_defaults: ClassVar = {
         "full": {"steps": 2000, "batch_size": 32, "lr": 4e-3},
-        "small": {"steps": 500, "batch_size": 8, "lr": 1e-2},
+        "small": {"steps": 700, "batch_size": 8, "lr": 1e-2},
     }
     network: CompletionNet
 
@@ -59,20 +68,28 @@ class Completer(Task):
         preset: str = "full",
         resolution: int | None = None,
         width: float | None = None,
+        refine: int | None = None,
         points: int | None = None,
         emd_points: int | None = None,
         up: str = "y",
+        align: bool = True,
+        tilt: float = 0.0,
         seed: int = 0,
     ) -> None:
         check_choice("preset", preset, PRESETS)
-        given = {"resolution": resolution, "width": width, "points": points}
+        given = {"resolution": resolution, "width": width, "refine": refine, "points": points}
         own = _SETTINGS[preset] | without_none(given | {"emd_points": emd_points})
-        super().__init__(preset=preset, up=up, seed=seed, **own)
+        super().__init__(preset=preset, up=up, align=align, tilt=tilt, seed=seed, **own)
         self.up, self._turn = up, _turn_for(up)
-        self._emd_points, self._noise = as_int("emd_points", own["emd_points"]), _MOST_NOISE
+        self._emd_points = as_int("emd_points", own["emd_points"])
+        self._align, self._most_tilt = align, as_real("tilt", tilt, 0, 180)
+        self._augments, self._orthogonal_steps = True, bool(own["refine"])
         with initialising(seed):
             self.network = CompletionNet(
-                own["points"], resolution=own["resolution"], width=own["width"]
+                own["points"],
+                resolution=own["resolution"],
+                width=own["width"],
+                refine=own["refine"],
             )
             self._thinning = torch.get_rng_state()
 
@@ -125,14 +142,22 @@ class Completer(Task):
     def forward(self, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
         """The named losses, which are to be summed."""
         partial, complete = batch
-        noise = self._noise * torch.rand_like(partial[:, :1, :1]).square()
-        completion = self.network(partial + noise * torch.randn_like(partial))
-        chamfer = F.chamfer_distance(completion.points, complete, kind="l1")
-        few = self._thinned(completion.points), self._thinned(complete)
+        noise = _MOST_NOISE * self._augments * torch.rand_like(partial[:, :1, :1]).square()
+        partial = partial + noise * torch.randn_like(partial)
+        if self._most_tilt and self._augments:
+            partial, complete = map(tilted_pose(partial, self._most_tilt).into, (partial, complete))
+        if self._align:
+            partial, complete = map(aligned_pose(partial).into, (partial, complete))
+        share, emd_weight = (
+            (_REFINED_SHARE, _REFINED_EMD_WEIGHT) if self.network.refinement else (1, _EMD_WEIGHT)
+        )
+        count = math.ceil(share * len(partial))
+        completion = self.network(partial, refined=count)
+        pair = completion.points[:count], complete[:count]
         return {
             "occupancy": completion.occupancy_loss(complete),
-            "chamfer": _CHAMFER_WEIGHT * chamfer,
-            "emd": _EMD_WEIGHT * F.earth_mover_distance(*few, tol=0.1),
+            "chamfer": _CHAMFER_WEIGHT * F.chamfer_distance(*pair, kind="l1"),
+            "emd": emd_weight * F.earth_mover_distance(*map(self._thinned, pair), tol=0.1),
         }
 
     def predict(
@@ -160,7 +185,7 @@ class Completer(Task):
         order = torch.randperm(len(points), generator=torch.Generator().set_state(self._thinning))
         partial = points[order[:_SCAN_POINTS]].roll(turn, 1)[None].to(self._device)
         with self._predicting(amp):
-            return self.network(partial).points[0].roll(-turn, 1).to(device_of(cloud))
+            return self._completed(partial)[0].roll(-turn, 1).to(device_of(cloud))
 
     def predict_file(
         self,
@@ -189,12 +214,18 @@ class Completer(Task):
         items = [data[index] for index in range(min(_DRAWN_SHAPES, len(data)))]
         partial, complete = self.collate(items)
         with self._predicting(None):
-            prediction = self.network(partial.to(self._device)).points
+            prediction = self._completed(partial.to(self._device))
         names = [getattr(item, "name", str(number)) for number, item in enumerate(items)]
         _draw({"input": partial, "prediction": prediction, "truth": complete}, names, path, "y")
 
+    def _completed(self, partial: Tensor) -> Tensor:
+        if not self._align:
+            return self.network(partial).points
+        pose = aligned_pose(partial)
+        return pose.out_of(self.network(pose.into(partial)).points)
+
     def _samples(self, data: Items, augment: bool) -> contextlib.AbstractContextManager[Items]:
-        self._noise = _MOST_NOISE * augment
+        self._augments = augment
         return contextlib.nullcontext(data)
 
     def _scores(self, run: Run, data: Items, batch_size: int) -> Scores:
@@ -202,7 +233,7 @@ class Completer(Task):
         for batch in batches(run, data, batch_size, self.collate):
             partial, complete = to_device(batch, run.device)
             with run.autocast():
-                prediction = self.network(partial).points
+                prediction = self._completed(partial)
             for row, points in enumerate((partial, prediction)):
                 totals[row] += self._measures(points, complete).sum(0).cpu()
         means = (torch.stack(run.gather(totals)).sum(0) / len(data)).tolist()
@@ -231,7 +262,8 @@ class Completer(Task):
 
     @classmethod
     def _settings_of_format_1(cls, config: Settings) -> Settings:
-        return {name: config[name] for name in ("preset", "seed", *_SETTINGS["full"])}
+        names = ("preset", "seed", "resolution", "width", "points", "emd_points")
+        return {name: config[name] for name in names} | {"refine": 0, "align": False}
 
 
 def _turn_for(up: str) -> int:

@@ -14,14 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from .. import pictures
-from .._checks import INTEGERS, as_lengths, check_choice, check_tensor
+from .._checks import INTEGERS, as_lengths, as_real, check_choice, check_tensor
 from .._warn import warn
 from ..data import SemanticKitti, SimulatedStreets, augment_scan
 from ..data._folders import POINT_SUFFIXES
 from ..data.lidar._scan import ScanColumns
 from ..data.lidar.semantic_kitti import RAW_IDS
 from ..metrics import confusion_matrix, segmentation_scores
-from ..models import SPVCNN, MinkUNet
+from ..models import SPVCNN, MinkUNet, PointTransformerV3
+from ..nn import BatchNorm
 from ..nn import functional as F
 from ._clouds import (
     FARTHEST_MEDIAN,
@@ -81,7 +82,7 @@ class Segmenter(Task):
     Args:
         classes: their names, or each name with the values that files have for it.
         preset: "full", or "small" for a CPU. It gives the other defaults.
-        model, width: "minkunet" or "spvcnn", and the scale of its channel counts.
+        model, width: "minkunet", "spvcnn" or "ptv3", and the scale of its channel counts.
         tile_size: the side of a training crop. With it, clouds of any size and position are taken
             in parts. Without it they are whole scans, in metres and in the sensor's frame.
         label_field: the field of a file that holds the labels.
@@ -111,7 +112,7 @@ class Segmenter(Task):
         seed: int = 0,
     ) -> None:
         check_choice("preset", preset, PRESETS)
-        check_choice("model", model, ("minkunet", "spvcnn"))
+        check_choice("model", model, ("minkunet", "spvcnn", "ptv3"))
         own = _SETTINGS[preset] | without_none({"width": width, "voxel_size": voxel_size})
         self.classes = classes_of(classes)
         super().__init__(
@@ -138,8 +139,9 @@ class Segmenter(Task):
             if model == "spvcnn":
                 self.network = SPVCNN(channels, count, width, voxel_size=self.voxel_size)
             else:
-                self.network = MinkUNet(channels, _POINT_CHANNELS if tile_size else count, width)
-            if model == "minkunet" and tile_size:
+                make = MinkUNet if model == "minkunet" else _point_transformer
+                self.network = make(channels, _POINT_CHANNELS if tile_size else count, width)
+            if model != "spvcnn" and tile_size:
                 # Where voxels are coarse, the ground shares them with what stands on it.
                 first = nn.Linear(_POINT_CHANNELS + channels, _POINT_CHANNELS)
                 self.point_head = nn.Sequential(first, nn.ReLU(), nn.Linear(_POINT_CHANNELS, count))
@@ -467,6 +469,29 @@ class Segmenter(Task):
         own = {name: config[name] for name in ("preset", "seed", "model", "width", "voxel_size")}
         classes = RAW_IDS if config["data"] else SimulatedStreets.label_names
         return own | {"classes": classes_of(classes), "rescale_above": 1}
+
+
+def _point_transformer(in_channels: int, out_channels: int, width: float) -> PointTransformerV3:
+    """At width 1 it has the paper's sizes. Narrower ones get shorter patches too."""
+    width = as_real("width", width, 0)
+    heads = [max(round(count * width), 1) for count in (2, 4, 8, 16, 32)]
+    decoder_heads = [heads[1], *heads[1:4]]
+    network = PointTransformerV3(
+        in_channels,
+        out_channels,
+        order=("z", "z-trans", "hilbert", "hilbert-trans"),
+        enc_channels=[16 * count for count in heads],
+        enc_num_head=heads,
+        enc_patch_size=[max(round(1024 * min(width, 1) ** 2), 16)] * 5,
+        dec_channels=[16 * count for count in decoder_heads],
+        dec_num_head=decoder_heads,
+        drop_path=0.1,
+        shuffle_orders=False,  # or two predictions of one cloud would differ
+    )
+    for module in network.modules():
+        if isinstance(module, BatchNorm):
+            module.momentum = 0.1  # at 0.01 the statistics lag behind a short run
+    return network
 
 
 def _turned(item: object) -> tuple[Tensor, Tensor]:

@@ -43,6 +43,7 @@ class Task(nn.Module):
     _names_of_data: ClassVar[str] = "class_names"  # the attribute of a data set
     _training_defaults: ClassVar[dict[str, Settings]]  # by preset
     _by_name: ClassVar[dict[str, type["Task"]]] = {}
+    _orthogonal_steps = False  # for the convolutions' weights, in place of AdamW's
     network: nn.Module
     class_names: tuple[str, ...] = ()
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from .._devices import has_fast_bfloat16
 from .._optional import require
 from . import _checkpoint
 from ._loading import Items, progress_bar, to_device, training_batches
@@ -50,6 +51,12 @@ class Training:
             {"params": [p for p in self.parameters if p.dim() > 1]},
             {"params": [p for p in self.parameters if p.dim() <= 1], "weight_decay": 0.0},
         ]
+        self.kernels: list[Tensor] = []
+        if task._orthogonal_steps:
+            # AdamW only keeps their momentum, at a rate of 0.
+            self.kernels = [p for p in self.parameters if p.dim() > 2]
+            groups[0]["params"] = [p for p in self.parameters if p.dim() == 2]
+            groups.append({"params": self.kernels, "lr": 0.0})
         self.optimizer = torch.optim.AdamW(
             groups, betas=(0.9, 0.99), weight_decay=_WEIGHT_DECAY, fused=True
         )
@@ -149,14 +156,19 @@ class Training:
 
     def _descend(self, loss: Tensor) -> None:
         self.step += 1
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.plan.lr * _schedule(self.step, self.plan.steps)
+        rate = self.plan.lr * _schedule(self.step, self.plan.steps)
+        for group in self.optimizer.param_groups[:2]:
+            group["lr"] = rate
         self.optimizer.zero_grad()
         self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimizer)
         nn.utils.clip_grad_norm_(self.parameters, _LARGEST_GRADIENT)
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        with torch.no_grad():
+            for weight in self.kernels:
+                step = _orthogonalised(self.optimizer.state[weight]["exp_avg"])
+                weight.mul_(1 - rate * _WEIGHT_DECAY).sub_(step, alpha=rate)
 
     def _save(self, alone: bool = False) -> None:
         """`alone` is for a process that is about to fail, and cannot wait for the others."""
@@ -235,6 +247,19 @@ class _Signals:
         if self.received or not self._waits:
             raise KeyboardInterrupt
         self.received = True
+
+
+def _orthogonalised(momentum: Tensor) -> Tensor:
+    """The Muon step (Jordan et al., 2024): singular values about equal, at AdamW's usual size."""
+    x = momentum.flatten(1)
+    size = 0.2 * max(x.shape) ** 0.5
+    x = (x / (x.norm() + 1e-12)).to(
+        torch.bfloat16 if x.is_cuda and has_fast_bfloat16(x.device) else x.dtype
+    )
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return size * x.view(momentum.shape)
 
 
 def _schedule(step: int, steps: int) -> float:
