@@ -273,6 +273,13 @@ def test_an_optimized_network_is_one_program(device, training):
     assert ts3.explain(optimized).count("Program") == 1
 
 
+@pytest.mark.parametrize("name", ["conv1", "norm2", "norm2.bn", "relu.module"])
+def test_hooks_inside_an_optimized_block(device, name):
+    x, plain = sample(device), UNet().to(device, torch.float64)
+    plain.block.get_submodule(name).register_forward_hook(lambda _, __, out: out * out)
+    assert_close(ts3.optimize(copy.deepcopy(plain))(x).F, plain(x).F)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("inputs", "outputs"), [(4, 16), (40, 24), (96, 128)])
 def test_every_kernel_reads_the_peers_weight_layout(device, dtype, inputs, outputs):

@@ -123,6 +123,10 @@ class Level:
             reached = reached[(floored(reached, stride) == reached).all(1)]
         return Level.of(reached, stride, merged=True)
 
+    def window_toward(self, coarse: "Level", kernel: KernelGenerator) -> Window:
+        sizes = tuple(kernel.kernel_size), tuple(kernel.kernel_dilation)
+        return _window(*sizes, self.stride, self.unit, coarse.unit)
+
     def kept(self, rows: Tensor) -> "Level":
         coords = self.voxels.sites.coords
         return self._on(Sites(coords[rows.to(coords.device)]), self.stride, self.unit)
@@ -171,8 +175,7 @@ class Route(NamedTuple):
         fine, coarse = (target, source) if transposed else (source, target)
         if any(big % small for big, small in zip(coarse.unit, fine.unit)):
             fine = fine.in_unit_steps
-        sizes = tuple(kernel.kernel_size), tuple(kernel.kernel_dilation)
-        window = _window(*sizes, fine.stride, fine.unit, coarse.unit)
+        window = fine.window_toward(coarse, kernel)
         sides = (coarse.voxels, fine.voxels) if transposed else (fine.voxels, coarse.voxels)
         return Route(*sides, window, transposed)
 

@@ -107,10 +107,13 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
         self.module = self.MODULE(*args, **kwargs)
 
     def forward(self, input: Self) -> Self:
-        layer, recorder = self.module, current_recorder()
-        is_skippable = recorder and type(layer) is nn.ReLU and recorder.may_skip(layer)
-        out = recorder.relu(input.F, layer.inplace) if recorder and is_skippable else None
-        return input._with(layer(input.F) if out is None else out)
+        layer: Any = self._modules["module"]
+        recorder = current_recorder()
+        if recorder and type(layer) is nn.ReLU and recorder.may_skip(layer):
+            out = recorder.relu(input._F, layer.inplace)
+            if out is not None:
+                return input._with(out)
+        return input._with(layer(input._F))
 
 
 def _holding(layer: type[nn.Module]) -> type[MinkowskiNonlinearityBase]:

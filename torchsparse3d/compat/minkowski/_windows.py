@@ -122,6 +122,18 @@ class MinkowskiConvolutionBase(_WindowLayer):
         for parameter in self.parameters(recurse=False):
             nn.init.uniform_(parameter, -bound, bound)
 
+    def _record_in_block(self, feats: Tensor, level: Level, recorder: Recorder) -> Tensor | None:
+        """The short way for the usual layer of a residual block, or None if this is another."""
+        kernel, own = self.kernel_generator, self._parameters
+        is_usual = kernel.region_type == RegionType.HYPER_CUBE and max(kernel.kernel_stride) == 1
+        if not is_usual or kernel.expand_coordinates or self.use_mm or self.bias is not None:
+            return None
+        if (self.in_channels, self.dimension) != (channels_of(feats), len(level.stride)):
+            return None
+        sites, window = level.voxels.sites, level.window_toward(level, kernel)
+        kernel_map = KernelMap(sites, sites, window, False)
+        return recorder.convolve(feats, own.get("kernel"), None, kernel_map, MATRIX, 1)
+
     @never_compiled
     @unwatched
     def forward(self, input: SparseTensor, coordinates: Target = None) -> SparseTensor:

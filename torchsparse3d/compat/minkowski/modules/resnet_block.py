@@ -1,12 +1,19 @@
 """ResNet's two blocks, with the peer's attribute names."""
 
+from typing import Any
+
 from torch import nn
 
+from ...._pending import current_recorder
+from ....engine.recorder import NORM, Recorder
 from .._rowwise import MinkowskiBatchNorm, MinkowskiReLU
 from .._tensors import SparseTensor
 from .._windows import MinkowskiConvolution
 
 __all__ = ["BasicBlock", "Bottleneck"]
+
+_PLAIN = (SparseTensor, MinkowskiConvolution, MinkowskiBatchNorm)
+_NORMS = {nn.BatchNorm1d: NORM}
 
 
 class _Residual(nn.Module):
@@ -41,13 +48,27 @@ class _Residual(nn.Module):
         self.downsample = downsample
 
     def forward(self, x: SparseTensor) -> SparseTensor:
+        layers, recorder = self._modules, current_recorder()
         # The shortcut comes first, so that in a program the sum joins the last convolution.
         out, shortcut = x, x if self.downsample is None else self.downsample(x)
         for i in range(1, len(self._KERNELS) + 1):
-            conv, norm = getattr(self, f"conv{i}"), getattr(self, f"norm{i}")
-            out = norm(conv(out if i == 1 else self.relu(out)))
-        out += shortcut
-        return self.relu(out)
+            out = _conv_and_norm(layers[f"conv{i}"], layers[f"norm{i}"], out, recorder)
+            if i == len(self._KERNELS):
+                out += shortcut
+            out = self.relu(out)
+        return out
+
+
+def _conv_and_norm(conv: Any, norm: Any, x: SparseTensor, recorder: Recorder | None) -> Any:
+    """Records the two without calling them, which would take longer than a GPU needs for them."""
+    kinds = (type(x), type(conv), type(norm))
+    if recorder and kinds == _PLAIN and recorder.may_skip(conv) and recorder.may_skip(norm):
+        feats = conv._record_in_block(x._F, x._level(), recorder)
+        if feats is not None:
+            held = norm._modules["bn"]
+            feats, is_done = recorder.add_layers(feats, None, (held,), 0, _NORMS, True)
+            return x._with(feats) if is_done else norm(x._with(feats))
+    return norm(conv(x))
 
 
 class BasicBlock(_Residual):
