@@ -257,6 +257,29 @@ def test_pairs_in_survey_coordinates_keep_their_precision(tmp_path):
     assert len(PairedShapes(tmp_path, dtype=torch.float64)[1].complete[:, 1].unique()) == 500
 
 
+def test_a_far_scan_of_a_near_shape_and_unread_formats(tmp_path):
+    pair(tmp_path, "a", near := torch.rand(500, 3, dtype=torch.float64))
+    write_points(tmp_path / "partial/a.ply", near + 5e6)
+    assert len(PairedShapes(tmp_path)[0].partial[:, 1].unique()) == 500
+    pair(tmp_path, "b", near, ".obj")
+    with pytest.warns(UserWarning, match=r"b\.obj, are left out"):
+        PairedShapes(tmp_path)
+
+
+@pytest.mark.parametrize("link", ["02", "01/labels"])
+def test_a_sequence_behind_a_broken_link_is_missed(tmp_path, link):
+    write(semantic(tmp_path) / "01/velodyne/000000.bin", SCAN)
+    (tmp_path / link).symlink_to(tmp_path / "unmounted")
+    with pytest.raises(FileNotFoundError, match=f"{link} links to"):
+        SemanticKitti(tmp_path)
+    assert len(SemanticKitti(tmp_path, [0])) == 1
+
+
+def test_rotations_in_degrees_are_reported(tmp_path):
+    with pytest.warns(UserWarning, match="must be in radians"):
+        Kitti(kitti(tmp_path, labels=CAR.removesuffix("0") + "90"))[0]
+
+
 def test_the_real_data_sets_raise_no_warning(real_data):
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -45,10 +45,16 @@ def _folders(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     if (real := folder.resolve()) in above:  # a link that leads back up
         return
     yield folder
+    check_links(folder)
     for entry in list(os.scandir(folder)):
         if entry.is_dir():
             yield from _folders(Path(entry), (*above, real))
-        elif entry.is_symlink() and not entry.name.startswith(".") and not os.path.exists(entry):
+
+
+def check_links(folder: Path) -> None:
+    """A link to a disk that is not mounted would only make the data set smaller."""
+    for entry in list(os.scandir(folder)):
+        if entry.is_symlink() and not entry.name.startswith(".") and not os.path.exists(entry):
             raise FileNotFoundError(f"{entry.path} links to {os.readlink(entry)}, which is missing")
 
 

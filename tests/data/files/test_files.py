@@ -304,3 +304,13 @@ def test_meshes_through_trimesh(tmp_path, name):
     box.export(tmp_path / name)
     vertices, triangles = read_mesh(tmp_path / name)
     assert np.array_equal(vertices[triangles], box.triangles)
+
+
+@pytest.mark.parametrize(("offset", "value"), [(8, 1), (10, 99)], ids=["flags", "method"])
+def test_a_damaged_archive_is_refused_by_name(tmp_path, offset, value):
+    write_points(path := tmp_path / "a.npz", torch.rand(5, 3))
+    data = bytearray(path.read_bytes())
+    data[data.index(b"PK\x01\x02") + offset] = value
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match=r"a\.npz: it is not an \.npz archive"):
+        read_points(path)

@@ -38,18 +38,8 @@ def read_npy(path: Path, given: int | Sequence[str] | None) -> tuple[Columns, He
 
 
 def read_npz(path: Path, given: int | Sequence[str] | None) -> tuple[Columns, Header]:
-    found: dict[str, np.ndarray | None] = {}
-    spellings = {}
-    try:
-        with zipfile.ZipFile(path) as archive:
-            for member in archive.infolist():
-                with archive.open(member) as file:
-                    own = member.filename.removesuffix(".npy")
-                    name = own.lower() + f"_{len(found)}" * (own.lower() in found)
-                    spellings[name] = own
-                    found[name] = _read_array(file, member.file_size)
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"it is not an .npz archive, or is truncated ({error})") from error
+    with path.open("rb") as file:
+        found, spellings = _read_archive(file)
     arrays = {name: array for name, array in found.items() if array is not None}
     key = next((key for key in _POINT_KEYS if key in arrays), None)
     if {*XYZ} <= {*arrays} and arrays["x"].ndim == 1:
@@ -101,6 +91,24 @@ def write_npz(file: BinaryIO, columns: Columns, header: Header) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(str) if array.dtype == object else array)
+
+
+def _read_archive(source: BinaryIO) -> tuple[dict[str, np.ndarray | None], dict[str, str]]:
+    """The arrays by lower-case name, and the archive's spelling of each."""
+    found: dict[str, np.ndarray | None] = {}
+    spellings = {}
+    try:
+        with zipfile.ZipFile(source) as archive:
+            for member in archive.infolist():
+                with archive.open(member) as file:
+                    own = member.filename.removesuffix(".npy")
+                    name = own.lower() + f"_{len(found)}" * (own.lower() in found)
+                    spellings[name] = own
+                    found[name] = _read_array(file, member.file_size)
+    # A damaged flag reads as encryption or an unknown method, and a damaged offset as a bad seek.
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError) as error:
+        raise ValueError(f"it is not an .npz archive, or is truncated ({error})") from error
+    return found, spellings
 
 
 def _read_array(file: IO[bytes], size: int) -> np.ndarray | None:

@@ -1,5 +1,6 @@
 """The KITTI object detection data set (Geiger, Lenz and Urtasun, 2012)."""
 
+import math
 import operator
 import os
 import struct
@@ -160,6 +161,8 @@ class Kitti(Dataset[KittiFrame]):
             raise ValueError(
                 f"{path}, label {row + 1}: sizes must be positive, got {labels.sizes[row].tolist()}"
             )
+        if (np.abs(labels.rotation_y[real]) > 2 * math.tau).any():
+            warn(f"{self.label_dir} has rotations of over two turns: they must be in radians")
         numbers = {name.lower(): number for number, name in enumerate(self.class_names)}
         classes = [numbers.get(name.lower(), -1) for name in labels.names[real]]
         if self.class_names == CLASS_NAMES:

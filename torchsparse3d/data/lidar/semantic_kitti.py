@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from ..._checks import INTEGERS, as_int, check_tensor, require_all
 from ..._warn import warn
-from .._folders import NEARLY_NONE, Names, files_in, listing
+from .._folders import NEARLY_NONE, Names, check_links, files_in, listing
 from ._scan import ScanColumns, ScanReader
 
 # The benchmark's 19 classes, each with the ids that the files use for it.
@@ -85,6 +85,8 @@ class SemanticKitti(Dataset[SemanticScan]):
         if folder is None:
             raise FileNotFoundError(f"{root} has no folder sequences/NN/velodyne")
         if sequences is None:
+            for own in (folder, *(scans.parent for scans in folder.glob("*/velodyne"))):
+                check_links(own)
             sequences = sorted(path.parent.name for path in folder.glob("*/labels"))
             if not sequences:
                 raise FileNotFoundError(f"no sequence in {folder} has a labels folder")

@@ -25,6 +25,7 @@ _CLOUD_SUFFIXES = (".pcd", ".ply", ".npy", ".npz", ".xyz", ".pts", ".txt", ".las
 # These are often a folder's notes, so they count only where they pair up.
 _TABLE_SUFFIXES = (".bin", ".csv", ".tsv", ".asc", ".xyzn", ".xyzrgb")
 _UNREAD_MESH_SUFFIXES = (".fbx", ".dae", ".3ds", ".3mf", ".step", ".stp", ".usd", ".usdz", ".wrl")
+_UNREAD_CLOUD_SUFFIXES = (".obj", ".off", ".stl", ".h5", ".hdf5", ".e57", ".mat", ".pt", ".pth")
 _HELD_OUT_EVERY = 4
 
 
@@ -200,6 +201,10 @@ class PairedShapes(_Shapes):
                 warn(f"{path} is left out: it has no complete shape in {shapes}")
         if not self.paths:
             raise ValueError(f"{scans} holds no point clouds ({', '.join(_CLOUD_SUFFIXES)})")
+        read = {path.with_suffix("") for path, _ in self.paths}
+        others = files_below(scans, _UNREAD_CLOUD_SUFFIXES)
+        if passed := [path for path in others if path.with_suffix("") not in read]:
+            warn(f"{len(passed):,} files, such as {passed[0]}, are left out: convert them to .ply")
         if unused := set(by_name.values()) - {complete for _, complete in self.paths}:
             warn(f"{len(unused):,} complete shapes, such as {min(unused)}, have no scan in {scans}")
         super().__init__(len(self.paths), partial_size, complete_size, seed)
@@ -209,17 +214,16 @@ class PairedShapes(_Shapes):
         """One for all samples, because a loader would round a mixed batch to its first one's."""
         if self._given_dtype:
             return self._given_dtype
-        return (
-            torch.float32 if survives_float32(_finite_points(self.paths[0][1])) else torch.float64
-        )
+        is_near = all(survives_float32(_finite_points(path)) for path in self.paths[0])
+        return torch.float32 if is_near else torch.float64
 
     def _make(self, index: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, str]:
         partial, complete = map(_finite_points, self.paths[index])
-        if not survives_float32(complete) and self._dtype == torch.float32:
-            raise ValueError(
-                f"{self.paths[index][1]} lies too far from the origin for float32: pass "
-                "dtype=torch.float64"
-            )
+        for path, points in zip(self.paths[index], (partial, complete)):
+            if self._dtype == torch.float32 and not survives_float32(points):
+                raise ValueError(
+                    f"{path} lies too far from the origin for float32: pass dtype=torch.float64"
+                )
         return partial, complete, _name(self.paths[index][0], self.folder / "partial")
 
 
