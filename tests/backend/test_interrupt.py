@@ -41,6 +41,12 @@ def convolution(size):
     return lambda: F.conv3d(x, weight).feats
 
 
+def attention(size):
+    coords = torch.cartesian_prod(*map(torch.arange, (1, 30, 30, size // 900 + 1))).int()
+    qkv = ts3.SparseTensor(torch.rand(len(coords), 192), coords)
+    return lambda: F.attention(qkv, 1).feats
+
+
 def ball_indices(x):
     return F.ball_query(x, x, 0.01, 2).indices
 
@@ -66,6 +72,7 @@ CALLS = {
     ),
     "roi pool": roi_pool,
     "convolution": convolution,
+    "attention": attention,
 }
 
 

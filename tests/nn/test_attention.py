@@ -233,3 +233,14 @@ def test_the_kernels_repeat_bit_for_bit():
     outs = [F.attention(qkv, 2, patch=150).feats for _ in range(3)]
     grads = [torch.autograd.grad(out.square().sum(), qkv.feats)[0] for out in outs]
     assert all(each.equal(results[0]) for results in (outs, grads) for each in results)
+
+
+def test_a_long_sample_is_attended_in_pieces():
+    coords = torch.cartesian_prod(*map(torch.arange, (1, 21, 21, 21))).int()
+    feats = torch.randn(len(coords), 24, requires_grad=True)
+    out = F.attention(ts3.SparseTensor(feats, coords), 1).feats
+    expected = torch.nn.functional.scaled_dot_product_attention(*feats[None, None].chunk(3, 3))[
+        0, 0
+    ]
+    grads = [torch.autograd.grad(result.sin().sum(), feats)[0] for result in (out, expected)]
+    torch.testing.assert_close([out, grads[0]], [expected, grads[1]], rtol=1e-4, atol=1e-5)

@@ -14,6 +14,7 @@ from ._links import Links
 _MOST_GROUPS = 2**15  # a batch is one dimension of a CUDA grid
 _UNPADDED = 1024  # longer groups are batched by exact length, as the fastest kernels take no mask
 _MOST_SCORES = 2**24
+_LONG = 2**13  # rows in a group
 
 
 class Batch(NamedTuple):
@@ -90,6 +91,9 @@ def _attend(
     # Where torch has no fused kernel it keeps every score, so it gets a few queries at a time.
     is_fused = dropout == 0 if q.is_cpu else q.element_size() < 8 and q.shape[3] % 8 == 0
     step = max(_MOST_SCORES // q[..., 0].numel(), 1)
+    if is_fused and q.is_cpu and not torch.compiler.is_compiling() and q.shape[2] > _LONG:
+        rows = max(4 * step, 256) * torch.get_num_threads()  # Ctrl-C is noticed between the calls
+        return torch.cat([attend(part) for part in q.split(rows, 2)], 2)
     if is_fused or step >= q.shape[2]:
         return attend(q)
     again = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=dropout > 0)
