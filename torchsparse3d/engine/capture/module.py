@@ -71,7 +71,7 @@ def _own_copy(example: Any, position: int) -> tuple[Any, ...]:
     if not is_sparse(example) and not isinstance(example, tuple):
         raise TypeError(
             f"examples[{position}] must be a SparseTensor or a tuple of arguments, got "
-            + type(example).__name__
+            f"{type(example).__module__}.{type(example).__name__}"
         )
     call = Call.of(example if isinstance(example, tuple) else (example,))
     voxels = call.voxels.with_storage(call.voxels.sites.coords, call.voxels.device, None)
