@@ -122,6 +122,57 @@ def test_a_prefetched_tensor_outlives_the_work_on_it():
     assert torch.equal(out, expected)
 
 
+def large_step():
+    """Large enough that each kernel with a barrier across its grid asks for the whole GPU."""
+    model, x = SmallUNet(32).cuda(), random_tensor(200_000, 2, "cuda", shape=(80, 80, 40))
+    pool = ts3.nn.RoIGridPool([2], 1.0, radii=[2.0], grid_size=4).cuda()
+    boxes = torch.rand(2000, 7, device="cuda") * torch.tensor([60, 60, 30, 4, 4, 4, 3]).cuda() + 1
+    points, samples = x.coords[:, 1:].float(), torch.zeros(2000, dtype=torch.int64, device="cuda")
+
+    def step():
+        own = ts3.SparseTensor(x.feats, x.coords)
+        pooled = pool([own], boxes, samples)
+        torch.autograd.grad(pooled.square().sum(), list(pool.parameters()))
+        in_boxes = F.roiaware_pool3d(points, x.feats, boxes[:200], 3)
+        distance = F.chamfer_distance(points[None, :99_999], points[None, 99_999:])
+        return [pooled, in_boxes, distance, *output_and_gradients(model, own)]
+
+    return step
+
+
+@pytest.mark.gpu
+@pytest.mark.no_sanitizer
+def test_a_step_does_not_wait_for_a_kernel_on_another_stream():
+    step, own, other = large_step(), torch.cuda.Stream(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(own):
+        expected, _, _ = step(), step(), step()  # loading and allocating do wait
+        torch.cuda._sleep(1)
+        own.synchronize()
+        with torch.cuda.stream(other):
+            torch.cuda._sleep(6_000_000_000)
+        results = step()
+        own.synchronize()
+        assert not other.query()
+        assert_identical(results, expected)
+
+
+@pytest.mark.gpu
+def test_a_step_on_a_part_of_the_gpu_changes_no_bit():
+    contexts = pytest.importorskip("torch.cuda.green_contexts")
+    step = large_step()
+    expected = step()
+    torch.cuda.synchronize()
+    part = contexts.GreenContext.create(num_sms=16, device_id=torch.cuda.current_device())
+    part.set_context()
+    try:
+        results = step()
+        torch.cuda.synchronize()
+    finally:
+        part.pop_context()
+    assert_identical(results, expected)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_on_a_gpu_that_is_not_the_current_one():

@@ -1,12 +1,11 @@
-// Builds a ConvTable in one cooperative launch: look up every row's neighbours, sort the rows by a
+// Builds a ConvTable in one launch: look up every row's neighbours, sort the rows by a
 // signature of their neighbourhood (a stable radix sort, so the order repeats), write the table in
 // that order, and list each tap's bundles. A block owns a fixed run of rows and of slots, and a
 // segment of consecutive blocks sorts on its own, which keeps a tile's gathers within the L2 cache.
-#include <cooperative_groups.h>
-
 #include "conv/conv_table.cuh"
 #include "conv/kernels.h"
 #include "core/block.cuh"
+#include "core/grid.cuh"
 #include "index/voxel_index.h"
 
 namespace ts3d {
@@ -102,63 +101,78 @@ __device__ void find_neighbors(const Parameters& p, int begin, int end, int key_
   __syncthreads();
 }
 
-// One stable counting-sort pass over the segment. Each warp takes a contiguous part of the block's
-// rows, and thread d keeps the books for digit d.
-__device__ void sort_pass(const Parameters& p, const int2* from, int2* to, int shift, int share,
-                          int count) {
-  __shared__ int32_t cursors[kWarps][kDigits];
-  const auto grid = cooperative_groups::this_grid();
-  const int warp = threadIdx.x / 32, digit = threadIdx.x;
-  const int64_t begin = int64_t(blockIdx.x) * share + warp * (share / kWarps);
-  const int64_t end = smaller<int64_t>(begin + share / kWarps, count);
+__shared__ int32_t cursors[kWarps][kDigits];
 
-  for (int w = 0; w < kWarps; ++w) cursors[w][digit] = 0;
-  __syncthreads();
-  for (int64_t i = begin + lane_id(); i < end; i += 32) {
-    atomicAdd(&cursors[warp][from[i].x >> shift & (kDigits - 1)], 1);
-  }
-  __syncthreads();
-  int32_t in_block = 0;
-  for (int w = 0; w < kWarps; ++w) {
-    const int32_t own = cursors[w][digit];
-    cursors[w][digit] = in_block;
-    in_block += own;
-  }
-  p.scratch.histograms[blockIdx.x * kDigits + digit] = in_block;
-  grid.sync();
+// One stable counting-sort pass over a segment, in two steps. Each warp takes a contiguous part of
+// the block's rows, and thread d keeps the books for digit d.
+struct SortPass {
+  const Parameters& p;
+  int2 *from, *to;
+  int shift, share, count;
 
-  const int first_block = blockIdx.x / p.segment_blocks * p.segment_blocks;
-  const int last_block = smaller<int>(first_block + p.segment_blocks, gridDim.x);
-  int32_t in_segment = 0, in_earlier_blocks = 0, total;
+  __device__ void publish_histogram(int block) const {
+    p.scratch.histograms[block * kDigits + threadIdx.x] = count_digits(block);
+  }
+
+  // Returns how often the block has this thread's digit, and leaves each warp's start in `cursors`.
+  __device__ int32_t count_digits(int block) const {
+    const int warp = threadIdx.x / 32, digit = threadIdx.x;
+    for (int w = 0; w < kWarps; ++w) cursors[w][digit] = 0;
+    __syncthreads();
+    for (int64_t i = begin_in(block) + lane_id(), end = end_in(block); i < end; i += 32) {
+      atomicAdd(&cursors[warp][from[i].x >> shift & (kDigits - 1)], 1);
+    }
+    __syncthreads();
+    int32_t in_block = 0;
+    for (int w = 0; w < kWarps; ++w) {
+      const int32_t own = cursors[w][digit];
+      cursors[w][digit] = in_block;
+      in_block += own;
+    }
+    return in_block;
+  }
+
+  __device__ int64_t begin_in(int block) const {
+    return int64_t(block) * share + threadIdx.x / 32 * (share / kWarps);
+  }
+  __device__ int64_t end_in(int block) const {
+    return smaller<int64_t>(begin_in(block) + share / kWarps, count);
+  }
+
+  __device__ void scatter(int own_block) const {
+    const int warp = threadIdx.x / 32, digit = threadIdx.x;
+    const int first_block = own_block / p.segment_blocks * p.segment_blocks;
+    const int last_block = smaller<int>(first_block + p.segment_blocks, gridDim.x);
+    int32_t in_segment = 0, in_earlier_blocks = 0, total;
 #pragma unroll 16
-  for (int block = first_block; block < last_block; ++block) {
-    const int32_t amount = p.scratch.histograms[block * kDigits + digit];
-    in_segment += amount;
-    in_earlier_blocks += block < blockIdx.x ? amount : 0;
-  }
-  const int32_t start = block_exclusive_scan(in_segment, total) + in_earlier_blocks;
-  for (int w = 0; w < kWarps; ++w) cursors[w][digit] += start;
-  __syncthreads();
+    for (int block = first_block; block < last_block; ++block) {
+      const int32_t amount = p.scratch.histograms[block * kDigits + digit];
+      in_segment += amount;
+      in_earlier_blocks += block < own_block ? amount : 0;
+    }
+    const int32_t start = block_exclusive_scan(in_segment, total) + in_earlier_blocks;
+    for (int w = 0; w < kWarps; ++w) cursors[w][digit] += start;
+    __syncthreads();
 
-  to += int64_t(first_block) * share;
-  for (int64_t base = begin; base < end; base += 32) {
-    const bool present = base + lane_id() < end;
-    const int2 item = present ? from[base + lane_id()] : int2{};
-    const int own_digit = present ? item.x >> shift & (kDigits - 1) : -1;
-    const unsigned peers = __match_any_sync(kFullWarp, own_digit);
-    const int ahead = __popc(peers & ((1u << lane_id()) - 1));
-    if (present) to[cursors[warp][own_digit] + ahead] = item;
-    __syncwarp();
-    if (present && ahead == 0) cursors[warp][own_digit] += __popc(peers);
-    __syncwarp();
+    int2* segment = to + int64_t(first_block) * share;
+    for (int64_t base = begin_in(own_block), end = end_in(own_block); base < end; base += 32) {
+      const bool present = base + lane_id() < end;
+      const int2 item = present ? from[base + lane_id()] : int2{};
+      const int own_digit = present ? item.x >> shift & (kDigits - 1) : -1;
+      const unsigned peers = __match_any_sync(kFullWarp, own_digit);
+      const int ahead = __popc(peers & ((1u << lane_id()) - 1));
+      if (present) segment[cursors[warp][own_digit] + ahead] = item;
+      __syncwarp();
+      if (present && ahead == 0) cursors[warp][own_digit] += __popc(peers);
+      __syncwarp();
+    }
   }
-  grid.sync();
-}
+};
 
-__device__ void write_slots(const Parameters& p, const int2* sorted, int count) {
+__device__ void write_slots(const Parameters& p, int block, const int2* sorted, int count) {
   const ConvTable& table = p.table;
   const int64_t threads = gridDim.x * kThreads;
-  for (int64_t slot = blockIdx.x * kThreads + threadIdx.x; slot < table.slots; slot += threads) {
+  for (int64_t slot = block * kThreads + threadIdx.x; slot < table.slots; slot += threads) {
     const int32_t row = slot < count ? sorted[slot].y : -1;
     table.rows[slot] = row;
     const int32_t* found = p.scratch.found + int64_t(row) * table.taps;
@@ -181,10 +195,10 @@ __device__ void write_slots(const Parameters& p, const int2* sorted, int count) 
 }
 
 // A block lists one part of one tap's bundles, after counting everything that comes before it.
-__device__ void list_bundles(const ConvTable& table) {
+__device__ void list_bundles(const ConvTable& table, int block) {
   const int parts = larger<int>(1, gridDim.x / table.taps), bundles = int(table.bundles);
   const int share = (bundles + parts - 1) / parts;
-  for (int task = blockIdx.x; task < table.taps * parts; task += gridDim.x) {
+  for (int task = block; task < table.taps * parts; task += gridDim.x) {
     const int tap = task / parts, begin = task % parts * share;
     const uint32_t* masks = table.masks + tap / 32 * table.bundles;
     const uint32_t bit = 1u << tap % 32;
@@ -210,27 +224,35 @@ __device__ void list_bundles(const ConvTable& table) {
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 2) conv_table_kernel(const Parameters p) {
+__global__ void __launch_bounds__(kThreads, 2) conv_table_kernel(const Parameters p, int slot) {
+  const Grid grid(slot);
+  if (grid.is_late()) return;
   const int count = int(p.rows.count());
   const int share = int(round_up((count + gridDim.x - 1) / gridDim.x, kWarps));
-  const int begin = int(smaller<int64_t>(int64_t(blockIdx.x) * share, count));
   const int key_bits = smaller(p.table.taps, int(kSignatureBits));
-  const int end = int(smaller<int64_t>(int64_t(begin) + share, count));
-  p.table.taps > 32 ? find_neighbors<true>(p, begin, end, key_bits)
-                    : find_neighbors<false>(p, begin, end, key_bits);
 
-  int2 *from = p.scratch.items[0], *to = p.scratch.items[1];
-  for (int shift = 0; shift < key_bits; shift += kDigitBits) {
-    sort_pass(p, from, to, shift, share, count);
-    int2* sorted = to;
-    to = from;
-    from = sorted;
+  SortPass pass{p, p.scratch.items[0], p.scratch.items[1], 0, share, count};
+  for (; pass.shift < key_bits; pass.shift += kDigitBits) {
+    grid.step([&](int block) {
+      if (pass.shift == 0) {
+        const int begin = int(smaller<int64_t>(int64_t(block) * share, count));
+        const int end = int(smaller<int64_t>(int64_t(begin) + share, count));
+        p.table.taps > 32 ? find_neighbors<true>(p, begin, end, key_bits)
+                          : find_neighbors<false>(p, begin, end, key_bits);
+      }
+      pass.publish_histogram(block);
+    });
+    grid.step([&](int block) {
+      if (!grid.is_whole()) pass.count_digits(block);
+      pass.scatter(block);
+    });
+    int2* sorted = pass.to;
+    pass.to = pass.from;
+    pass.from = sorted;
   }
 
-  write_slots(p, from, count);
-
-  cooperative_groups::this_grid().sync();
-  list_bundles(p.table);
+  grid.step([&](int block) { write_slots(p, block, pass.from, count); });
+  grid.finish([&](int block) { list_bundles(p.table, block); });
 }
 
 __global__ void identity_table_kernel(ConvTable table, Rows rows) {
@@ -273,7 +295,7 @@ void conv_table(const Context& context, Array queries, Array count, Ints window_
                               ConvTable::view(table, rows, window.taps()),
                               in_scratch(context, lay_out, Keep::No),
                               int(ceil_div(blocks, segments))};
-  launch_cooperative(context, conv_table_kernel, blocks, kThreads, 0, parameters);
+  launch_in_steps(context, conv_table_kernel, blocks, kThreads, 0, parameters);
 }
 TS3D_EXPORT(conv_table);
 

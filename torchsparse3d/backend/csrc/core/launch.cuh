@@ -89,13 +89,4 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
-// For kernels that synchronise their whole grid: `blocks` must not exceed resident_blocks.
-template <typename Parameters>
-void launch_cooperative(const Context& context, void (*kernel)(Parameters), int blocks, int threads,
-                        int shared_bytes, Parameters parameters) {
-  void* arguments[] = {&parameters};
-  check_cuda(cudaLaunchCooperativeKernel(reinterpret_cast<const void*>(kernel), blocks, threads,
-                                         arguments, shared_bytes, stream_of(context)));
-}
-
 }  // namespace ts3d

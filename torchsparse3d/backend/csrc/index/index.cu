@@ -1,14 +1,13 @@
-// Builds the voxel index in one cooperative launch: survey, then mark and scan each level, then
+// Builds the voxel index in one launch: survey, then mark and scan each level, then
 // emit. Every block derives the same header, so all take the same branches between grid barriers,
 // and the host needs to know neither the bounding box nor the depth.
-#include <cooperative_groups.h>
-
 #include <algorithm>
 #include <cstring>
 #include <memory>
 
 #include "core/block.cuh"
 #include "core/event.cuh"
+#include "core/grid.cuh"
 #include "core/host_sum.h"
 #include "index/index_build.h"
 
@@ -51,69 +50,94 @@ __device__ void mark(IndexNode* nodes, int32_t position, int bit) {
   atomicOr(reinterpret_cast<unsigned*>(&nodes[position].bits) + bit / 32, 1u << bit % 32);
 }
 
-__global__ void __launch_bounds__(kThreads, 2) build_index_kernel(const Parameters p) {
-  const auto grid = cooperative_groups::this_grid();
+__global__ void __launch_bounds__(kThreads, 2) build_index_kernel(const Parameters p, int slot) {
+  const Grid grid(slot);
+  if (grid.is_late()) return;
   const IndexBuild& build = p.build;
   IndexNode* nodes = build.storage.nodes;
   const int64_t rows = build.rows.count();
-  const int64_t thread = blockIdx.x * kThreads + threadIdx.x, threads = gridDim.x * kThreads;
+  const uint32_t threads = gridDim.x * kThreads;
+  const auto thread_in = [](int block) { return int64_t(block * kThreads + threadIdx.x); };
 
+  grid.step([&](int block) {
+    Survey seen;
+    seen.reset();
+    for (int64_t row = thread_in(block); row < rows; row += threads) build.survey(row, seen);
+    for (int64_t i = thread_in(block); i < build.storage.top_capacity(); i += threads)
+      nodes[i] = {};
+    seen = merge_in_block(seen);
+    if (threadIdx.x == 0) p.surveys[block] = seen;
+  });
   Survey seen;
   seen.reset();
-  for (int64_t row = thread; row < rows; row += threads) build.survey(row, seen);
-  for (int64_t i = thread; i < build.storage.top_capacity(); i += threads) nodes[i] = {};
-  seen = merge_in_block(seen);
-  if (threadIdx.x == 0) p.surveys[blockIdx.x] = seen;
-  grid.sync();
   if (threadIdx.x < gridDim.x) seen = p.surveys[threadIdx.x];
 
   int64_t begin = 0, end = 0;
   IndexHeader header = build.plan(merge_in_block(seen), end);
   const IndexReader reader(header, build.storage);
   for (int level = 0; level < header.depth; ++level) {
-    for (int64_t row = thread; row < rows; row += threads) {
-      build.for_each_site(row, [&](int64_t batch, int64_t x, int64_t y, int64_t z) {
-        const uint64_t key = reader.key(batch, x, y, z);
-        mark(nodes, reader.descend(key, level), reader.bit(key, level));
-      });
-    }
-    grid.sync();
+    grid.step([&](int block) {
+      for (int64_t row = thread_in(block); row < rows; row += threads) {
+        build.for_each_site(row, [&](int64_t batch, int64_t x, int64_t y, int64_t z) {
+          const uint64_t key = reader.key(batch, x, y, z);
+          mark(nodes, reader.descend(key, level), reader.bit(key, level));
+        });
+      }
+    });
 
-    const int64_t share = (uint32_t(end - begin) + uint32_t(threads) - 1) / uint32_t(threads);
-    const int64_t first = begin + thread * share, last = smaller(first + share, end);
-    int64_t own = 0, in_block, children;
-    for (int64_t i = first; i < last; ++i) own += count_bits(nodes[i].bits);
-    int64_t position = block_exclusive_scan(own, in_block);
-    if (threadIdx.x == 0) p.totals[blockIdx.x] = in_block;
-    grid.sync();
+    // A thread has a run of the level's nodes, and `position` children come before it in its block.
+    // Positions are used only if the level is admitted, and then they fit in 32 bits.
+    const auto for_each_own_node = [&](int block, auto&& visit) {
+      const int64_t share = (uint32_t(end - begin) + threads - 1) / threads;
+      const int64_t first = begin + thread_in(block) * share;
+      for (int64_t i = first; i < smaller(first + share, end); ++i) visit(nodes[i]);
+    };
+    uint32_t position = 0;
+    const auto count_children = [&](int block) {
+      int64_t own = 0, in_block;
+      for_each_own_node(block, [&](const IndexNode& node) { own += count_bits(node.bits); });
+      position = uint32_t(block_exclusive_scan(own, in_block));
+      return in_block;
+    };
+    grid.step([&](int block) {
+      const int64_t in_block = count_children(block);
+      if (threadIdx.x == 0) p.totals[block] = in_block;
+    });
 
-    __shared__ int64_t block_start;
-    const int64_t before =
+    int64_t children;
+    const uint32_t before =
         block_exclusive_scan(threadIdx.x < gridDim.x ? p.totals[threadIdx.x] : 0, children);
-    if (threadIdx.x == blockIdx.x) block_start = before;
-    __syncthreads();
     if (!build.admit(header, level, end, children)) break;
     const bool is_leaf = level + 1 == header.depth;
-    position += block_start + (is_leaf ? 0 : end);
-    for (int64_t i = first; i < last; ++i) {
-      nodes[i].first = int32_t(position);
-      position += count_bits(nodes[i].bits);
-    }
+    const auto link_children = [&](int block) {
+      __shared__ uint32_t block_start;
+      if (!grid.is_whole()) count_children(block);
+      if (threadIdx.x == block) block_start = before;
+      __syncthreads();
+      position += block_start + (is_leaf ? 0 : end);
+      for_each_own_node(block, [&](IndexNode& node) {
+        node.first = int32_t(position);
+        position += count_bits(node.bits);
+      });
+      for (int64_t i = thread_in(block); i < children && !is_leaf; i += threads)
+        nodes[end + i] = {};
+    };
+    grid.step(link_children, !is_leaf || build.must_emit(header));
     begin = end;
     end += children;
-    for (int64_t i = begin + thread; i < end && !is_leaf; i += threads) nodes[i] = {};
-    if (!is_leaf || build.must_emit(header)) grid.sync();
   }
 
-  if (build.must_emit(header)) {
-    for (int64_t row = thread; row < rows; row += threads) build.emit(row, reader, header.depth);
+  if (grid.is_leader()) {
+    *build.storage.header = header;
+    int32_t words[kHeaderWords];
+    memcpy(words, &header, sizeof(header));
+    for (int i = 0; i < kHeaderWords && p.report; ++i) p.report[i] = words[i];
   }
-  if (thread != 0) return;
-  *build.storage.header = header;
-  if (!p.report) return;
-  int32_t words[kHeaderWords];
-  memcpy(words, &header, sizeof(header));
-  for (int i = 0; i < kHeaderWords; ++i) p.report[i] = words[i];
+  const int64_t emitted = build.must_emit(header) ? rows : 0;
+  grid.finish([&](int block) {
+    for (int64_t row = thread_in(block); row < emitted; row += threads)
+      build.emit(row, reader, header.depth);
+  });
 }
 
 void launch_build(const Context& context, IndexBuild build, volatile int64_t* report) {
@@ -125,7 +149,7 @@ void launch_build(const Context& context, IndexBuild build, volatile int64_t* re
   const auto kernel = reinterpret_cast<const void*>(build_index_kernel);
   const int most = smaller(kMaxBlocks, resident_blocks(context, kernel, kThreads, 0));
   const int blocks = int(smaller<int64_t>(most, build.rows.capacity / kThreads + 1));
-  launch_cooperative(context, build_index_kernel, blocks, kThreads, 0, parameters);
+  launch_in_steps(context, build_index_kernel, blocks, kThreads, 0, parameters);
 }
 
 // With `wait` it returns the header.

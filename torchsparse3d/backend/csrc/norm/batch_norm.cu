@@ -1,11 +1,10 @@
-// Batch norm + residual + ReLU, forward and backward, each in one cooperative launch: column sums,
+// Batch norm + residual + ReLU, forward and backward, each in one launch: column sums,
 // a warp a channel to settle them, then the elementwise pass. A thread keeps the same 16 bytes of
 // channels throughout, so their constants stay in registers. The last pass runs backwards through
 // the rows, to find the most recent ones still in L2. Sums are added in a fixed order,
 // and in float32 unless the rows are float64, which most cards compute at 1/64 of the rate.
-#include <cooperative_groups.h>
-
 #include "core/block.cuh"
+#include "core/grid.cuh"
 #include "core/vector.cuh"
 #include "norm/batch_norm.h"
 #include "norm/kernels.h"
@@ -62,18 +61,19 @@ TS3D_HD int64_t blocks_wanted(int64_t rows, int channels) {
 // A thread's share of one band of columns: kWidth channels of every `row_step`-th row.
 template <int kWidth>
 struct Share {
-  int first_channel, columns, lanes, channel;
+  int block, first_channel, columns, lanes, channel;
   int64_t first_row, row_step, rows;
 
-  __device__ Share(int band_start, int channels, int64_t count) : first_channel(band_start) {
+  __device__ Share(int block, int band_start, int channels, int64_t count)
+      : block(block), first_channel(band_start) {
     columns = smaller((channels - band_start) / kWidth, int(kThreads));
     lanes = kThreads / columns;
     channel = band_start + threadIdx.x % columns * kWidth;
-    first_row = blockIdx.x * lanes + threadIdx.x / columns;
+    first_row = block * lanes + threadIdx.x / columns;
     // By the rows in use and not by the grid, so that padding changes no bit of the sums.
     const int blocks = int(smaller<int64_t>(gridDim.x, blocks_wanted(count, channels)));
     row_step = blocks * lanes;
-    const bool busy = blockIdx.x < blocks && threadIdx.x < lanes * columns && first_row < count;
+    const bool busy = block < blocks && threadIdx.x < lanes * columns && first_row < count;
     rows = busy ? uint32_t(count - 1 - first_row) / uint32_t(row_step) + 1 : 0;
   }
 
@@ -103,20 +103,26 @@ struct Share {
       __syncthreads();
     }
     for (int c = threadIdx.x; c < band; c += kThreads) {
-      partials[int64_t(first_channel + c) * gridDim.x + blockIdx.x] =
+      partials[int64_t(first_channel + c) * gridDim.x + block] =
           add_every(c, band, band * (parts > 1 ? parts : lanes));
     }
   }
 };
 
-// Calls `settle(job, channel, total)` for each of a channel's jobs, each in a warp
-// of its own, then lets the whole grid see the results.
+// The step in which a block calls `body` on its share of each band.
+template <int kWidth, typename Body>
+__device__ __forceinline__ auto for_each_band(int channels, int64_t count, const Body& body) {
+  return [=, &body](int block) {
+    for (int band = 0; band < channels; band += kThreads * kWidth)
+      body(Share<kWidth>(block, band, channels, count));
+  };
+}
+
+// Calls `settle(job, channel, total)` for each of a channel's jobs, each in a warp of its own.
 template <int kJobs, typename Partial, typename Settle>
-__device__ void settle_channels(const Partial* partials, int channels, bool summed,
+__device__ void settle_channels(int own_block, const Partial* partials, int channels, bool summed,
                                 Settle&& settle) {
-  const auto grid = cooperative_groups::this_grid();
-  if (summed) grid.sync();
-  for (int64_t task = threadIdx.x / 32 * gridDim.x + blockIdx.x; task < int64_t(kJobs) * channels;
+  for (int64_t task = threadIdx.x / 32 * gridDim.x + own_block; task < int64_t(kJobs) * channels;
        task += kThreads / 32 * gridDim.x) {
     const int64_t c = task / kJobs;
     Partial total = {};
@@ -130,7 +136,6 @@ __device__ void settle_channels(const Partial* partials, int channels, bool summ
       total = total.merged(total.of_lane(lane_id() ^ offset));
     if (lane_id() == 0) settle(int(task % kJobs), int(c), total);
   }
-  grid.sync();
 }
 
 // The layer's own tensors have long left the cache, and the whole grid would wait for each.
@@ -143,7 +148,7 @@ __device__ void prefetch_channels(const AnyFloats& values, int channels) {
 
 template <typename T, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1)
-    forward_kernel(const Parameters<NormForward<T>, Spread<Accumulator<T>>> all) {
+    forward_kernel(const Parameters<NormForward<T>, Spread<Accumulator<T>>> all, int slot) {
   using Sum = Accumulator<T>;
   using Values = Vector<T, kWidth>;
   constexpr int kBatch = 8;  // loads in flight
@@ -154,9 +159,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   prefetch_channels(p.beta, channels);
   prefetch_channels(p.running_mean, channels);
   prefetch_channels(p.running_variance, channels);
+  const Grid grid(slot);
+  if (grid.is_late()) return;
 
-  for (int band = 0; p.from_batch && band < channels; band += kThreads * kWidth) {
-    const Share<kWidth> share(band, channels, count);
+  const auto sum_band = [&](const Share<kWidth>& share) {
     // A thread sums about its own first row, which keeps its few squares from cancelling.
     Sum origin[kWidth] = {}, sums[kWidth] = {}, squares[kWidth] = {};
     const Values common = share.rows ? load_vector<kWidth>(p.x + share.channel) : Values{};
@@ -187,7 +193,9 @@ __global__ void __launch_bounds__(kThreads, 1)
                    relu(fma(-mean, sums[c], squares[c]))};
     }
     share.publish(totals, all.partials);
-  }
+  };
+  if (p.from_batch) grid.step(for_each_band<kWidth>(channels, count, sum_band));
+
   const auto settle = [&](int job, int c, const Spread<Sum>& total) {
     Moments<Sum> moments = {};
     if (!p.from_batch) {
@@ -197,11 +205,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     job ? p.track_channel(c, count, moments) : p.save_channel(c, moments);
   };
-  settle_channels<2>(all.partials, channels, p.from_batch, settle);
-  if (blockIdx.x == 0 && threadIdx.x == 0) p.count_batch(count);
+  grid.step(
+      [&](int block) { settle_channels<2>(block, all.partials, channels, p.from_batch, settle); });
+  if (grid.is_leader()) p.count_batch(count);
 
-  for (int band = 0; band < channels; band += kThreads * kWidth) {
-    const Share<kWidth> share(band, channels, count);
+  const auto write_band = [&](const Share<kWidth>& share) {
     Sum mean[kWidth], scale[kWidth], beta[kWidth];
     load_widened(p.saved.mean + share.channel, mean);
     load_widened(p.saved.scale + share.channel, scale);
@@ -227,7 +235,8 @@ __global__ void __launch_bounds__(kThreads, 1)
         store_narrowed(p.out + share.offset(i - b, channels), out);
       }
     }
-  }
+  };
+  grid.finish(for_each_band<kWidth>(channels, count, write_band));
 }
 
 // Calls `use(offset, gradient before the ReLU, x - mean)` for each row of a share.
@@ -272,15 +281,16 @@ __device__ __forceinline__ void for_each_gated_row(const NormBackward<T>& p,
 
 template <typename T, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1)
-    backward_kernel(const Parameters<NormBackward<T>, GradientSums<Accumulator<T>>> all) {
+    backward_kernel(const Parameters<NormBackward<T>, GradientSums<Accumulator<T>>> all, int slot) {
   using Sum = Accumulator<T>;
   const NormBackward<T>& p = all.problem;
   const int64_t count = p.rows.count();
   const int channels = p.channels;
   Sum* constants = all.constants;
+  const Grid grid(slot);
+  if (grid.is_late()) return;
 
-  for (int band = 0; band < channels; band += kThreads * kWidth) {
-    const Share<kWidth> share(band, channels, count);
+  const auto sum_band = [&](const Share<kWidth>& share) {
     Sum sums[kWidth] = {}, products[kWidth] = {};
     for_each_gated_row(p, share, false, [&](int64_t, auto& gated, auto& centred, auto&) {
 #pragma unroll
@@ -293,13 +303,15 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
     for (int c = 0; c < kWidth; ++c) totals[c] = {sums[c], products[c]};
     share.publish(totals, all.partials);
-  }
-  settle_channels<1>(all.partials, channels, true, [&](int, int c, GradientSums<Sum> total) {
-    p.settle_channel(c, count, total.plain, total.products, constants[c], constants[channels + c]);
-  });
+  };
+  grid.step(for_each_band<kWidth>(channels, count, sum_band));
 
-  for (int band = 0; band < channels; band += kThreads * kWidth) {
-    const Share<kWidth> share(band, channels, count);
+  const auto settle = [&](int, int c, GradientSums<Sum> total) {
+    p.settle_channel(c, count, total.plain, total.products, constants[c], constants[channels + c]);
+  };
+  grid.step([&](int block) { settle_channels<1>(block, all.partials, channels, true, settle); });
+
+  const auto write_band = [&](const Share<kWidth>& share) {
     Sum offset[kWidth], slope[kWidth];
     load_widened(constants + share.channel, offset);
     load_widened(constants + channels + share.channel, slope);
@@ -311,14 +323,16 @@ __global__ void __launch_bounds__(kThreads, 1)
       }
       store_narrowed(p.x_grad + at, gated);
     });
-  }
+  };
+  grid.finish(for_each_band<kWidth>(channels, count, write_band));
 }
 
 // Takes the kernel with 16-byte accesses if the channel count and every pointer allow it.
 template <typename T, typename Problem, typename Partial>
 void run(const Context& context, const Problem& problem,
-         std::initializer_list<const void*> pointers, void (*wide)(Parameters<Problem, Partial>),
-         void (*narrow)(Parameters<Problem, Partial>)) {
+         std::initializer_list<const void*> pointers,
+         void (*wide)(Parameters<Problem, Partial>, int),
+         void (*narrow)(Parameters<Problem, Partial>, int)) {
   const auto lay_out = [&](Workspace& space) {
     const int64_t channels = problem.channels;
     return Parameters<Problem, Partial>{problem, space.take<Partial>(channels * kMaxBlocks),
@@ -333,8 +347,8 @@ void run(const Context& context, const Problem& problem,
       kMaxBlocks,
       resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, shared_bytes));
   const int64_t wanted = blocks_wanted(problem.rows.capacity, problem.channels);
-  launch_cooperative(context, kernel, int(smaller<int64_t>(most, wanted)), kThreads, shared_bytes,
-                     in_scratch(context, lay_out));
+  launch_in_steps(context, kernel, int(smaller<int64_t>(most, wanted)), kThreads, shared_bytes,
+                  in_scratch(context, lay_out));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Linear layers of few channels, each followed by batch norm: one cooperative launch each way for
+// Linear layers of few channels, each followed by batch norm: one launch each way for
 // all of them. Apart, they would move the rows twice as often and take the host longer than the
 // GPU.
 //
@@ -6,9 +6,8 @@
 // groups side by side. Each group gets its share of the blocks, and each block a range of rows,
 // which it stages in shared memory a tile at a time. A thread keeps the same four outputs, so their
 // statistics stay in registers. Operands may have 16 bits; sums are float32, in a fixed order.
-#include <cooperative_groups.h>
-
 #include "core/block.cuh"
+#include "core/grid.cuh"
 #include "core/latency.h"
 #include "core/vector.cuh"
 #include "norm/batch_norm.h"
@@ -34,10 +33,9 @@ struct Group {
   int64_t rows, x_pitch;
   AnyFloats x, weight, x_grad, weight_grad;
 
-  __device__ int block() const { return blockIdx.x - first_block; }
-  __device__ Range range() const {
+  __device__ Range range(int block) const {
     const int64_t share = ceil_div(rows, blocks);
-    return {block() * share, smaller((block() + 1) * share, rows)};
+    return {block * share, smaller((block + 1) * share, rows)};
   }
   // Where four inputs start, in `x` and in `x_grad`.
   __device__ int64_t x_offset(int64_t row, int input) const {
@@ -59,10 +57,20 @@ struct Layers {
 
   Layers() {}
 
-  __device__ int own_group() const {
-    int group = 0;
-    while (group + 1 < group_count && blockIdx.x >= groups[group + 1].first_block) ++group;
-    return group;
+  // The step in which each block calls `body(group, its number within the group)`.
+  template <typename Body>
+  __device__ __forceinline__ auto in_groups(Body body) const {
+    return [this, body](int block) {
+      int number = 0;
+      while (number + 1 < group_count && block >= groups[number + 1].first_block) ++number;
+      body(groups[number], block - groups[number].first_block);
+    };
+  }
+  __device__ float* constants_of(const Group& group) const {
+    return constants + 2 * (&group - groups) * outputs;
+  }
+  __device__ float* weight_sums_of(const Group& group) const {
+    return weight_sums + int64_t(most_weights) * group.first_block;
   }
   __device__ double* moments_of(const Group& group) const {
     return moments + 2 * outputs * group.first_block;
@@ -170,13 +178,14 @@ __device__ __forceinline__ void multiply(const float* tile, int count, int depth
 
 // Adds up `copies` rows of `size` numbers in shared memory into the block's column of `partials`.
 template <typename T>
-__device__ void publish(const Group& group, const T* rows, int copies, int size, T* partials) {
+__device__ void publish(const Group& group, int block, const T* rows, int copies, int size,
+                        T* partials) {
   __syncthreads();
   for (int i = threadIdx.x; i < size; i += kThreads) {
     T sum = 0;
 #pragma unroll 8
     for (int copy = 0; copy < copies; ++copy) sum += rows[copy * size + i];
-    partials[i * group.blocks + group.block()] = sum;
+    partials[i * group.blocks + block] = sum;
   }
 }
 
@@ -191,16 +200,15 @@ __device__ T add_blocks(const Group& group, const T* partials, int i) {
 
 // Calls `body(i)` for each i below `count`, in one of the group's warps.
 template <typename Body>
-__device__ void for_each_in_warps(const Group& group, int count, Body&& body) {
+__device__ void for_each_in_warps(const Group& group, int block, int count, Body&& body) {
   const int warps = kThreads / 32 * group.blocks;
-  for (int i = threadIdx.x / 32 * group.blocks + group.block(); i < count; i += warps) body(i);
+  for (int i = threadIdx.x / 32 * group.blocks + block; i < count; i += warps) body(i);
 }
 
-// Calls `settle(output, first, second)` with two sums over the group's threads, then lets the whole
-// grid see what it wrote.
-template <typename Norm, typename Settle>
-__device__ void settle_outputs(const Layers<Norm>& all, const Group& group,
-                               const double (&sums)[2][4], float* shared, Settle&& settle) {
+// Adds up two sums for each output over the block's threads, for `settle_outputs`.
+template <typename Norm>
+__device__ void publish_moments(const Layers<Norm>& all, const Group& group, int block,
+                                const double (&sums)[2][4], float* shared) {
   const int outputs = all.outputs;
   const Place place(outputs);
   double *by_slot = reinterpret_cast<double*>(shared), *partials = all.moments_of(group);
@@ -210,24 +218,28 @@ __device__ void settle_outputs(const Layers<Norm>& all, const Group& group,
     if (place.is_busy())
       by_slot[(2 * place.slot + i / 4) * outputs + place.column + i % 4] = sums[i / 4][i % 4];
   }
-  publish(group, by_slot, place.slots, 2 * outputs, partials);
-  cooperative_groups::this_grid().sync();
-  for_each_in_warps(group, outputs, [&](int output) {
+  publish(group, block, by_slot, place.slots, 2 * outputs, partials);
+}
+
+// Calls `settle(output, first, second)` with those sums over the whole group.
+template <typename Norm, typename Settle>
+__device__ void settle_outputs(const Layers<Norm>& all, const Group& group, int block,
+                               Settle&& settle) {
+  const double* partials = all.moments_of(group);
+  for_each_in_warps(group, block, all.outputs, [&](int output) {
     const double first = add_blocks(group, partials, output);
-    const double second = add_blocks(group, partials, outputs + output);
+    const double second = add_blocks(group, partials, all.outputs + output);
     if (lane_id() == 0) settle(output, first, second);
   });
-  cooperative_groups::this_grid().sync();
 }
 
 // A norm's `x` is the linear layer's output, which this writes.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 2)
-    forward_kernel(const __grid_constant__ Layers<NormForward<T>> all) {
+__device__ __forceinline__ void apply_linear(const Layers<NormForward<T>>& all, const Group& group,
+                                             int block) {
   extern __shared__ __align__(16) float shared[];
-  const Group& group = all.groups[all.own_group()];
   const NormForward<T>& norm = all.norms[group.layer];
-  const Range range = group.range();
+  const Range range = group.range(block);
   const int outputs = all.outputs, pitch = norm.channels;
   const Place place(outputs);
   const int channel = group.number * outputs + place.column;
@@ -261,13 +273,18 @@ __global__ void __launch_bounds__(kThreads, 2)
     moments[0][c] = sums[c] + double(seen) * origin[c];
     moments[1][c] = squares[c] + origin[c] * (sums[c] + moments[0][c]);
   }
-  settle_outputs(all, group, moments, shared, [&](int output, double sum, double square_sum) {
-    const int c = group.number * outputs + output;
-    const double first = group.rows ? float(norm.x[c]) : 0, moved = sum - group.rows * first;
-    norm.settle_channel(c, group.rows, moved, square_sum - first * (sum + moved));
-  });
-  if (group.number == 0 && group.block() == 0 && threadIdx.x == 0) norm.count_batch(group.rows);
+  publish_moments(all, group, block, moments, shared);
+}
 
+template <typename T>
+__device__ __forceinline__ void apply_norm(const Layers<NormForward<T>>& all, const Group& group,
+                                           int block) {
+  const NormForward<T>& norm = all.norms[group.layer];
+  const Range range = group.range(block);
+  const Place place(all.outputs);
+  const int pitch = norm.channels, channel = group.number * all.outputs + place.column;
+  const T* raw = norm.x + channel;
+  if (group.number == 0 && block == 0 && threadIdx.x == 0) norm.count_batch(group.rows);
   const Four mean = load_four(norm.saved.mean + channel),
              beta = load_four(norm.saved.beta + channel);
   const Four scale = load_four(norm.saved.scale + channel);
@@ -283,6 +300,23 @@ __global__ void __launch_bounds__(kThreads, 2)
         }
         store_narrowed(norm.out + channel + offset(row), values.at);
       });
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 2)
+    forward_kernel(const __grid_constant__ Layers<NormForward<T>> all, int slot) {
+  const Grid grid(slot);
+  if (grid.is_late()) return;
+  grid.step(all.in_groups([&](const Group& group, int block) { apply_linear(all, group, block); }));
+  grid.step(all.in_groups([&](const Group& group, int block) {
+    const NormForward<T>& norm = all.norms[group.layer];
+    settle_outputs(all, group, block, [&](int output, double sum, double square_sum) {
+      const int c = group.number * all.outputs + output;
+      const double first = group.rows ? float(norm.x[c]) : 0, moved = sum - group.rows * first;
+      norm.settle_channel(c, group.rows, moved, square_sum - first * (sum + moved));
+    });
+  }));
+  grid.finish(all.in_groups([&](const Group& group, int block) { apply_norm(all, group, block); }));
 }
 
 // Calls `use(c, gradient before the ReLU, x - mean, scale)`, then `done(row)`, for a thread's share
@@ -313,18 +347,13 @@ __device__ __forceinline__ void for_each_gated(const NormBackward<T>& norm, cons
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 2)
-    backward_kernel(const __grid_constant__ Layers<NormBackward<T>> all) {
+__device__ __forceinline__ void sum_gradients(const Layers<NormBackward<T>>& all,
+                                              const Group& group, int block) {
   extern __shared__ __align__(16) float shared[];
-  const int number = all.own_group();
-  const Group& group = all.groups[number];
   const NormBackward<T>& norm = all.norms[group.layer];
-  const Range range = group.range();
-  const int outputs = all.outputs, inputs = group.inputs, size = inputs * outputs;
-  const Place place(outputs);
-  const int channel = group.number * outputs + place.column;
-  float* constants = all.constants + 2 * number * outputs;
-
+  const Range range = group.range(block);
+  const Place place(all.outputs);
+  const int channel = group.number * all.outputs + place.column;
   float sums[4] = {}, products[4] = {};
   const auto add = [&](int c, float grad, float centred, float) {
     sums[c] += grad, products[c] = fmaf(grad, centred, products[c]);
@@ -332,11 +361,19 @@ __global__ void __launch_bounds__(kThreads, 2)
   for_each_gated(norm, place, channel, range.begin, int(range.end - range.begin), add, [](int) {});
   const double moments[2][4] = {{sums[0], sums[1], sums[2], sums[3]},
                                 {products[0], products[1], products[2], products[3]}};
-  settle_outputs(all, group, moments, shared, [&](int output, double sum, double product_sum) {
-    norm.settle_channel(group.number * outputs + output, group.rows, sum, product_sum,
-                        constants[output], constants[outputs + output]);
-  });
+  publish_moments(all, group, block, moments, shared);
+}
 
+template <typename T>
+__device__ __forceinline__ void through_linear(const Layers<NormBackward<T>>& all,
+                                               const Group& group, int block) {
+  extern __shared__ __align__(16) float shared[];
+  const NormBackward<T>& norm = all.norms[group.layer];
+  const Range range = group.range(block);
+  const int outputs = all.outputs, inputs = group.inputs, size = inputs * outputs;
+  const Place place(outputs);
+  const int channel = group.number * outputs + place.column;
+  const float* constants = all.constants_of(group);
   float *matrix = shared, *x_tile = matrix + size;
   float* grad_tile = x_tile + group.tile_rows * (inputs + kPadding);
   stage_weight(group, outputs, false, matrix);
@@ -390,13 +427,33 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (team < teams)
       store_narrowed(shared + team * size + (output + i) * inputs + input, weight_sums[i]);
   }
-  float* partials = all.weight_sums + int64_t(all.most_weights) * group.first_block;
-  publish(group, shared, teams, size, partials);
-  cooperative_groups::this_grid().sync();
-  for_each_in_warps(group, size, [&](int i) {
-    const float sum = add_blocks(group, partials, i);
-    if (lane_id() == 0) group.weight_grad.set(group.number * size + i, sum);
-  });
+  publish(group, block, shared, teams, size, all.weight_sums_of(group));
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 2)
+    backward_kernel(const __grid_constant__ Layers<NormBackward<T>> all, int slot) {
+  const Grid grid(slot);
+  if (grid.is_late()) return;
+  grid.step(
+      all.in_groups([&](const Group& group, int block) { sum_gradients(all, group, block); }));
+  grid.step(all.in_groups([&](const Group& group, int block) {
+    float* constants = all.constants_of(group);
+    settle_outputs(all, group, block, [&](int output, double sum, double product_sum) {
+      all.norms[group.layer].settle_channel(group.number * all.outputs + output, group.rows, sum,
+                                            product_sum, constants[output],
+                                            constants[all.outputs + output]);
+    });
+  }));
+  grid.step(
+      all.in_groups([&](const Group& group, int block) { through_linear(all, group, block); }));
+  grid.finish(all.in_groups([&](const Group& group, int block) {
+    const int size = group.inputs * all.outputs;
+    for_each_in_warps(group, block, size, [&](int i) {
+      const float sum = add_blocks(group, all.weight_sums_of(group), i);
+      if (lane_id() == 0) group.weight_grad.set(group.number * size + i, sum);
+    });
+  }));
 }
 
 AnyFloats narrow_floats(const Array& array, int64_t numel) {
@@ -446,7 +503,7 @@ void add_groups(Layers<Norm>& all, int layer, int64_t width, const Array& x, con
 
 // Deals out the blocks by work, and launches.
 template <typename Norm>
-void run(const Context& context, void (*kernel)(Layers<Norm>), Layers<Norm>& all) {
+void run(const Context& context, void (*kernel)(Layers<Norm>, int), Layers<Norm>& all) {
   constexpr int kSharedBytes = kSharedFloats * sizeof(float);
   const int most =
       resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, kSharedBytes);
@@ -467,7 +524,7 @@ void run(const Context& context, void (*kernel)(Layers<Norm>), Layers<Norm>& all
     group.first_block = blocks;
     blocks += group.blocks = int(smaller(share, 16 + group.rows / group.tile_rows));
   }
-  launch_cooperative(context, kernel, blocks, kThreads, kSharedBytes, all);
+  launch_in_steps(context, kernel, blocks, kThreads, kSharedBytes, all);
 }
 
 template <typename Body>
