@@ -139,6 +139,22 @@ def test_tf32_equals_dense(channels):
             check_random_layer(seed, kind, channels, "cuda", torch.float32, TOLERANCE["tf32"])
 
 
+@pytest.mark.gpu
+@pytest.mark.no_sanitizer
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 64), (128, 96), (100, 250)])
+def test_tf32_on_many_rows(inputs, outputs):
+    coords = random_coords(50_000, (160, 160, 5)).cuda()
+    feats = torch.randn(50_000, inputs, device="cuda", requires_grad=True)
+    weight = torch.randn(outputs, inputs, 3, 3, 3, device="cuda", requires_grad=True)
+
+    def reference(feats, weight):
+        return gather_conv(feats.cuda(), coords, coords, weight.cuda(), 1, 1).cpu()
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        out = F.conv3d(ts3.SparseTensor(feats, coords), weight).feats
+        compare(out, (feats, weight), reference, TOLERANCE["tf32"])
+
+
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "kernel", "stride"),
     [

@@ -8,6 +8,7 @@
 
 #include "core/binding.h"
 #include "core/mma.cuh"
+#include "core/staging.cuh"
 
 namespace ts3d::attention {
 
@@ -178,14 +179,7 @@ struct alignas(16) Tile {
       const int i = pass * kThreads + threadIdx.x, row = i / (D / 8), column = i % (D / 8) * 8;
       const bool present = begin + row < end;
       const T* source = head.first + (present ? __ldg(groups.order + begin + row) : 0) * head.step;
-#if __CUDA_ARCH__ >= 800
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(row, column)),
-                   "l"(source + column), "r"(present ? 16 : 0)
-                   : "memory");
-#else
-      (void)source, (void)column;
-      __trap();
-#endif
+      copy_piece(address(row, column), source + column, present);
     }
   }
 
@@ -195,7 +189,7 @@ struct alignas(16) Tile {
 #pragma unroll
     for (int k = 0; k < D / 16; ++k) {
       uint32_t b[4];
-      load<false>(b, first + lane / 16 * 8 + lane % 8, 16 * k + lane / 8 % 2 * 8);
+      load_matrices<false>(b, address(first + lane / 16 * 8 + lane % 8, 16 * k + lane / 8 % 2 * 8));
 #pragma unroll
       for (int i = 0; i < 2 * kOwnTiles<D>; ++i) {
         const uint32_t* a = own.at[i / 2][k];
@@ -216,7 +210,7 @@ struct alignas(16) Tile {
 #pragma unroll
     for (int n = 0; n < D / 16; ++n) {
       uint32_t b[4];
-      load<true>(b, first + lane % 16, 16 * n + lane / 16 * 8);
+      load_matrices<true>(b, address(first + lane % 16, 16 * n + lane / 16 * 8));
 #pragma unroll
       for (int i = 0; i < 2 * kOwnTiles<D>; ++i) {
         const uint32_t* own = a[i / 2];
@@ -228,24 +222,7 @@ struct alignas(16) Tile {
 
  private:
   __device__ uint32_t address(int row, int column) const {
-    return uint32_t(__cvta_generic_to_shared(&at[row][column]));
-  }
-
-  template <bool kTransposed>
-  __device__ void load(uint32_t (&b)[4], int row, int column) const {
-#if __CUDA_ARCH__ >= 800
-    if constexpr (kTransposed) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-                   : "r"(address(row, column)));
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-                   : "r"(address(row, column)));
-    }
-#else
-    b[0] = b[1] = b[2] = b[3] = 0;
-#endif
+    return shared_address(&at[row][column]);
   }
 };
 
@@ -255,9 +232,8 @@ template <typename Fetch, typename Use>
 __device__ __forceinline__ void stream_tiles(int begin, int end, Fetch fetch, Use use) {
   fetch(0, begin);
   for (int stage = 0; begin < end; begin += kTileRows, stage ^= 1) {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
+    commit_copies();
+    wait_for_copies<0>();
     __syncthreads();
     if (begin + kTileRows < end) fetch(stage ^ 1, begin + kTileRows);
     use(stage, smaller(end - begin, int(kTileRows)));

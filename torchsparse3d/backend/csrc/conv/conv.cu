@@ -29,9 +29,9 @@ ConvKernel choose_kernel(const Context& context, const ConvShape& p, bool allow_
   if (!suits_tensor_cores(context, p.dtype, allow_tf32, p.weight)) return scalar_conv();
   if (is_narrow(p)) return narrow_conv(p);
 
-  const bool wide = p.weight.inputs >= 48 && p.weight.outputs >= 48;
-  const bool hopper = use_hopper(context) && element_bytes(p.dtype) == 2 && p.weight.groups == 1;
-  return hopper && wide ? hopper_conv() : mma_conv();
+  const bool wide = p.weight.inputs >= 48 && p.weight.outputs >= 48 && p.weight.groups == 1;
+  if (!wide || architecture(context) < 80) return mma_conv();
+  return use_hopper(context) && element_bytes(p.dtype) == 2 ? hopper_conv() : staged_conv();
 }
 
 // The kernel for a problem, and its parts of the workspace.

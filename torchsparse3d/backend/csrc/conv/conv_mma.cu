@@ -1,54 +1,20 @@
 // Convolution on mma.sync, with no shared memory and no barrier. A warp owns one or two bundles
 // and up to 64 output channels. Each lane gathers 16 bytes of an input row straight into its A
-// fragments; the weight is packed in fragment order with the same shuffle along k, and comes
-// through L1. The next step's rows are in flight while this one multiplies.
-#include "conv/conv.cuh"
-#include "core/mma.cuh"
+// fragments, and the weight comes through L1. The next step's rows are in flight while this one
+// multiplies.
+#include "conv/fragments.cuh"
 
 namespace ts3d {
 namespace {
 
 constexpr int kWarps = 4;
 
-// [group, column block, tap, chunk, tile, lane]; a chunk is 64 bytes of input channels.
-template <typename T>
-struct FragmentLayout {
-  static constexpr int kPerLane = 16 / sizeof(T), kChunk = 4 * kPerLane;
-  int tiles, blocks, chunks;
-
-  explicit FragmentLayout(const Weight& weight)
-      : tiles(weight.outputs <= 16                           ? 2
-              : weight.outputs <= 32 || weight.outputs == 96 ? 4
-                                                             : 8),
-        blocks(int(ceil_div(weight.outputs, 8 * tiles))),
-        chunks(int(ceil_div(weight.inputs, kChunk))) {}
-
-  int64_t vectors(const Weight& weight) const {
-    return int64_t(weight.groups) * blocks * chunks * tiles * 32;
-  }
-
-  __device__ void pack(const Weight& weight, int tap, int i, void* packed) const {
-    const int per_block = chunks * tiles * 32, block = i / per_block, within = i % per_block;
-    const int input = within / (tiles * 32) * kChunk + i % 4 * kPerLane;
-    const int output = block % blocks * tiles * 8 + tile_channel(within / 4 % (tiles * 8), tiles);
-    float values[kPerLane];
-    weight.run_at(block / blocks, tap, input, output, values);
-    for (float& value : values) value = __uint_as_float(as_operand<T>(__float_as_uint(value)));
-    const int64_t position = int64_t(block * weight.taps + tap) * per_block + within;
-    store_narrowed(static_cast<T*>(packed) + position * kPerLane, values);
-  }
-};
-
-struct Parameters {
-  Features x;
-  const uint4* packed;
-  ConvTable table;
-  Epilogue epilogue;
-  int blocks, chunks;
-};
+int tiles_of(const Weight& weight) {
+  return weight.outputs <= 16 ? 2 : weight.outputs <= 32 || weight.outputs == 96 ? 4 : 8;
+}
 
 template <typename T, int kTiles, int kBundles>
-__global__ void __launch_bounds__(32 * kWarps) conv_mma_kernel(const Parameters p) {
+__global__ void __launch_bounds__(32 * kWarps) conv_mma_kernel(const FragmentProblem p) {
   constexpr int kPerLane = FragmentLayout<T>::kPerLane, kChunk = FragmentLayout<T>::kChunk;
   constexpr int kRows = 2 * kBundles;
   const int lane = threadIdx.x & 31;
@@ -85,16 +51,14 @@ __global__ void __launch_bounds__(32 * kWarps) conv_mma_kernel(const Parameters 
   gather(neighbors, 0, incoming);
   wait_for_previous_kernel();
   while (tap >= 0) {
-    uint4 a[kRows], b[kTiles];
+    RowFragments<T> a[kBundles];
+    uint4 b[kTiles];
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       b[tile] = weights[((tap * p.chunks + chunk) * kTiles + tile) * 32];
     }
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      a[r] = {as_operand<T>(incoming[r].x), as_operand<T>(incoming[r].y),
-              as_operand<T>(incoming[r].z), as_operand<T>(incoming[r].w)};
-    }
+    for (int m = 0; m < kBundles; ++m) a[m] = {incoming[2 * m], incoming[2 * m + 1]};
     if (++chunk == p.chunks) {
       chunk = 0;
       tap = next_tap;
@@ -107,11 +71,7 @@ __global__ void __launch_bounds__(32 * kWarps) conv_mma_kernel(const Parameters 
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
-      for (int m = 0; m < kBundles; ++m) {
-        const uint4 upper = a[2 * m], lower = a[2 * m + 1];
-        mma<T>(sums[m][tile], upper.x, lower.x, upper.y, lower.y, b[tile].x, b[tile].y);
-        mma<T>(sums[m][tile], upper.z, lower.z, upper.w, lower.w, b[tile].z, b[tile].w);
-      }
+      for (int m = 0; m < kBundles; ++m) a[m].multiply(b[tile], sums[m][tile]);
     }
   }
 
@@ -125,27 +85,22 @@ __global__ void __launch_bounds__(32 * kWarps) conv_mma_kernel(const Parameters 
 
 template <typename T, int kTiles>
 void launch_tiles(const Context& context, const ConvProblem& p, FragmentLayout<T> layout) {
-  const Parameters parameters{
-      p.x, static_cast<const uint4*>(p.packed), p.table, p.epilogue, layout.blocks, layout.chunks};
   // Two bundles a warp halve the weight traffic, but only pay once every multiprocessor is full.
   const int64_t warps = p.table.bundles * layout.blocks * p.weight.groups;
   const bool paired = warps >= 18 * context.multiprocessors;
   const dim3 grid(p.table.bundles / (kWarps * (paired ? 2 : 1)) * layout.blocks, p.weight.groups);
   launch_early(context, paired ? conv_mma_kernel<T, kTiles, 2> : conv_mma_kernel<T, kTiles, 1>,
-               grid, 32 * kWarps, 0, parameters);
+               grid, 32 * kWarps, 0, FragmentProblem(p, layout));
 }
 
 int64_t packed_bytes(const Context&, const ConvShape& p) {
-  const int64_t vectors = p.dtype == DType::Float32
-                              ? FragmentLayout<float>(p.weight).vectors(p.weight)
-                              : FragmentLayout<__half>(p.weight).vectors(p.weight);
-  return 16 * vectors * p.weight.taps;
+  return fragment_bytes(p, tiles_of(p.weight));
 }
 
 void run(const Context& context, const ConvProblem& p) {
   dispatch_tensor_core(p.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
-    const FragmentLayout<T> layout(p.weight);
+    const FragmentLayout<T> layout(p.weight, tiles_of(p.weight));
     pack_weight<float>(context, p, layout);
     if (layout.tiles == 2) launch_tiles<T, 2>(context, p, layout);
     if (layout.tiles == 4) launch_tiles<T, 4>(context, p, layout);

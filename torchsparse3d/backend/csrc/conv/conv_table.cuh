@@ -62,6 +62,11 @@ class TapCursor {
     return word_ * 32 + bit;
   }
 
+  // A bit for each of the bundles that uses what `next` has just returned.
+  __device__ uint32_t bundles_using(int tap) const {
+    return __ballot_sync(kFullWarp, tap >= 0 && own_ >> (tap & 31) & 1);
+  }
+
  private:
   const uint32_t* masks_;
   int count_, word_ = -1;

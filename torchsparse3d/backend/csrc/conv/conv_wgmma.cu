@@ -22,7 +22,7 @@ struct Tiling {
     const int needed = int(ceil_div(p.weight.inputs, kPanelChannels));
     panels = round_up(needed, 3) < round_up(needed, 2) ? 3 : 2;
     steps = int(ceil_div(needed, panels));
-    columns = wgmma_columns(p.weight.outputs);
+    columns = tile_columns(p.weight.outputs);
     const auto fills = [&](int consumers, double share) {
       const int64_t tiles =
           p.slots / (consumers * kConsumerRows) * ceil_div(p.weight.outputs, columns);

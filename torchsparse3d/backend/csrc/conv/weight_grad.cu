@@ -52,7 +52,10 @@ WeightGradKernel choose_kernel(const Context& context, const WeightGradProblem& 
   const bool wide =
       smaller(p.lefts, p.rights) >= 32 && larger(p.lefts, p.rights) >= 48 && p.rights % 2 == 0;
   const bool hopper = use_hopper(context) && element_bytes(p.dtype) == 2 && p.groups == 1;
-  return hopper && wide ? hopper_weight_grad() : mma_weight_grad();
+  if (hopper && wide) return hopper_weight_grad();
+  const bool stages =
+      smaller(p.lefts, p.rights) >= 48 && p.groups == 1 && architecture(context) >= 80;
+  return stages ? staged_weight_grad() : mma_weight_grad();
 }
 
 }  // namespace

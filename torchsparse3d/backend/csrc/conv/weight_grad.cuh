@@ -93,6 +93,7 @@ struct WeightGradKernel {
 
 WeightGradKernel scalar_weight_grad();
 WeightGradKernel mma_weight_grad();
+WeightGradKernel staged_weight_grad();
 WeightGradKernel hopper_weight_grad();
 
 }  // namespace ts3d

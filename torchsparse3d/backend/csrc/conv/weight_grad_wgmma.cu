@@ -15,7 +15,7 @@ struct Tiling {
   int columns, column_blocks, consumers, row_blocks, stages;
 
   explicit Tiling(const WeightGradProblem& p)
-      : columns(wgmma_columns(p.rights)),
+      : columns(tile_columns(p.rights)),
         column_blocks(int(ceil_div(p.rights, columns))),
         row_blocks(int(ceil_div(p.lefts, 64 * kMaxConsumers))) {
     consumers = int(ceil_div(p.lefts, 64 * row_blocks));

@@ -5,7 +5,7 @@
 // a convolution) or with the rows as k (for its weight gradient).
 #pragma once
 
-#include "core/launch.cuh"
+#include "core/staging.cuh"
 
 namespace ts3d {
 
@@ -17,10 +17,6 @@ constexpr int kMaxStages = 8;
 // Where a row's 16-byte piece lies in a panel.
 TS3D_HD int panel_offset(int row, int piece) {
   return row * kPanelRowBytes + (piece ^ (row >> 1 & 3)) * 16;
-}
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
 // Keeps the compiler from recomputing an address, from special registers, at every use.
@@ -138,13 +134,6 @@ struct RingPosition {
   }
 };
 
-// Copies 16 bytes, or writes zeros and reads nothing.
-__device__ __forceinline__ void copy_piece(uint32_t target, const void* source, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-               "r"(present ? 16 : 0)
-               : "memory");
-}
-
 __device__ __forceinline__ void copy_bulk(uint32_t target, const void* source, int bytes,
                                           Barrier barrier) {
   asm volatile(
@@ -214,15 +203,6 @@ __device__ __forceinline__ void wgmma(float (&sums)[kTiles][4], uint64_t a, uint
   TS3D_WGMMA(128, "%64, %65, 1, 1, 1, %66, %66", TS3D_TILES(0), TS3D_TILES(4), TS3D_TILES(8), TS3D_TILES(12))
 }
 // clang-format on
-
-// The tile width, of 64, 96 and 128, that covers `channels` with the least padding.
-inline int wgmma_columns(int channels) {
-  int best = 128;
-  for (int columns : {96, 64}) {
-    if (round_up(channels, columns) < round_up(channels, best)) best = columns;
-  }
-  return best;
-}
 
 // Calls `body(Type<T>, integral_constant<int, tiles>)`.
 template <typename Body>
