@@ -1,7 +1,8 @@
 // Reductions over lists of rows: the sparse matrix product behind voxelization, interpolation and
 // pooling. Segment s holds entries offsets[s] to offsets[s + 1], or `width` entries without
 // offsets. An entry names a row of `values`; any other number is skipped. One thread owns each
-// output element and adds in list order, so results repeat bit for bit.
+// run of channels and adds in list order, so results repeat bit for bit.
+#include "core/channel_runs.h"
 #include "core/for_each.h"
 
 namespace ts3d {
@@ -36,52 +37,43 @@ struct Segments {
   }
 };
 
-// A CPU thread takes a run of channels, which vectorises; a CUDA thread takes one.
-#ifdef __CUDACC__
-constexpr int kRun = 1;
-#else
-constexpr int kRun = 16;
-#endif
-
 // A longer list is added block by block into float64, so that its error does not grow with it.
 constexpr int64_t kBlock = 256;
 
-template <typename T, typename Out>
-void sum_segments(const Context& context, Segments segments, const T* values,
+template <typename T, typename Out, typename Runs>
+void sum_segments(const Context& context, Segments segments, Runs runs, const T* values,
                   const Accumulator<T>* weights, const Accumulator<T>* divisors, Out* out) {
   using Sum = Accumulator<T>;
-  const int64_t runs = ceil_div(segments.channels, kRun);
   const auto sum_run = TS3D_LAMBDA(int64_t task) {
-    const int64_t segment = task / runs, channel = task % runs * kRun;
-    const int length = int(smaller(int64_t(kRun), segments.channels - channel));
+    const int64_t segment = task / runs.count;
+    const int run = int(task - segment * runs.count);
     const auto add = [&](int64_t begin, int64_t end, Sum* sums) {
       segments.for_each_member(begin, end, [&](int64_t entry, int64_t row) {
         const Sum weight = weights ? weights[entry] : Sum(1);
         if (weight == 0) return;  // not even an inf or a NaN passes
-        const T* source = values + row * segments.channels + channel;
-        for (int i = 0; i < kRun && i < length; ++i) sums[i] += weight * Sum(source[i]);
+        Run<Sum> source;
+        runs.load(values, row, run, source);
+        for (int i = 0; i < kRunLength; ++i) sums[i] += weight * source[i];
       });
     };
     const int64_t begin = segments.begin(segment), end = segments.end(segment);
-    Sum sums[kRun] = {};
+    Sum sums[kRunLength] = {};
     if (end <= begin || end - begin <= kBlock) {
       add(begin, end, sums);
     } else {
-      double totals[kRun] = {};
+      double totals[kRunLength] = {};
       for (int64_t first = begin; first < end; first += kBlock) {
-        Sum block[kRun] = {};
+        Sum block[kRunLength] = {};
         add(first, smaller(first + kBlock, end), block);
-        for (int i = 0; i < kRun; ++i) totals[i] += block[i];
+        for (int i = 0; i < kRunLength; ++i) totals[i] += block[i];
       }
-      for (int i = 0; i < kRun; ++i) sums[i] = Sum(totals[i]);
+      for (int i = 0; i < kRunLength; ++i) sums[i] = Sum(totals[i]);
     }
-    const Sum divisor = divisors ? divisors[segment] : Sum(1);
-    Out* target = out + segment * segments.channels + channel;
-    for (int i = 0; i < kRun && i < length; ++i) {
-      target[i] = Out(divisor != 0 ? sums[i] / divisor : Sum(0));
-    }
+    for (int i = 0; i < kRunLength && divisors; ++i)
+      sums[i] = divisors[segment] != 0 ? sums[i] / divisors[segment] : Sum(0);
+    runs.store(out, segment, run, sums);
   };
-  for_each(context, segments.count * runs, sum_run, 512);
+  for_each(context, segments.count * runs.count, sum_run, 512);
 }
 
 // `out` has the dtype of `values` or that of the sums. A divisor of 0 gives 0.
@@ -93,10 +85,12 @@ void segment_sum(const Context& context, Array values, Array members, Array offs
     using Sum = Accumulator<T>;
     const auto run = [&](auto out_type) {
       using Out = typename decltype(out_type)::type;
-      sum_segments(context, segments, values.as<T>({segments.rows, segments.channels}),
-                   weights.optional<Sum>({segments.entries}),
-                   divisors.optional<Sum>({segments.count}),
-                   out.as<Out>({segments.count, segments.channels}));
+      with_runs(segments.channels, {values.data, out.data}, [&](auto runs) {
+        sum_segments(context, segments, runs, values.as<T>({segments.rows, segments.channels}),
+                     weights.optional<Sum>({segments.entries}),
+                     divisors.optional<Sum>({segments.count}),
+                     out.as<Out>({segments.count, segments.channels}));
+      });
     };
     out.dtype == values.dtype ? run(Type<T>{}) : run(Type<Sum>{});
   });
