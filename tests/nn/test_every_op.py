@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchsparse3d as ts3
 import torchsparse3d.nn.functional as F
+from torchsparse3d.backend.table_query import table_query
 from torchsparse3d.nn.functional import rowwise
 
 
@@ -320,6 +321,9 @@ def operator_calls(device):
     with OperatorCalls() as recorder:
         for case in CASES:
             run(case, case.arguments(Sizes(), device, torch.float32))
+        points = torch.rand(9, 3, device=device)  # only a stand-in calls this one
+        table = torch.arange(8, dtype=torch.int32, device=device).view(1, 2, 2, 2)
+        table_query(table, points, points, table.new_zeros(9, 4), (1, 1, 1), 0.5, 4)
     return recorder.calls
 
 

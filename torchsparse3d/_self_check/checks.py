@@ -53,7 +53,7 @@ def _voxelization(device: str) -> None:
 
 def _convolution(device: str, dtype: torch.dtype) -> None:
     # Each has a kernel of its own.
-    for channels, groups in ((16, 1), (32, 1), (128, 1), (16, 16), (6, 2)):
+    for channels, groups in ((16, 1), (32, 1), (64, 1), (96, 1), (128, 1), (16, 16), (6, 2)):
 
         def sparse(feats: Tensor, weight: Tensor, groups: int = groups) -> Tensor:
             return F.conv3d(_voxels(feats), weight, groups=groups).feats
@@ -76,6 +76,24 @@ def _batch_norm(device: str) -> None:
 
     for dtype in (torch.float32, torch.float16):
         agree(sparse, [_feats(64, 24)], device, dtype, reference=plain)
+
+
+def _attention(device: str) -> None:
+    def plain(qkv: Tensor, heads: int) -> Tensor:
+        parts = qkv.unflatten(1, (3, heads, -1)).permute(1, 2, 0, 3)
+        return nn.functional.scaled_dot_product_attention(*parts).transpose(0, 1).flatten(1)
+
+    def sparse(qkv: Tensor, heads: int) -> Tensor:
+        return F.attention(_voxels(qkv), heads, patch=len(qkv), order="hilbert").feats
+
+    for heads in (1, 2, 4):
+        ours, reference = partial(sparse, heads=heads), partial(plain, heads=heads)
+        agree(ours, [_feats(3 * 64)], device, torch.float16, reference=reference)
+
+    def layer_norm(feats: Tensor) -> Tensor:
+        return spnn.LayerNorm(64).to(feats)(_voxels(feats)).feats
+
+    agree(layer_norm, [_feats(64)], device)
 
 
 def _network(device: str, captured: bool = False) -> None:
@@ -189,6 +207,7 @@ CHECKS: dict[str, Callable[[str], None]] = {
     "convolution, float16": partial(_convolution, dtype=torch.float16),
     "convolution, bfloat16": partial(_convolution, dtype=torch.bfloat16),
     "batch norm": _batch_norm,
+    "attention and layer norm": _attention,
     "fused network": _seeded(_network),
     "captured network": _seeded(partial(_network, captured=True)),
     "nearest neighbours": _nearest_neighbours,
