@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _torch
 from .._pending import Pending, is_compiling, state
+from ..geometry.budget import count_of, on_used_rows
 from ..geometry.kernel_map import stream_at
 from ..nn.functional.conv import CHANNELS_LAST
-from .padding import SUMS_OVER_ROWS, call_without_padding
 from .recorder import NativeRecorder, Recorder, Report, reports
 from .run import Recorded, RowCheck, run
 
@@ -47,7 +47,7 @@ class Watcher(Recorder, TorchFunctionMode):
         kwargs = kwargs or {}
         if is_compiling() or state.recorder is not self or func in _torch.PASS_THROUGH:
             return func(*args, **kwargs)
-        if self.is_open:
+        if self.is_open or func is F.batch_norm:  # ours is faster, and can begin a program
             if (rule := _RULES.get(func)) is not None:
                 try:
                     if (out := rule(self, *args, **kwargs)) is not None:
@@ -59,8 +59,11 @@ class Watcher(Recorder, TorchFunctionMode):
             self._follow_stream()
         state.recorder = None  # torch hides from us the calls that this one makes
         try:
-            if func in SUMS_OVER_ROWS:
-                return call_without_padding(func, *args, **kwargs)
+            if func in _ROWWISE and args and args[0].dim() == 2:
+                rows, *others = args
+                return on_used_rows(
+                    lambda used: func(used, *others, **kwargs), rows, count_of(rows)
+                )
             return func(*args, **kwargs)
         finally:
             state.recorder = self
@@ -141,6 +144,8 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor | None:
+    if input.dim() != 2:
+        return None
     counter = watcher.uncounted if training else None
     statistics = (running_mean, running_var, counter, momentum, eps, training)
     out = watcher.normalize_as_torch(input, weight, bias, *statistics)
@@ -158,6 +163,9 @@ def _check_batch(counter: Tensor | None, rows: int, _: int) -> None:
     if rows == 1:
         raise ValueError("Expected more than 1 value per channel when training, got 1 row")
 
+
+# Their parameters' gradients sum over the rows, so they must not see a captured graph's padding.
+_ROWWISE = frozenset((F.linear, F.layer_norm, F.rms_norm, F.group_norm, F.prelu, torch.prelu))
 
 _RULES: dict[Any, Callable[..., Tensor | None]] = {
     **dict.fromkeys((F.relu, torch.relu, Tensor.relu), _relu),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._eager import is_compiling
+from .._torch import call_without_function_modes
 from ..backend.index import Index
 
 _Result = TypeVar("_Result")
@@ -77,7 +78,8 @@ class Budget:
         if lane:
             stream.wait_stream(self.streams[0])
         with torch.cuda.stream(stream):
-            result = build()
+            # A watcher would make this stream wait for the layers.
+            result = call_without_function_modes(build)
         torch.cuda.current_stream().wait_stream(stream)
         self._kept.append(result)
         return result

@@ -193,7 +193,7 @@ class Op {
 
   // normalize_as_torch(feats, gamma, beta, mean, variance, counter, momentum, epsilon, training)
   PyObject* normalize_as_torch(PyObject* const* args) {
-    const Features x = open_pending(args[0]);
+    const Features x = open_for(args[0]);
     const NormOperands norm{{args[1], args[2], args[3], args[4]},
                             args[5],
                             real(args[6]),
