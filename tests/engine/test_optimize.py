@@ -153,6 +153,33 @@ def test_networks_written_for_spconv(device, network, monkeypatch):
     assert programs_in(fast) == whole or device == "cuda"  # which starts its GPU early
 
 
+ACTIVATIONS = [
+    *[nn.LeakyReLU(0.2, inplace) for inplace in (False, True)],
+    *[nn.ELU(0.7, inplace) for inplace in (False, True)],
+    *[nn.SiLU(inplace) for inplace in (False, True)],
+    nn.GELU(),
+]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
+def test_an_activation_stays_in_its_program(device, activation):
+    style = STYLES[0]
+    layers = (style.conv(), spnn.BatchNorm(WIDTH), activation, style.conv(), activation, nn.ReLU())
+    model = randomised(spnn.Sequential(*layers).double()).to(device)
+    fast = assert_like_separate_layers(model, lambda: style.tensor(device))
+    assert ts3.explain(fast).count("Program") == 1 and ts3.explain(fast).count("activation") == 2
+
+    def second_derivative(model):
+        torch.manual_seed(2)
+        x = style.tensor(device)
+        (slope,) = torch.autograd.grad(model(x).feats.sin().sum(), x.feats, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), model[0].weight)[0]
+
+    with layer_by_layer():
+        expected = second_derivative(model)
+    assert_near(second_derivative(fast), expected, 1e-9)
+
+
 class Scripted(nn.Module):
     """A few layers, and a forward pass that a test writes."""
 

@@ -28,8 +28,8 @@ _FIRST_CONVOLUTIONS = 12
 CONV3D, NORM, NORM_HOLDER, RELU = range(4)
 
 # Its ops are in csrc/engine/recorder_cpu_module.cpp: `convolve`, `multiply`, `normalize`,
-# `normalize_as_torch`, `relu`, `add` and `concatenate`. Each returns pending features, or None.
-# `add_layers` records a run of a container's layers.
+# `normalize_as_torch`, `relu`, `activate`, `add` and `concatenate`. Each returns pending features,
+# or None. `add_layers` records a run of a container's layers.
 NativeRecorder: Any = cpu.set_up_recorder(
     {
         "tensor_type": Tensor,

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..backend.batch_norm import Statistics
 from ..geometry import KernelMap
 from ..nn.functional._batch_norm import batch_norm
 from ..nn.functional.conv import convolve, kernel_weight
+
+LEAKY_RELU, ELU, SILU, GELU = range(4)
 
 
 class Block(NamedTuple):
@@ -22,6 +25,7 @@ class Block(NamedTuple):
     residual: int
     relu: bool
     parts: list[int]
+    activation: tuple[int, float] | None
 
 
 def run_plainly(blocks: list[Any], slots: list[Any], kernel_maps: list[KernelMap]) -> None:
@@ -33,6 +37,11 @@ def _result(block: Block, slots: list[Any], kernel_maps: list[KernelMap]) -> Ten
     if block.parts:
         return torch.cat([slots[part] for part in block.parts], 1)
     x = slots[block.input]
+    if block.activation is not None:
+        kind, factor = block.activation
+        if kind in (LEAKY_RELU, ELU):
+            return F.elu(x, factor) if kind == ELU else F.leaky_relu(x, factor)
+        return F.silu(x) if kind == SILU else F.gelu(x)
     if block.conv is not None:
         number, weight, bias, layout, outputs, groups = block.conv
         kernel_map = kernel_maps[number]

@@ -20,6 +20,7 @@ from ..geometry.kernel_map import stream_at
 from ..nn.functional.conv import CHANNELS_LAST
 from .recorder import NativeRecorder, Recorder, Report, reports
 from .run import Recorded, RowCheck, run
+from .second_order import ELU, GELU, LEAKY_RELU, SILU
 
 _Result = TypeVar("_Result")
 
@@ -86,7 +87,7 @@ class Watcher(Recorder, TorchFunctionMode):
 
 
 if _torch.dlpack_exchange is None:  # the ops then read tensors through calls that we would see
-    for _name in ("convolve", "multiply", "normalize", "add", "add_derived"):
+    for _name in ("convolve", "multiply", "normalize", "normalize_as_torch", "add", "add_derived"):
         _op = functools.partial(_torch.call_without_function_modes, getattr(NativeRecorder, _name))
         setattr(Watcher, _name, functools.partialmethod(_op))
 
@@ -97,6 +98,26 @@ def _relu(watcher: Watcher, input: Tensor, inplace: bool = False) -> Tensor | No
 
 def _relu_in_place(watcher: Watcher, input: Tensor) -> Tensor | None:
     return watcher.relu(input, True)
+
+
+def _leaky_relu(
+    watcher: Watcher, input: Tensor, negative_slope: float = 0.01, inplace: bool = False
+) -> Tensor | None:
+    return watcher.activate(input, LEAKY_RELU, negative_slope, inplace)
+
+
+def _elu(
+    watcher: Watcher, input: Tensor, alpha: float = 1.0, inplace: bool = False
+) -> Tensor | None:
+    return watcher.activate(input, ELU, alpha, inplace)
+
+
+def _silu(watcher: Watcher, input: Tensor, inplace: bool = False) -> Tensor | None:
+    return watcher.activate(input, SILU, 1, inplace)
+
+
+def _gelu(watcher: Watcher, input: Tensor, *, approximate: str = "none") -> Tensor | None:
+    return watcher.activate(input, GELU, 1, False) if approximate == "none" else None
 
 
 def _add(watcher: Watcher, input: Tensor, other: Any) -> Tensor | None:
@@ -173,6 +194,10 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     **dict.fromkeys((torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__), _add),
     **dict.fromkeys((Tensor.add_, Tensor.__iadd__), _add_in_place),
     **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), _cat),
+    F.leaky_relu: _leaky_relu,
+    F.elu: _elu,
+    F.silu: _silu,
+    F.gelu: _gelu,
     F.dropout: _dropout,
     F.linear: _linear,
     F.batch_norm: _batch_norm,

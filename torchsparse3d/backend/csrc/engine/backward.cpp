@@ -132,6 +132,11 @@ class Backward {
     if (!block.parts.empty()) return split(block, grad);
     if (block.norm) {
       grad = through_norm(block, std::move(grad));
+    } else if (block.activation) {
+      const Buffer inner = reuse(grad);
+      const int saved = block.activation->reads_output ? block.output : block.input;
+      activation_grad(context_, *block.activation, view(grad), at(saved), view(inner));
+      grad = inner;
     } else {
       if (block.relu) {
         const Buffer gated = reuse(grad);

@@ -116,8 +116,11 @@ PyObject* describe(const Block& b) {
                            : Py_BuildValue("iiiiidi", b.norm->gamma, b.norm->beta, b.norm->mean,
                                            b.norm->variance, b.norm->count, b.norm->epsilon,
                                            int(b.norm->from_batch));
-  return Py_BuildValue("iiNNiiN", b.output, b.input, conv, norm, b.residual, int(b.relu),
-                       new_list(b.parts));
+  PyObject* activation = !b.activation
+                             ? Py_NewRef(Py_None)
+                             : Py_BuildValue("id", int(b.activation->kind), b.activation->factor);
+  return Py_BuildValue("iiNNiiNN", b.output, b.input, conv, norm, b.residual, int(b.relu),
+                       new_list(b.parts), activation);
 }
 
 // Runs `body(context, allocator)` on the device of `like`, without the GIL.

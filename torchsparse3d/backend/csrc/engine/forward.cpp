@@ -22,7 +22,7 @@ class Forward {
     for (const Block& block : program_.blocks) {
       if (block.conv) convolve(block);
       if (block.norm_input != kNone) normalize(block);
-      if (!block.conv && !block.norm) block.parts.empty() ? add(block) : concatenate(block);
+      if (!block.conv && !block.norm) block.parts.empty() ? elementwise(block) : concatenate(block);
       if (program_.needs_grad[block.output]) note_shapes(block);
       for (int slot : block.release) slots_[slot].reset();
     }
@@ -68,9 +68,11 @@ class Forward {
     scratch_.trim();
   }
 
-  void add(const Block& block) {
-    slots_[block.output] = allocator_.allocate_like(at(block.input));
-    add_rows(context_, at(block.input), at(block.residual), block.relu, at(block.output));
+  void elementwise(const Block& block) {
+    const Array& x = at(block.input);
+    const Array& out = view(slots_[block.output] = allocator_.allocate_like(x));
+    block.activation ? activate_rows(context_, *block.activation, x, out)
+                     : add_rows(context_, x, at(block.residual), block.relu, out);
   }
 
   void concatenate(const Block& block) {

@@ -21,6 +21,7 @@ std::vector<int> count_readers(const Program& program) {
 // Makes `step`, which reads the block's output, the block's next part, if their order allows it.
 bool absorb(Block& block, const Block& step) {
   if (!block.parts.empty() || !step.parts.empty() || step.conv || block.relu) return false;
+  if (block.activation || step.activation) return false;
   const bool reads_input = step.input == block.output;
   if (step.relu) {
     block.relu = reads_input;
@@ -138,6 +139,7 @@ void describe_segment(Program& program, Segment& segment, const std::vector<int>
       for (int slot : {block.norm_input, block.statistics, block.norm->gamma, block.norm->beta})
         save(slot);
     }
+    if (block.activation) save(block.activation->reads_output ? output : block.input);
     if (block.relu && (!block.norm || block.residual != kNone)) save(output);
     block.recomputed = block.norm && block.residual == kNone && !leaves && readers[output] == 1 &&
                        program.blocks[i + 1].conv && program.blocks[i + 1].input == output;

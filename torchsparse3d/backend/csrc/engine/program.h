@@ -51,14 +51,22 @@ struct BatchNorm {
   bool from_batch;
 };
 
-// relu(norm(conv(input)) + residual), where each part may be absent, or else the concatenation of
-// `parts`. As recorded, a block has one part; `plan` fuses them.
+// Any but ReLU, which is fused.
+struct Activation {
+  enum Kind { kLeakyRelu, kElu, kSilu, kGelu } kind;  // mirrored in engine/second_order.py
+  double factor;                                      // on the negative side of the first two
+  bool reads_output;  // its gradient does, in place of the input, as that of torch's in-place op
+};
+
+// relu(norm(conv(input)) + residual), where each part may be absent; or else an `activation` of the
+// input, or the concatenation of `parts`. As recorded, a block has one part; `plan` fuses them.
 struct Block {
   int output = kNone, input = kNone;
   std::optional<Convolution> conv;
   std::optional<BatchNorm> norm;
   int residual = kNone;
   bool relu = false;
+  std::optional<Activation> activation;
   std::vector<int> parts;
 
   // Set by `plan`.

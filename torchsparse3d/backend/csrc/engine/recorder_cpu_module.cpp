@@ -26,6 +26,8 @@ using namespace engine;
 constexpr int64_t kMostTaps = 125, kMostStride = 8;
 // Past this many weights, a matrix product is faster in torch than as a convolution of one tap.
 constexpr int64_t kLargestMatrix = 1 << 18;
+// On the CPU, torch's vector code takes more than these faster.
+constexpr int64_t kMostScalarExponentials = 1 << 13;
 
 // What `set_up_recorder` was given. These references are never dropped.
 struct {
@@ -212,6 +214,21 @@ class Op {
     step.relu = true;
     const Owned result = result_for(x, is_true(args[1]));
     return hand_out(result, record().add_step(step, "relu"), x);
+  }
+
+  // activate(feats, kind, factor, in_place)
+  PyObject* activate(PyObject* const* args) {
+    const Features x = open_pending(args[0]);
+    const auto kind = Activation::Kind(integer(args[1]));
+    const bool in_place = is_true(args[3]);
+    Block step;
+    step.input = x.slot;
+    step.activation = Activation{kind, real(args[2]), in_place && kind <= Activation::kElu};
+    const bool is_small = x.rows != kNone && x.rows * x.channels <= kMostScalarExponentials;
+    refuse_unless(step.activation->factor > 0 &&
+                  (x.device >= 0 || kind == Activation::kLeakyRelu || is_small));
+    const Owned result = result_for(x, in_place);
+    return hand_out(result, record().add_step(step, "activation"), x);
   }
 
   // add(feats, other, in_place)
@@ -676,6 +693,7 @@ Owned make_recorder_type() {
                                   op<&Op::normalize_as_torch, 9>("normalize_as_torch"),
                                   op<&Op::add_layers, 6>("add_layers"),
                                   op<&Op::relu, 2>("relu"),
+                                  op<&Op::activate, 4>("activate"),
                                   op<&Op::add, 3>("add"),
                                   op<&Op::concatenate, 1>("concatenate"),
                                   op<&Op::derive, 4>("add_derived"),

@@ -2,6 +2,8 @@
 // neighbouring threads touch neighbouring memory. A CPU thread takes whole rows.
 #include "engine/rowwise.h"
 
+#include <cmath>
+
 #include "core/any_floats.h"
 #include "core/for_each.h"
 #include "index/window.h"
@@ -26,6 +28,35 @@ struct Gate {
   template <typename Sum>
   TS3D_HD Sum operator()(Sum grad, Sum gate) const {
     return gate <= 0 ? Sum(0) : grad;
+  }
+};
+
+template <typename Sum>
+TS3D_HD Sum normal_cdf(Sum x) {
+  return (1 + std::erf(x * Sum(0.70710678118654752440))) / 2;
+}
+
+struct Activate : Activation {
+  template <typename Sum>
+  TS3D_HD Sum operator()(Sum x, Sum) const {
+    if (kind == kSilu) return x / (1 + std::exp(-x));
+    if (kind == kGelu) return x * normal_cdf(x);
+    return x > 0 ? x : Sum(factor) * (kind == kElu ? std::expm1(x) : x);
+  }
+};
+
+struct ThroughActivation : Activation {
+  template <typename Sum>
+  TS3D_HD Sum operator()(Sum grad, Sum x) const {
+    if (kind == kSilu) {
+      const Sum gate = 1 / (1 + std::exp(-x));
+      return grad * gate * (1 + x * (1 - gate));
+    }
+    if (kind == kGelu)
+      return grad * (normal_cdf(x) + x * std::exp(x * x / -2) * Sum(0.39894228040143267794));
+    if (x > 0) return grad;
+    if (kind == kLeakyRelu) return grad * Sum(factor);
+    return grad * (reads_output ? x + Sum(factor) : Sum(factor) * std::exp(x));
   }
 };
 
@@ -157,6 +188,16 @@ void add_rows(const Context& context, const Array& a, const Array& b, bool relu,
 
 void gate_rows(const Context& context, const Array& grad, const Array& gate, const Array& out) {
   combine_rows(context, grad, gate, out, Gate{});
+}
+
+void activate_rows(const Context& context, Activation activation, const Array& x,
+                   const Array& out) {
+  combine_rows(context, x, x, out, Activate{activation});
+}
+
+void activation_grad(const Context& context, Activation activation, const Array& grad,
+                     const Array& saved, const Array& out) {
+  combine_rows(context, grad, saved, out, ThroughActivation{activation});
 }
 
 void join_columns(const Context& context, const std::vector<Array>& parts, const Array& whole) {

@@ -14,6 +14,12 @@ void add_rows(const Context& context, const Array& a, const Array& b, bool relu,
 // The gradient through a ReLU whose result was `gate`. `out` may be `grad`.
 void gate_rows(const Context& context, const Array& grad, const Array& gate, const Array& out);
 
+void activate_rows(const Context& context, Activation activation, const Array& x, const Array& out);
+
+// `saved` is the activation's input or output. `out` may be `grad`.
+void activation_grad(const Context& context, Activation activation, const Array& grad,
+                     const Array& saved, const Array& out);
+
 void join_columns(const Context& context, const std::vector<Array>& parts, const Array& whole);
 
 // A part whose data is null is skipped.
