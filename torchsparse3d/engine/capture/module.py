@@ -3,6 +3,7 @@
 import math
 import sys
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -60,18 +61,18 @@ def capture(module: nn.Module, examples: Any, *, headroom: float = 1.25) -> nn.M
 
 def _listed(examples: Any) -> list[Any]:
     """A tuple is the arguments of one call, unless each of its items could be an example."""
-    is_one = is_sparse(examples) or (
-        isinstance(examples, tuple)
-        and not all(is_sparse(item) or isinstance(item, tuple) for item in examples)
-    )
+    if isinstance(examples, tuple):
+        is_one = not all(is_sparse(item) or isinstance(item, tuple) for item in examples)
+    else:
+        is_one = is_sparse(examples) or not isinstance(examples, Iterable)
     return [examples] if is_one else list(examples)
 
 
 def _own_copy(example: Any, position: int) -> tuple[Any, ...]:
     if not is_sparse(example) and not isinstance(example, tuple):
         raise TypeError(
-            f"examples[{position}] must be a SparseTensor or a tuple of arguments, got "
-            f"{type(example).__module__}.{type(example).__name__}"
+            f"examples[{position}] must be a SparseTensor (ours, spconv's or torchsparse's) or a "
+            f"tuple of arguments, got {type(example).__module__}.{type(example).__name__}"
         )
     call = Call.of(example if isinstance(example, tuple) else (example,))
     voxels = call.voxels.with_storage(call.voxels.sites.coords, call.voxels.device, None)
