@@ -1,17 +1,25 @@
-"""Windowed attention beside a sort for torch's FlashAttention, and Point Transformer V3."""
+"""Windowed attention beside a sort for torch's FlashAttention, and Point Transformer V3.
 
+Pointcept's network runs beside ours if its checkout is on PYTHONPATH.
+"""
+
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import nn
 
 import torchsparse3d as ts3
 import torchsparse3d.nn.functional as F
 
-from .scans import Voxels, kitti_batches
-from .timing import Step, peak_mib, relative_error, require_agreement, wall_ms, wall_ms_in_turn
+from . import pointcept_peer, spconv_peer
+from .scans import Voxels, voxelized
+from .timing import Step, peak_mib, relative_error, require_agreement, wall_ms_in_turn
 
 HEADS, CHANNELS, WINDOW = 12, 768, 8
+CLASSES = 19
 LIDAR_OPTIONS: dict[str, Any] = {
     "order": ("z", "z-trans", "hilbert", "hilbert-trans"),
     "enc_patch_size": (1024,) * 5,
@@ -57,7 +65,7 @@ def attention_rows(peer: bool, iterations: int) -> list[dict[str, Any]]:
             steps = [with_gradient(x, options)]
             if peer and "window" in options:
                 steps.append(with_gradient(x, None))
-                error = relative_error(steps[0](0)[0], steps[1](0)[0])
+                error = relative_error(*(step(0)[0].detach() for step in steps))
                 require_agreement("windows", error, 2e-3)
             times = dict(zip(("ms", "by hand, ms"), wall_ms_in_turn(steps, iterations)))
             case = {"case": f"attention, {options}", "voxels": len(x.coords)}
@@ -65,37 +73,81 @@ def attention_rows(peer: bool, iterations: int) -> list[dict[str, Any]]:
     return rows
 
 
-def network_step(model: torch.nn.Module, inputs: list[Voxels], captured: bool) -> Step:
+def lidar_batches(data: Path, samples: int, device: str) -> list[Voxels]:
+    """Three inputs at 5 cm, from four SemanticKITTI scans and their mirror images."""
+    paths = sorted(data.glob("semantickitti/sequences/*/velodyne/*.bin"))[:4]
+    scans = [torch.from_numpy(np.fromfile(path, np.float32)).view(-1, 4) for path in paths]
+    scans += [scan * torch.tensor([1, -1, 1, 1]) for scan in scans]
+    return [voxelized(scans[first : first + samples], 0.05, device) for first in range(3)]
+
+
+def network_step(model: nn.Module, call: Callable[[int], torch.Tensor]) -> Step:
     """A full training step under autocast, or inference if the model is in evaluation mode."""
+    if not model.training:
+        return torch.no_grad()(call)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    autocast = torch.autocast("cuda", torch.float16, model.training)
-    with autocast, torch.set_grad_enabled(model.training):
-        call = ts3.capture(model, [x.ours() for x in inputs]) if captured else model
+    scaler = torch.amp.GradScaler()
+    labels = torch.randint(CLASSES, (10**6,), device="cuda")
 
     def step(iteration: int) -> None:
-        with autocast, torch.set_grad_enabled(model.training):
-            scores = call(inputs[iteration % len(inputs)].ours())
-        if model.training:
-            scores.float().log_softmax(1)[:, 0].mean().neg().backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        with torch.autocast("cuda", torch.float16):
+            scores = call(iteration)
+            loss = nn.functional.cross_entropy(scores, labels[: len(scores)])
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
 
     return step
 
 
-def network_rows(data: Path, iterations: int) -> list[dict[str, Any]]:
+def our_step(inputs: list[Voxels], training: bool, captured: bool = False) -> Step:
+    model = ts3.models.PointTransformerV3(4, CLASSES, **LIDAR_OPTIONS)
+    model.to("cuda", inputs[0].feats.dtype).train(training)
+    with torch.autocast("cuda", torch.float16, training), torch.set_grad_enabled(training):
+        call = ts3.capture(model, [x.ours() for x in inputs]) if captured else model
+    return network_step(model, lambda i: call(inputs[i % len(inputs)].ours()))
+
+
+def peer_step(inputs: list[Voxels], training: bool) -> Step:
+    spconv_peer.forget_tuning()
+    model = pointcept_peer.Segmentor(4, CLASSES, **LIDAR_OPTIONS)
+    model.to("cuda", inputs[0].feats.dtype).train(training)
+    batches = list(map(pointcept_peer.batch_of, inputs))
+    return network_step(model, lambda i: model(batches[i % len(batches)]))
+
+
+@torch.no_grad()
+def error_against_pointcept(x: Voxels) -> float:
+    """Of the scores under autocast, with its weights, and nothing drawn at random."""
+    options = LIDAR_OPTIONS | {"drop_path": 0.0, "shuffle_orders": False}
+    theirs = pointcept_peer.Segmentor(4, CLASSES, **options).cuda()
+    for module in theirs.modules():
+        module.shuffle_orders = False  # its poolings do not take the option
+    ours = ts3.models.PointTransformerV3(4, CLASSES, **options).cuda()
+    ours.load_state_dict(ts3.compat.convert_state_dict(theirs.state_dict(), ours, "pointcept"))
+    with torch.autocast("cuda", torch.float16):
+        return relative_error(ours(x.ours()), theirs(pointcept_peer.batch_of(x)))
+
+
+def network_rows(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
     rows = []
-    for mode, samples, dtype in (("inference", 1, torch.float16), ("training", 4, torch.float32)):
-        model = ts3.models.PointTransformerV3(4, 19, **LIDAR_OPTIONS).to("cuda", dtype)
-        model.train(mode == "training")
-        inputs = [x.to(dtype) for x in kitti_batches(data, "MinkUNet", samples, "cuda")]
-        step = network_step(model, inputs, False)
-        row = {"case": f"PTv3 {mode}, batch {samples}", "voxels": len(inputs[0].coords)}
-        row |= {"ms": wall_ms(step, "cuda", iterations), "MiB": peak_mib(step)}
-        row["captured, ms"] = wall_ms(network_step(model, inputs, True), "cuda", iterations)
-        rows.append(row)
+    peer = peer and pointcept_peer.is_installed()
+    for training, samples, dtype in ((False, 1, torch.float16), (True, 4, torch.float32)):
+        inputs = [x.to(dtype) for x in lidar_batches(data, samples, "cuda")]
+        steps = {"": our_step(inputs, training), "captured, ": our_step(inputs, training, True)}
+        if peer:
+            steps["Pointcept, "] = peer_step(inputs, training)
+        case = f"PTv3 {'training' if training else 'inference'}, batch {samples}"
+        row = {"case": case, "voxels": len(inputs[0].coords)}
+        for name, ms in zip(steps, wall_ms_in_turn(list(steps.values()), iterations)):
+            row[f"{name}ms"] = ms
+        del steps["captured, "]  # a graph keeps its memory
+        rows.append(row | {f"{name}MiB": peak_mib(step) for name, step in steps.items()})
+    if peer:
+        require_agreement("PTv3", error_against_pointcept(inputs[0]), 0.02)
     return rows
 
 
 def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
-    return attention_rows(peer, iterations) + network_rows(data, iterations)
+    return attention_rows(peer, iterations) + network_rows(data, peer, iterations)
