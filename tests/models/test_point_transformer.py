@@ -1,11 +1,13 @@
 """Point Transformer V3 against the same network written out densely, on Pointcept's keys."""
 
 import copy
+import functools
 
 import pytest
 import torch
-from helpers import assert_near, output_and_gradients, random_tensor
+from helpers import assert_all_near, assert_near, output_and_gradients, random_tensor
 from reference.point_transformer import NaiveNetwork
+from torch.utils.checkpoint import checkpoint
 
 import torchsparse3d as ts3
 
@@ -132,3 +134,82 @@ def test_a_captured_network_shuffles_its_orders_anew():
         with torch.no_grad():
             first, *others = (fast.eval()(x) for _ in range(5))
     assert any(not torch.equal(first, other) for other in others)
+
+
+def one_level(channels=128, heads=8, **changes):
+    """It has no pooling, where rounding could change which voxel wins and gets the gradient."""
+    sizes = {"enc_channels": (channels,), "enc_num_head": (heads,), "enc_patch_size": (300,)}
+    return small(stride=(), enc_depths=(3,), enc_mode=True, **sizes, **changes).cuda()
+
+
+def saved_bytes(model, x):
+    """Of the features that the backward pass needs."""
+    sizes = {}
+
+    def note(tensor):
+        if len(x.feats) in tensor.shape:
+            sizes[tensor.data_ptr()] = tensor.nbytes
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(x)
+    return sum(sizes.values())
+
+
+def watched(model):
+    """A copy that runs layer by layer, and the list of its hooks' calls."""
+    model, calls = copy.deepcopy(model), []
+    for name, layer in model.named_modules():
+        if name.endswith("fc1"):
+            layer.register_forward_hook(lambda *_: calls.append(None))
+    return model, calls
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("changes", [{}, {"drop_path": 0.5, "qkv_bias": False, "qk_scale": 0.1}])
+@pytest.mark.parametrize(
+    "low, autocast, tolerance",
+    [(torch.float16, True, 0.02), (torch.float16, False, 0.04), (torch.bfloat16, True, 0.15)],
+)
+def test_fused_blocks_equal_their_layers(changes, low, autocast, tolerance):
+    for channels, heads in ((32, 2), (48, 3), (256, 8), (512, 8)):
+        model = one_level(channels, heads, **changes)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter += 0.3 * torch.randn_like(parameter) * (parameter.dim() == 1)
+        (plain, calls), x = watched(model), scan(1500, "cuda")
+        torch.manual_seed(1)
+        expected = output_and_gradients(plain, x)
+        if not autocast:
+            model, x = model.to(low), x.to(low)
+        torch.manual_seed(1)
+        results = output_and_gradients(
+            model, x, torch.autocast("cuda", low, autocast)(model.forward)
+        )
+        assert len(calls) == 3
+        assert_all_near(results, expected, tolerance)
+
+
+@pytest.mark.gpu
+def test_fused_blocks_save_under_half_of_what_their_layers_do():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("the kernels need sm_80")
+    model, x = one_level(), scan(2000, "cuda")
+    with torch.autocast("cuda", torch.float16):
+        assert saved_bytes(model, x) < 0.5 * saved_bytes(watched(model)[0], x)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:.*ran eagerly")
+@pytest.mark.parametrize("wrap", ["capture", "optimize", "checkpoint"])
+def test_fused_blocks_in_other_modes(wrap):
+    model = one_level().half()
+    plain = copy.deepcopy(model)
+    call = {
+        "capture": lambda: ts3.capture(model, scan(900, "cuda", torch.float16)),
+        "optimize": lambda: ts3.optimize(model),
+        "checkpoint": lambda: functools.partial(checkpoint, model, use_reentrant=False),
+    }[wrap]()
+    for rows in (1000, 200):
+        x = scan(rows, "cuda", torch.float16)
+        assert_all_near(output_and_gradients(model, x, call), output_and_gradients(plain, x), 0.02)

@@ -60,6 +60,14 @@ def test_curves(any_device, order, low, depth):
     assert torch.equal(rows.cpu(), serialized(coords, order, depth))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 33, 5000, 300_000])
+def test_long_curves_equal_the_cpus(rows):
+    coords = random_coords(rows, (300, 200, 9), 3)
+    for order in ORDERS[::3]:
+        assert torch.equal(*(F.serialize(on(coords, at), order).cpu() for at in ("cpu", "cuda")))
+
+
 def test_the_first_cells_of_each_curve():
     """As Pointcept's are."""
     cube = torch.cartesian_prod(*map(torch.arange, (1, 2, 2, 2)))

@@ -1,4 +1,4 @@
-"""Curve keys, and attention within runs of sorted rows (csrc/attention). For eager mode."""
+"""Curves, patches, and attention within runs of sorted rows (csrc/attention). For eager mode."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from .index import Index
 from .linear_norm import aligned
 
 HEAD_WIDTHS = (16, 32, 64)
+_MOST_BLOCKS = 1024
+_ROWS_PER_BLOCK = 64
 
 
 class Groups(NamedTuple):
@@ -40,6 +42,27 @@ def voxel_curve_keys(
     return keys
 
 
+def sort_keys(keys: Tensor, count: Tensor | None) -> Tensor:
+    """int64 `[N]`: the rows of `voxel_curve_keys` in order."""
+    if not keys.is_cuda:
+        low, high = keys
+        order = low.argsort()
+        return order[high[order].argsort(stable=True)] if high.any() else order
+    order = keys.new_empty(keys.shape[1])
+    cuda.sort_keys(keys, count, order)
+    return order
+
+
+def patch_starts(
+    coords: Tensor, count: Tensor | None, order: Tensor, samples: int, patch: int
+) -> tuple[Tensor, Tensor]:
+    """The `query_starts` and `key_starts` of patches along an `order` by sample. Some are empty."""
+    groups = len(order) // patch + samples
+    starts = order.new_empty(groups + 1), order.new_empty(groups)
+    kernels(coords).patch_starts(coords, count, order, samples, patch, *starts)
+    return starts
+
+
 def can_attend(like: Tensor) -> bool:
     return bool(cuda.can_attend(like.new_empty(0)))
 
@@ -59,3 +82,15 @@ def attention_grad(
     grad, means = qkv.new_empty(qkv.shape), torch.empty_like(log_sums)
     cuda.attention_grad(aligned(qkv), *groups, scale, out, log_sums, aligned(out_grad), means, grad)
     return grad
+
+
+def bias_grad(grad: Tensor, count: Tensor | None, gelu_input: Tensor | None = None) -> Tensor:
+    """float32 `[C]`: the sum of the rows of `grad`, which has 16 bits and a multiple of 8 channels.
+
+    With `gelu_input`, `grad` is that of a GELU's result. Both are first overwritten: the input with
+    the result, and `grad` with the input's gradient.
+    """
+    blocks = min(len(grad) // _ROWS_PER_BLOCK + 1, _MOST_BLOCKS)
+    sums = grad.new_empty(blocks, grad.shape[1], dtype=torch.float32)
+    cuda.bias_grad(grad, count, gelu_input, sums)
+    return sums.sum(0)

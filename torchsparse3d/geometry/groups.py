@@ -7,17 +7,17 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .._checks import Triple
+from .._checks import Triple, check_fits_in_memory
 from .._eager import outside_modes
 from .._torch import current_stream_handle
 from ..backend import index as native
-from ..backend.attention import Groups, voxel_curve_keys
+from ..backend.attention import Groups, patch_starts, sort_keys, voxel_curve_keys
 from .coordinate_set import CoordinateSet
 from .sites import Sites, distinct_sites
 from .window import POINTWISE
 
 ORDERS = ("z", "z-trans", "hilbert", "hilbert-trans")
-_KEY_BITS = 63
+_KEY_BITS = 126
 
 _Value = TypeVar("_Value")
 _CACHES: "weakref.WeakKeyDictionary[Sites, dict[Hashable, Any]]" = weakref.WeakKeyDictionary()
@@ -48,36 +48,26 @@ def curve_order(voxels: CoordinateSet, curve: Curve, finest: CoordinateSet | Non
     def build() -> Tensor:
         sites, kind = voxels.sites, (curve.order.startswith("hilbert"), "trans" in curve.order)
         indexes = (sites.index(), finest.sites.index())
-        is_narrow = _key_bits(voxels, curve, finest) <= _KEY_BITS
-        low, high = voxel_curve_keys(sites.coords, sites.count, *indexes, *curve[1:], *kind)
-        order = low.argsort()
-        return order if is_narrow else order[high[order].argsort(stable=True)]
+        _check_depth(voxels, curve, finest)
+        keys = voxel_curve_keys(sites.coords, sites.count, *indexes, *curve[1:], *kind)
+        return sort_keys(keys, sites.count)
 
     return cached(voxels, curve, build)
 
 
-def _key_bits(voxels: CoordinateSet, curve: Curve, finest: CoordinateSet) -> int:
-    highest = _highest(finest)
-    if highest is None:
-        return 2 * _KEY_BITS
-    if curve.depth is not None and voxels.sites.count is None and highest >> curve.depth:
+def _check_depth(voxels: CoordinateSet, curve: Curve, finest: CoordinateSet) -> None:
+    if finest.sites.count is not None:  # a CUDA graph cannot look
+        return
+    header = cached(finest, "header", finest.sites.index().read_header)
+    highest = max(0, *(high - min(low, 0) for low, high in zip(header.low[1:], header.high[1:])))
+    if curve.depth is not None and highest >> curve.depth:
         raise ValueError(
             f"depth must be at least {highest.bit_length()} for coordinates that reach {highest}, "
             f"got {curve.depth}"
         )
     depth = max(curve.depth or 0, (highest + 1).bit_length())
-    bits = 3 * depth + voxels.batch_size.bit_length()
-    if bits > 2 * _KEY_BITS:
+    if 3 * depth + voxels.batch_size.bit_length() > _KEY_BITS:
         raise ValueError(f"too many samples for a curve of depth {depth}: {voxels.batch_size}")
-    return bits
-
-
-def _highest(voxels: CoordinateSet) -> int | None:
-    """The highest coordinate once none is negative. Inside a CUDA graph, a bound or None."""
-    if voxels.sites.count is not None:
-        return None if voxels.spatial_shape is None else max(voxels.spatial_shape)
-    header = cached(voxels, "header", voxels.sites.index().read_header)
-    return max(0, *(high - min(low, 0) for low, high in zip(header.low[1:], header.high[1:])))
 
 
 def sample_groups(voxels: CoordinateSet) -> Groups:
@@ -114,17 +104,10 @@ def _disjoint(voxels: CoordinateSet, order: Tensor, starts: Tensor, most: int) -
 
 def patch_groups(voxels: CoordinateSet, order: Tensor, patch: int) -> Groups:
     """Runs of `patch` rows of any `order` by sample. Empty ones fill up a bound on their number."""
+    sites, samples, patch = voxels.sites, voxels.batch_size, min(patch, voxels.rows)
 
     def build() -> tuple[Tensor, Tensor]:
-        starts = voxels.sample_starts(voxels.sample_of_row()[order])
-        patches = (starts.diff() + (patch - 1)) // patch
-        first_patches = torch.cat([starts[:1], patches.cumsum(0)])
-        most = voxels.rows // patch + min(voxels.batch_size, voxels.rows)
-        numbers = torch.arange(most + 1, device=order.device)
-        samples = torch.searchsorted(first_patches, numbers, right=True) - 1
-        own_starts = starts[samples]
-        queries = (own_starts + (numbers - first_patches[samples]) * patch).minimum(starts[-1:])
-        return queries, (queries[1:] - patch).maximum(own_starts[:-1])
+        check_fits_in_memory("a result for batch_size samples", 32 * samples, order.device)
+        return patch_starts(sites.coords, sites.count, order, samples, max(patch, 1))
 
-    starts = cached(voxels, ("patches", patch, voxels.batch_size), build)
-    return Groups(order, *starts, min(patch, voxels.rows))
+    return Groups(order, *cached(voxels, ("patches", patch, samples), build), patch)

@@ -8,10 +8,19 @@ from torch import Tensor, nn
 
 from .. import nn as spnn
 from .._checks import as_int, as_real, check_choice
+from .._eager import never_compiled
+from ..backend import accumulator_dtype, layer_norm
+from ..backend.attention import HEAD_WIDTHS
+from ..geometry import CoordinateSet, Window
+from ..geometry.groups import ORDERS
 from ..nn import functional as F
-from ..tensor import SparseTensor, cat
+from ..nn.functional._transformer_block import Settings, transformer_block
+from ..nn.functional.attention import CurveOrder, Scope, has_kernel
+from ..nn.modules._hooks import is_plain
+from ..tensor import SparseTensor, cat, on_voxels, voxels_of
 
-_CURVES = ("z", "z-trans", "hilbert", "hilbert-trans")
+_LINEARS = ("conv_proj", "qkv", "proj", "fc1", "fc2")
+_NORMS = ("conv_norm", "norm1", "norm2")
 
 
 class PointTransformerV3(nn.Module):
@@ -60,7 +69,7 @@ class PointTransformerV3(nn.Module):
         super().__init__()
         self.order = (order,) if isinstance(order, str) else tuple(order)
         for name in self.order or ("",):
-            check_choice("order", name, _CURVES)
+            check_choice("order", name, ORDERS)
         self.shuffle_orders = shuffle_orders
         levels = max(len(enc_depths), 1)
         _check_counts(levels, 0, enc_depths=enc_depths)
@@ -110,7 +119,10 @@ class PointTransformerV3(nn.Module):
         self.head = spnn.Linear(width, num_classes) if has_head else nn.Identity()
 
     def forward(self, x: SparseTensor) -> Tensor:
-        x = self.stem(x).unbounded()  # or pooling would drop the voxels at an odd border
+        voxels_of(x)
+        x = x.unbounded()  # or pooling would drop the voxels at an odd border
+        coarsest = _derive_levels(x._voxels, self.stride)
+        x = self.stem(x)
         skips: list[tuple[SparseTensor, Any]] = []
         orders: Any = self.order
         for stage in self.enc.children():
@@ -120,6 +132,7 @@ class PointTransformerV3(nn.Module):
             for block, order in zip(parts["blocks"].children(), itertools.cycle(orders)):
                 x = block(x, x, order)
             skips.append((x, orders))
+        del coarsest
 
         for level in reversed(range(len(self.stride))):
             skip, orders = skips[level]
@@ -133,6 +146,18 @@ class PointTransformerV3(nn.Module):
                 # As in Pointcept, the first convolution reads the skip alone.
                 x = context = block(x, context, order)
         return self.head(x).feats
+
+
+@never_compiled
+def _derive_levels(voxels: CoordinateSet, strides: Sequence[int]) -> CoordinateSet:
+    """The coarsest level, which keeps the others cached for the poolings.
+
+    The host waits for the size of each. Later, it would wait for all the layers before it too.
+    """
+    for stride in strides if voxels.sites.budget is None else ():
+        window = Window.checked(stride, stride, 0, 1)
+        voxels, _ = voxels.through(window, False, False, (0, 0, 0), None)
+    return voxels
 
 
 class _Style(NamedTuple):
@@ -165,8 +190,53 @@ class _Block(nn.Module):
         self.fc2 = spnn.Linear(hidden, channels)
         self.dropout = spnn.Dropout(style.proj_drop) if style.proj_drop else None
 
-    def forward(self, x: SparseTensor, context: SparseTensor, order: Any) -> SparseTensor:
-        positions = self.conv_proj(self.conv(context))
+    def forward(self, x: SparseTensor, context: SparseTensor, order: CurveOrder) -> SparseTensor:
+        convolved = self.conv(context)
+        gates = self._draw_gates(x.feats) if self.training and self.drop_path else None
+        if self._has_kernels(convolved.feats):
+            layers: list[Any] = [self._modules[name] for name in (*_LINEARS, *_NORMS)]
+            if _may_fuse(layers):
+                return self._fused(x, convolved.feats, order, gates, layers)
+        return self._in_turn(x, convolved, order, gates)
+
+    def _draw_gates(self, feats: Tensor) -> Tensor:
+        """`[2, N]`: 0 where a branch is dropped, and elsewhere what makes up for that."""
+        kept = 1 - self.drop_path
+        gates = feats.new_empty(2, len(feats), dtype=accumulator_dtype(feats.dtype))
+        return gates.bernoulli_(kept).div_(kept or 1)
+
+    def _has_kernels(self, convolved: Tensor) -> bool:
+        width = convolved.shape[1] // self.heads
+        if not (has_kernel(convolved, width) and width in HEAD_WIDTHS and len(convolved)):
+            return False
+        drops = (self.dropout is not None and self.dropout.training) or (
+            self.training and self.attn_drop
+        )
+        return self.pre_norm and not drops and (self.scale or 1) > 0 and layer_norm.takes(convolved)
+
+    def _fused(
+        self,
+        x: SparseTensor,
+        convolved: Tensor,
+        order: CurveOrder,
+        gates: Tensor | None,
+        layers: list[Any],
+    ) -> SparseTensor:
+        voxels = voxels_of(x)
+        groups = Scope(None, (0, 0, 0), self.patch, order).groups(voxels)
+        scale = self.scale or (convolved.shape[1] // self.heads) ** -0.5
+        epsilons = tuple([float(norm.eps) for norm in layers[len(_LINEARS) :]])
+        settings = Settings(voxels.sites, groups, self.heads, scale, epsilons)
+        parameters = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
+        return on_voxels(
+            transformer_block(x.feats, convolved, gates, settings, *parameters), voxels
+        )
+
+    def _in_turn(
+        self, x: SparseTensor, convolved: SparseTensor, order: CurveOrder, gates: Tensor | None
+    ) -> SparseTensor:
+        gate1, gate2 = (None, None) if gates is None else gates
+        positions = self.conv_proj(convolved)
         narrow = positions.dtype  # what autocast would cast each norm's result to
         x = self.conv_norm(positions, residual=x)
         qkv = self.qkv(self.norm1(x, dtype=narrow) if self.pre_norm else x)
@@ -174,19 +244,25 @@ class _Block(nn.Module):
         attended = F.attention(
             qkv, self.heads, patch=self.patch, order=order, scale=self.scale, dropout=dropout
         )
-        x = self._plus(x, self.proj(attended))
+        x = self._plus(x, self.proj(attended), gate1)
         x = x if self.pre_norm else self.norm1(x)
         hidden = F.gelu(self.fc1(self.norm2(x, dtype=narrow) if self.pre_norm else x))
-        x = self._plus(x, self.fc2(self.dropout(hidden) if self.dropout else hidden))
+        x = self._plus(x, self.fc2(self.dropout(hidden) if self.dropout else hidden), gate2)
         return x if self.pre_norm else self.norm2(x)
 
-    def _plus(self, x: SparseTensor, branch: SparseTensor) -> SparseTensor:
+    def _plus(self, x: SparseTensor, branch: SparseTensor, gate: Tensor | None) -> SparseTensor:
         branch = self.dropout(branch) if self.dropout else branch
-        if not (self.training and self.drop_path):
+        if gate is None:
             return x + branch
-        kept = branch.feats.new_empty(len(branch.feats), 1).bernoulli_(1 - self.drop_path)
-        gain = 1 / (1 - self.drop_path) if self.drop_path < 1 else 0
-        return x.replace_feats(x.feats.addcmul(branch.feats, kept, value=gain))
+        return x.replace_feats(x.feats.addcmul(branch.feats, gate[:, None].to(x.dtype)))
+
+
+def _may_fuse(layers: list[Any]) -> bool:
+    """Not if a hook watches one of a block's layers, or the user has put another in its place."""
+    linears, norms = layers[: len(_LINEARS)], layers[len(_LINEARS) :]
+    return all(
+        is_plain(each, spnn.Linear) and each.out_features % 8 == 0 for each in linears
+    ) and all(is_plain(each, spnn.LayerNorm) and each.bias is not None for each in norms)
 
 
 def _pooling(in_channels: int, channels: int, stride: int) -> spnn.Sequential:

@@ -35,7 +35,7 @@ def normalized_rows(
     if dtype is None:
         dtype = feats.dtype if autocast_dtype(feats) is None else torch.float32  # as torch's
         dtype = dtype if added is None else torch.promote_types(dtype, added.dtype)
-    apply = _layer_norm if wants_grad(feats, weight, bias, added) else native.layer_norm
+    apply = _layer_norm if wants_grad(feats, weight, bias, added) else _forward
     count = x._voxels.sites.count
     return on_voxels(apply(feats, count, weight, bias, float(eps), added, dtype), x._voxels)
 
@@ -52,33 +52,48 @@ def _has_kernel(feats: Tensor, weight: Tensor) -> bool:
     return weight.device == feats.device and weight.element_size() < 8 and native.takes(feats)
 
 
+def _forward(
+    x: Tensor,
+    count: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    out = x.new_empty(x.shape, dtype=dtype)
+    native.layer_norm(x, count, inner=native.Norm(weight, bias, eps), residual=residual, total=out)
+    return out
+
+
 class _LayerNorm:
     @staticmethod
     def forward(ctx: Any, x: Tensor, count: Tensor | None, weight: Tensor, *others: Any) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x, weight, others[0])
         ctx.count, ctx.eps = count, others[1]
-        return native.layer_norm(x, count, weight, *others)
+        return _forward(x, count, weight, *others)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+        x, weight, bias = ctx.saved_tensors
         if torch.is_grad_enabled():
-            x_grad, sums = _differentiable_grads(x, weight, ctx.eps, grad)
+            x_grad, *sums = _differentiable_grads(x, weight, ctx.eps, grad)
         else:
-            x_grad, sums = native.layer_norm_grad(x, ctx.count, weight, ctx.eps, grad)
-        residual_grad = grad if ctx.needs_input_grad[5] else None
-        return x_grad, None, sums[0], sums[1], None, residual_grad, None
+            norm = native.Norm(weight, bias, ctx.eps)
+            grads = native.layer_norm_grad(grad, ctx.count, x.dtype, x=x, inner=norm)
+            x_grad, *sums = grads.x, grads.inner_weight, grads.inner_bias
+        return x_grad, None, *sums, None, grad if ctx.needs_input_grad[5] else None, None
 
 
 def _differentiable_grads(
     x: Tensor, weight: Tensor, eps: float, grad: Tensor
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     x, grad = x.float(), grad.float()
     centred = x - x.mean(1, keepdim=True)
     factor = (centred.square().mean(1, keepdim=True) + eps).rsqrt()
     unit, scaled = centred * factor, grad * weight
     kept = scaled - scaled.mean(1, keepdim=True) - unit * (scaled * unit).mean(1, keepdim=True)
-    return kept * factor, torch.stack([(grad * unit).sum(0), grad.sum(0)])
+    return kept * factor, (grad * unit).sum(0), grad.sum(0)
 
 
 _layer_norm = amp_function(_LayerNorm)

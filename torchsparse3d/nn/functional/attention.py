@@ -205,7 +205,7 @@ def attend(
         return on_voxels(feats[:, : heads * width].clone(), voxels)
     on_host = voxels.sites.count is None
     is_long = on_host and width > 32 and groups.longest >= _LONG_GROUP
-    if not dropout and scale > 0 and not is_long and _has_kernel(feats, width):
+    if not dropout and scale > 0 and not is_long and has_kernel(feats, width):
         return on_voxels(_with_kernel(feats.unflatten(1, (3, heads, width)), groups, scale), voxels)
 
     def pad() -> Padding:
@@ -221,7 +221,7 @@ def attend(
     return on_voxels(out.to(feats.dtype).to(feats.device), voxels)
 
 
-def _has_kernel(feats: Tensor, width: int) -> bool:
+def has_kernel(feats: Tensor, width: int) -> bool:
     fits = feats.element_size() == 2 and width <= HEAD_WIDTHS[-1]
     return fits and is_eager() and is_nvidia(feats) and native.can_attend(feats)
 

@@ -1,17 +1,20 @@
-// Layer norm for many short rows, with an optional residual and a choice of output type.
+// Layer norm for many short rows, with what stands beside it in a transformer:
 //
-// torch gives each row a block, which idles on 32 channels. Here a team of 1 to 32 lanes holds a
-// row in registers, 4 channels at a time, and a block takes rows in turn. For the gradient each
-// thread also sums its channels of the weight's and bias's; a block leaves one row of those sums.
+//   total = residual + gate * inner_norm(x)        out = outer_norm(total)
+//
+// Each part may be left out, and each array has its own dtype. torch gives each row a block, which
+// idles on 32 channels. Here a team of 1 to 32 lanes holds a row in registers, 4 channels at a
+// time, and a block takes rows in turn. For the gradient each thread also sums its channels over
+// those rows; a block leaves one row of each such sum.
 #include "core/binding.h"
 #include "core/vector.cuh"
 
 namespace ts3d {
 namespace {
 
-constexpr int kThreads = 256, kRun = 4, kMostRuns = 4;
+constexpr int kThreads = 256, kRun = 4, kLeastRuns = 2, kMostRuns = 4;
 
-// Rows of float16, bfloat16 or float32. The branch is the same for all threads.
+// Rows of float16, bfloat16 or float32, or none. The branches are the same for all threads.
 struct AnyRows {
   void* data;
   DType dtype;
@@ -22,10 +25,10 @@ struct AnyRows {
     TS3D_REQUIRE(dtype == DType::Float16 || dtype == DType::BFloat16 || dtype == DType::Float32);
   }
 
-  __device__ void load(int64_t offset, float (&values)[kRun]) const {
-    if (dtype == DType::Float32) return load_widened(static_cast<float*>(data) + offset, values);
-    if (dtype == DType::Float16) return load_widened(static_cast<__half*>(data) + offset, values);
-    load_widened(static_cast<__nv_bfloat16*>(data) + offset, values);
+  __device__ uint4 load(int64_t offset) const {
+    if (dtype == DType::Float32) return static_cast<const uint4*>(data)[offset / kRun];
+    const uint2 pairs = static_cast<const uint2*>(data)[offset / kRun];
+    return {pairs.x, pairs.y, 0, 0};
   }
 
   __device__ void store(int64_t offset, const float (&values)[kRun]) const {
@@ -39,17 +42,14 @@ struct Layout {
   int64_t capacity;
   const int32_t* count;  // the rows in use, inside a CUDA graph
   int channels, lanes = 1;
-  float epsilon;
 
-  Layout(const Array& x, const Array& count, double epsilon)
-      : capacity(x.size(0)),
-        count(count.optional<int32_t>({1})),
-        channels(int(x.size(1))),
-        epsilon(float(epsilon)) {
-    TS3D_REQUIRE(x.size(1) > 0 && x.size(1) % kRun == 0 && x.size(1) <= 32 * kRun * kMostRuns);
-    while (lanes < 32 && lanes * kRun < channels) lanes *= 2;
+  Layout(const Array& rows, const Array& count)
+      : capacity(rows.size(0)), count(count.optional<int32_t>({1})), channels(int(rows.size(1))) {
+    TS3D_REQUIRE(channels > 0 && channels % kRun == 0 && rows.size(1) <= 32 * kRun * kMostRuns);
+    while (lanes < 32 && lanes * kRun * kLeastRuns < channels) lanes *= 2;
   }
 
+  bool is_wide() const { return channels > lanes * kRun * kLeastRuns; }
   TS3D_HD int teams() const { return kThreads / lanes; }
   __device__ int64_t rows() const { return count ? smaller<int64_t>(*count, capacity) : capacity; }
   __device__ int channel(int run) const { return (run * lanes + threadIdx.x % lanes) * kRun; }
@@ -60,52 +60,147 @@ struct Layout {
   }
 };
 
-// A lane's channels of one row. Those past the row's end, or of an absent row, are zeros.
+// A lane's channels of one row, as they are stored. Widening them is a step of its own, so that
+// a row's loads are all under way together. Those past the row's end, or of an absent row, are 0.
+template <int kRuns>
+struct Loaded {
+  uint4 bits[kRuns] = {};
+  DType dtype;
+
+  __device__ Loaded(const Layout& layout, AnyRows source, int64_t row, bool present = true)
+      : dtype(source.dtype) {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int channel = layout.channel(run);
+      if (present && source.data && channel < layout.channels)
+        bits[run] = source.load(row * layout.channels + channel);
+    }
+  }
+};
+
 template <int kRuns>
 struct Piece {
+  static constexpr int kSize = kRuns * kRun;
   float at[kRuns][kRun] = {};
 
   Piece() = default;
-  __device__ Piece(const Layout& layout, AnyRows source, int64_t row, bool present = true) {
+  __device__ Piece(const Loaded<kRuns>& loaded) {
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const int channel = layout.channel(run);
-      if (present && channel < layout.channels)
-        source.load(row * layout.channels + channel, at[run]);
+    for (int i = 0; i < kSize; ++i) {
+      const uint4 bits = loaded.bits[i / kRun];
+      const uint32_t words[kRun] = {bits.x, bits.y, bits.z, bits.w};
+      const uint32_t narrow = words[i % kRun / 2] >> i % 2 * 16;
+      (*this)[i] =
+          loaded.dtype == DType::Float16
+              ? __half2float(__ushort_as_half(uint16_t(narrow)))
+              : __uint_as_float(loaded.dtype == DType::Float32 ? words[i % kRun] : narrow << 16);
     }
   }
 
-  __device__ void store(const Layout& layout, AnyRows target, int64_t row) const {
+  __device__ void store(const Layout& layout, AnyRows target, int64_t row, bool present) const {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int channel = layout.channel(run);
-      if (channel < layout.channels) target.store(row * layout.channels + channel, at[run]);
+      if (present && target.data && channel < layout.channels)
+        target.store(row * layout.channels + channel, at[run]);
     }
   }
 
   __device__ float& operator[](int i) { return at[i / kRun][i % kRun]; }
 
+  __device__ void round_to(DType dtype) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      if (dtype == DType::Float16) (*this)[i] = float(__half((*this)[i]));
+      if (dtype == DType::BFloat16) (*this)[i] = float(__nv_bfloat16((*this)[i]));
+    }
+  }
+
   // Gives it mean 0 and variance 1, and returns the factor that it applied.
-  __device__ float normalize(const Layout& layout) {
+  __device__ float normalize(const Layout& layout, float epsilon) {
     float sum = 0, squares = 0;
 #pragma unroll
-    for (int i = 0; i < kRuns * kRun; ++i) sum += (*this)[i];
+    for (int i = 0; i < kSize; ++i) sum += (*this)[i];
     const float mean = layout.mean(sum);
 #pragma unroll
-    for (int i = 0; i < kRuns * kRun; ++i) {
+    for (int i = 0; i < kSize; ++i) {
       if (layout.channel(i / kRun) < layout.channels) (*this)[i] -= mean;
-      squares += (*this)[i] * (*this)[i];
+      squares = fmaf((*this)[i], (*this)[i], squares);
     }
-    const float factor = rsqrtf(layout.mean(squares) + layout.epsilon);
+    const float factor = rsqrtf(layout.mean(squares) + epsilon);
 #pragma unroll
-    for (int i = 0; i < kRuns * kRun; ++i) (*this)[i] *= factor;
+    for (int i = 0; i < kSize; ++i) (*this)[i] *= factor;
     return factor;
+  }
+
+  // Adds up the pieces of all the block's teams. The whole block must call it.
+  __device__ void store_block_sum(const Layout& layout, float* sums) {
+    __shared__ float shares[kThreads * kSize];  // [teams, channels]
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      const int channel = layout.channel(i / kRun) + i % kRun, team = threadIdx.x / layout.lanes;
+      if (channel < layout.channels) shares[team * layout.channels + channel] = (*this)[i];
+    }
+    __syncthreads();
+    for (int channel = threadIdx.x; channel < layout.channels; channel += kThreads) {
+      float sum = 0;
+      for (int team = 0; team < layout.teams(); ++team)
+        sum += shares[team * layout.channels + channel];
+      sums[channel] = sum;
+    }
+  }
+};
+
+// Without a weight there is no norm.
+struct Norm {
+  AnyRows weight, bias;
+  float epsilon;
+
+  Norm(const Layout& layout, const Array& weight, const Array& bias, double epsilon)
+      : weight(weight, layout.channels), bias(bias, layout.channels), epsilon(float(epsilon)) {}
+};
+
+// A lane's share of a norm.
+template <int kRuns>
+struct NormPiece {
+  Piece<kRuns> weight, bias, weight_grad, bias_grad;
+  float epsilon;
+
+  __device__ NormPiece(const Layout& layout, const Norm& norm)
+      : weight(Loaded<kRuns>(layout, norm.weight, 0)),
+        bias(Loaded<kRuns>(layout, norm.bias, 0)),
+        epsilon(norm.epsilon) {}
+
+  __device__ void apply(const Layout& layout, Piece<kRuns>& values) {
+    values.normalize(layout, epsilon);
+#pragma unroll
+    for (int i = 0; i < values.kSize; ++i) values[i] = fmaf(values[i], weight[i], bias[i]);
+  }
+
+  // Turns the gradient of the result into that of `values`.
+  __device__ void differentiate(const Layout& layout, Piece<kRuns> values, Piece<kRuns>& grads,
+                                bool present) {
+    const float factor = values.normalize(layout, epsilon);
+    float sum = 0, dot = 0;
+#pragma unroll
+    for (int i = 0; i < values.kSize; ++i) {
+      if (present) weight_grad[i] = fmaf(grads[i], values[i], weight_grad[i]);
+      if (present) bias_grad[i] += grads[i];
+      grads[i] *= weight[i];
+      sum += grads[i];
+      dot = fmaf(grads[i], values[i], dot);
+    }
+    sum = layout.mean(sum), dot = layout.mean(dot);
+#pragma unroll
+    for (int i = 0; i < values.kSize; ++i)
+      grads[i] = fmaf(-values[i], dot, grads[i] - sum) * factor;
   }
 };
 
 // Calls `visit(row, present)` in step for a whole block, whose teams shuffle together.
 template <typename Visit>
-__device__ void for_each_row(const Layout& layout, Visit visit) {
+__device__ __forceinline__ void for_each_row(const Layout& layout, Visit visit) {
   const int64_t rows = layout.rows(), step = int64_t(gridDim.x) * layout.teams();
   for (int64_t first = int64_t(blockIdx.x) * layout.teams(); first < rows; first += step) {
     const int64_t row = first + threadIdx.x / layout.lanes;
@@ -115,93 +210,94 @@ __device__ void for_each_row(const Layout& layout, Visit visit) {
 
 template <int kRuns>
 __global__ void __launch_bounds__(kThreads)
-    normalize_rows(Layout layout, AnyRows x, AnyRows weight, AnyRows bias, AnyRows residual,
-                   AnyRows out) {
-  Piece<kRuns> gamma(layout, weight, 0), beta(layout, bias, 0);
+    normalize_rows(Layout layout, AnyRows x, Norm inner, const float* gates, AnyRows residual,
+                   AnyRows total, Norm outer, AnyRows out) {
+  NormPiece<kRuns> first(layout, inner), second(layout, outer);
   for_each_row(layout, [&](int64_t row, bool present) {
-    Piece<kRuns> values(layout, x, row, present);
-    Piece<kRuns> added(layout, residual, row, present && residual.data);
-    values.normalize(layout);
+    const Loaded<kRuns> own(layout, x, row, present), other(layout, residual, row, present);
+    const float gate = gates && present ? gates[row] : 1;
+    Piece<kRuns> values(own), added(other);
+    if (inner.weight.data) first.apply(layout, values);
 #pragma unroll
-    for (int i = 0; i < kRuns * kRun; ++i) values[i] = values[i] * gamma[i] + beta[i] + added[i];
-    if (present) values.store(layout, out, row);
+    for (int i = 0; i < values.kSize; ++i) values[i] = fmaf(values[i], gate, added[i]);
+    values.store(layout, total, row, present);
+    if (!outer.weight.data) return;
+    values.round_to(total.dtype);  // so that `out` can be made again from `total`, bit for bit
+    second.apply(layout, values);
+    values.store(layout, out, row, present);
   });
 }
+
+struct Grads {
+  AnyRows total, out;   // given
+  AnyRows x, residual;  // wanted
+};
 
 template <int kRuns>
-__global__ void __launch_bounds__(kThreads)
-    differentiate_rows(Layout layout, AnyRows x, AnyRows weight, AnyRows out_grad, AnyRows x_grad,
-                       float* block_sums) {
-  Piece<kRuns> gamma(layout, weight, 0), gamma_sums, beta_sums;
+__global__ void __launch_bounds__(kThreads, kRuns == kLeastRuns ? 2 : 1)
+    differentiate_rows(Layout layout, AnyRows x, Norm inner, const float* gates, AnyRows total,
+                       Norm outer, Grads grads, float* block_sums) {
+  NormPiece<kRuns> first(layout, inner), second(layout, outer);
+  Piece<kRuns> x_sums;
   for_each_row(layout, [&](int64_t row, bool present) {
-    Piece<kRuns> values(layout, x, row, present), grads(layout, out_grad, row, present);
-    const float factor = values.normalize(layout);
-    float sum = 0, dot = 0;
+    const Loaded<kRuns> totals(layout, total, row, present), xs(layout, x, row, present);
+    const Loaded<kRuns> outs(layout, grads.out, row, present);
+    const Loaded<kRuns> direct(layout, grads.total, row, present);
+    const float gate = gates && present ? gates[row] : 1;
+    Piece<kRuns> values(outs);
+    if (outer.weight.data) second.differentiate(layout, totals, values, present);
+    Piece<kRuns> added(direct);
 #pragma unroll
-    for (int i = 0; i < kRuns * kRun; ++i) {
-      if (present) gamma_sums[i] += grads[i] * values[i];
-      beta_sums[i] += grads[i];
-      grads[i] *= gamma[i];
-      sum += grads[i];
-      dot += grads[i] * values[i];
-    }
-    sum = layout.mean(sum), dot = layout.mean(dot);
+    for (int i = 0; i < values.kSize; ++i) values[i] += added[i];
+    values.store(layout, grads.residual, row, present);
 #pragma unroll
-    for (int i = 0; i < kRuns * kRun; ++i) grads[i] = (grads[i] - sum - values[i] * dot) * factor;
-    if (present) grads.store(layout, x_grad, row);
+    for (int i = 0; i < values.kSize; ++i) values[i] *= gate;
+    if (inner.weight.data) first.differentiate(layout, xs, values, present);
+    values.store(layout, grads.x, row, present);
+#pragma unroll
+    for (int i = 0; i < values.kSize; ++i) x_sums[i] += present ? values[i] : 0;
   });
 
-  __shared__ float shares[2][kThreads * kRuns * kRun];  // [teams, channels]
-#pragma unroll
-  for (int i = 0; i < kRuns * kRun; ++i) {
-    const int channel = layout.channel(i / kRun) + i % kRun;
-    if (channel >= layout.channels) continue;
-    shares[0][threadIdx.x / layout.lanes * layout.channels + channel] = gamma_sums[i];
-    shares[1][threadIdx.x / layout.lanes * layout.channels + channel] = beta_sums[i];
-  }
-  __syncthreads();
-  for (int i = threadIdx.x; i < 2 * layout.channels; i += kThreads) {
-    const float* column = &shares[i / layout.channels][i % layout.channels];
-    float sum = 0;
-    for (int team = 0; team < layout.teams(); ++team) sum += column[team * layout.channels];
-    block_sums[int64_t(blockIdx.x) * 2 * layout.channels + i] = sum;
-  }
+  float* sums = block_sums + int64_t(blockIdx.x) * 5 * layout.channels;
+  first.weight_grad.store_block_sum(layout, sums);
+  first.bias_grad.store_block_sum(layout, sums + layout.channels);
+  second.weight_grad.store_block_sum(layout, sums + 2 * layout.channels);
+  second.bias_grad.store_block_sum(layout, sums + 3 * layout.channels);
+  x_sums.store_block_sum(layout, sums + 4 * layout.channels);
 }
 
-template <typename Body>
-void dispatch_runs(const Layout& layout, Body&& body) {
-  const int64_t runs = ceil_div(layout.channels, layout.lanes * kRun);
-  if (runs == 1) return body(std::integral_constant<int, 1>{});
-  if (runs == 2) return body(std::integral_constant<int, 2>{});
-  body(std::integral_constant<int, kMostRuns>{});
-}
-
-// out = normalised x * weight + bias + residual, each in its own dtype. `residual` may be None.
-void layer_norm(const Context& context, Array x, Array count, Array weight, Array bias,
-                double epsilon, Array residual, Array out) {
-  const Layout layout(x, count, epsilon);
-  TS3D_REQUIRE(weight && bias && out);
-  const int64_t size = x.numel(), blocks = ceil_div(layout.capacity, 2 * layout.teams());
-  dispatch_runs(layout, [&](auto runs) {
-    launch(context, normalize_rows<decltype(runs)::value>, unsigned(blocks), kThreads, 0, layout,
-           AnyRows(x, size), AnyRows(weight, layout.channels), AnyRows(bias, layout.channels),
-           AnyRows(residual, size), AnyRows(out, size));
-  });
+// `gate` is float32 [rows]. `out` is written if there is an outer norm.
+void layer_norm(const Context& context, Array x, Array count, Array inner_weight, Array inner_bias,
+                double inner_epsilon, Array gate, Array residual, Array total, Array outer_weight,
+                Array outer_bias, double outer_epsilon, Array out) {
+  const Layout layout(x, count);
+  const int64_t size = x.numel();
+  const auto kernel = layout.is_wide() ? normalize_rows<kMostRuns> : normalize_rows<kLeastRuns>;
+  const int most = resident_blocks(context, reinterpret_cast<const void*>(kernel), kThreads, 0);
+  const int64_t blocks = smaller<int64_t>(ceil_div(layout.capacity, layout.teams()), most);
+  launch(context, kernel, unsigned(blocks), kThreads, 0, layout, AnyRows(x, size),
+         Norm(layout, inner_weight, inner_bias, inner_epsilon),
+         gate.optional<float>({layout.capacity}), AnyRows(residual, size), AnyRows(total, size),
+         Norm(layout, outer_weight, outer_bias, outer_epsilon), AnyRows(out, size));
 }
 TS3D_EXPORT(layer_norm);
 
-// `block_sums` is [blocks, 2, channels]; its sum holds the weight's and the bias's gradients.
-void layer_norm_grad(const Context& context, Array x, Array count, Array weight, double epsilon,
-                     Array out_grad, Array x_grad, Array block_sums) {
-  const Layout layout(x, count, epsilon);
-  TS3D_REQUIRE(weight && out_grad && x_grad);
-  const int64_t size = x.numel(), blocks = block_sums.size(0);
-  TS3D_REQUIRE(blocks > 0);
-  dispatch_runs(layout, [&](auto runs) {
-    launch(context, differentiate_rows<decltype(runs)::value>, unsigned(blocks), kThreads, 0,
-           layout, AnyRows(x, size), AnyRows(weight, layout.channels), AnyRows(out_grad, size),
-           AnyRows(x_grad, size), block_sums.as<float>({blocks, 2, layout.channels}));
-  });
+// `x` is for the inner norm alone, and `total` for the outer. `block_sums` is [blocks, 5,
+// channels]. Its sum holds the gradients of each norm's weight and bias, and the sum of the rows of
+// `x_grad`.
+void layer_norm_grad(const Context& context, Array x, Array count, Array inner_weight,
+                     double inner_epsilon, Array gate, Array total, Array outer_weight,
+                     double outer_epsilon, Array total_grad, Array out_grad, Array x_grad,
+                     Array residual_grad, Array block_sums) {
+  const Layout layout(x_grad, count);
+  const int64_t size = x_grad.numel(), blocks = block_sums.size(0);
+  TS3D_REQUIRE(blocks > 0 && bool(x) == bool(inner_weight) && bool(total) == bool(outer_weight));
+  const Grads grads{{total_grad, size}, {out_grad, size}, {x_grad, size}, {residual_grad, size}};
+  launch(context, layout.is_wide() ? differentiate_rows<kMostRuns> : differentiate_rows<kLeastRuns>,
+         unsigned(blocks), kThreads, 0, layout, AnyRows(x, size),
+         Norm(layout, inner_weight, {}, inner_epsilon), gate.optional<float>({layout.capacity}),
+         AnyRows(total, size), Norm(layout, outer_weight, {}, outer_epsilon), grads,
+         block_sums.as<float>({blocks, 5, layout.channels}));
 }
 TS3D_EXPORT(layer_norm_grad);
 
