@@ -19,6 +19,7 @@ from helpers import (
 )
 from reference.attention import allowed_pairs, dense_attention, serialized
 from torch.utils import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchsparse3d as ts3
 import torchsparse3d.nn as spnn
@@ -182,6 +183,14 @@ def transformer():
         spnn.MaxPool3d(2),
         spnn.Attention(32, 1),
     )
+
+
+def test_flops_count_both_products(device):
+    qkv = uneven(3 * 2 * 8, device, torch.float32, (64, 32))
+    with FlopCounterMode(display=False) as counter:
+        out = F.attention(qkv, 2, patch=16).feats
+    assert counter.get_total_flops() == 2 * 2 * 96 * 16 * 2 * 8
+    assert_near(out, F.attention(qkv, 2, patch=16).feats, 1e-5)
 
 
 def test_selective_checkpointing(device):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..._torch import has_dispatch_mode
 from ...backend.attention import Groups
 from ._links import Links
 
@@ -83,13 +84,20 @@ def _attend(
 ) -> Tensor:
     """On `[groups, heads, length, D]`."""
 
+    # FlopCounterMode knows nothing of torch's fused CPU kernel, which takes four dimensions only.
+    is_counted = q.is_cpu and has_dispatch_mode()
+
     def attend(queries: Tensor) -> Tensor:
-        return torch.nn.functional.scaled_dot_product_attention(
-            queries, k, v, is_key, dropout, scale=scale
+        operands = (queries[None], k[None], v[None]) if is_counted else (queries, k, v)
+        out = torch.nn.functional.scaled_dot_product_attention(
+            *operands, is_key, dropout, scale=scale
         )
+        return out[0] if is_counted else out
 
     # Where torch has no fused kernel it keeps every score, so it gets a few queries at a time.
-    is_fused = dropout == 0 if q.is_cpu else q.element_size() < 8 and q.shape[3] % 8 == 0
+    is_fused = (
+        not (dropout or is_counted) if q.is_cpu else q.element_size() < 8 and q.shape[3] % 8 == 0
+    )
     step = max(_MOST_SCORES // q[..., 0].numel(), 1)
     if is_fused and q.is_cpu and not torch.compiler.is_compiling() and q.shape[2] > _LONG:
         rows = max(4 * step, 256) * torch.get_num_threads()  # Ctrl-C is noticed between the calls
