@@ -70,7 +70,7 @@ def layer_norm_grad(
     """`dtype` is x's. The inner norm needs `x`, and the outer one `total` and `out_grad`."""
     shape = total_grad.shape
     x_grad = total_grad.new_empty(shape, dtype=dtype)
-    residual_grad = residual_dtype and total_grad.new_empty(shape, dtype=residual_dtype)
+    residual_grad = x_grad.new_empty(shape, dtype=residual_dtype) if residual_dtype else None
     blocks = min(shape.numel() // _VALUES_PER_BLOCK + 1, _MOST_BLOCKS)
     sums = total_grad.new_empty(blocks, 5, shape[1], dtype=torch.float32)
     operands = (

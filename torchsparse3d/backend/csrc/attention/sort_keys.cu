@@ -1,12 +1,11 @@
-// A stable radix sort of curve keys in one cooperative launch, where torch's takes about twenty.
+// A stable radix sort of curve keys in one launch, where torch's takes about twenty.
 //
 // It sorts only by the bits in which the keys differ, which a CUDA graph cannot know on the host.
 // The keys stay where they are, and the row numbers move. In each pass a warp counts the digits of
 // its run of positions, the blocks exchange their counts, and the warp walks its run again.
-#include <cooperative_groups.h>
-
 #include "core/binding.h"
 #include "core/block.cuh"
+#include "core/grid.cuh"
 
 namespace ts3d {
 namespace {
@@ -25,44 +24,42 @@ struct Parameters {
 };
 
 // The bits in which any key differs from the first, as four words from the lowest on.
-__device__ void find_varied_bits(const Parameters& p, int rows, uint32_t (&varied)[4]) {
+__device__ void find_varied_bits(const Parameters& p, const Grid& grid, int rows,
+                                 uint32_t (&varied)[4]) {
   if (threadIdx.x < 4) varied[threadIdx.x] = 0;
   __syncthreads();
-  uint64_t own[2] = {};
-  for (int row = blockIdx.x * kThreads + threadIdx.x; row < rows; row += gridDim.x * kThreads) {
-    own[0] |= p.keys[row] ^ p.keys[0];
-    own[1] |= p.keys[int64_t(p.capacity) + row] ^ p.keys[p.capacity];
-  }
+  grid.step([&](int block) {
+    uint64_t own[2] = {};
+    for (int row = block * kThreads + threadIdx.x; row < rows; row += gridDim.x * kThreads) {
+      own[0] |= p.keys[row] ^ p.keys[0];
+      own[1] |= p.keys[int64_t(p.capacity) + row] ^ p.keys[p.capacity];
+    }
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t bits = warp_or(uint32_t(own[i / 2] >> i % 2 * 32));
-    if (lane_id() == 0) atomicOr(&varied[i], bits);
-  }
-  __syncthreads();
-  if (threadIdx.x < 4) p.block_varied[4 * blockIdx.x + threadIdx.x] = varied[threadIdx.x];
-  cooperative_groups::this_grid().sync();
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t bits = warp_or(uint32_t(own[i / 2] >> i % 2 * 32));
+      if (lane_id() == 0) atomicOr(&varied[i], bits);
+    }
+    __syncthreads();
+    if (threadIdx.x < 4) p.block_varied[4 * block + threadIdx.x] = varied[threadIdx.x];
+  });
   if (threadIdx.x < 4 * gridDim.x) atomicOr(&varied[threadIdx.x % 4], p.block_varied[threadIdx.x]);
   __syncthreads();
 }
 
+using Counts = int[kWarps][kDigits];
+
 // Turns each warp's count of each digit into the position of its first row with that digit.
-__device__ void place_digits(const Parameters& p, int (&counts)[kWarps][kDigits]) {
+__device__ void place_digits(const Parameters& p, int block, Counts& counts) {
   __shared__ int earlier[kDigits], all[kDigits];  // in the blocks before this one, and in all
   const int digit = threadIdx.x % kDigits;
+  if (threadIdx.x < kDigits) earlier[digit] = all[digit] = 0;
   __syncthreads();
-  if (threadIdx.x < kDigits) {
-    int sum = 0;
-    for (int warp = 0; warp < kWarps; ++warp) sum += counts[warp][digit];
-    p.block_counts[blockIdx.x * kDigits + digit] = sum;
-    earlier[digit] = all[digit] = 0;
-  }
-  cooperative_groups::this_grid().sync();
   int before = 0, sum = 0;
 #pragma unroll 8
-  for (int block = threadIdx.x / kDigits; block < gridDim.x; block += kThreads / kDigits) {
-    const int count = p.block_counts[block * kDigits + digit];
+  for (int other = threadIdx.x / kDigits; other < gridDim.x; other += kThreads / kDigits) {
+    const int count = p.block_counts[other * kDigits + digit];
     sum += count;
-    before += block < blockIdx.x ? count : 0;
+    before += other < block ? count : 0;
   }
   atomicAdd(&earlier[digit], before);
   atomicAdd(&all[digit], sum);
@@ -76,44 +73,65 @@ __device__ void place_digits(const Parameters& p, int (&counts)[kWarps][kDigits]
   __syncthreads();
 }
 
-__global__ void __launch_bounds__(kThreads) sort_rows(const Parameters p) {
-  __shared__ int counts[kWarps][kDigits];
-  __shared__ uint32_t varied[4];
-  const int rows = p.count ? smaller(*p.count, p.capacity) : p.capacity;
-  find_varied_bits(p, rows, varied);
+// Sorts by the digit that starts at `bit`. Without `from` the rows are in their own order.
+__device__ void sort_by_digit(const Parameters& p, const Grid& grid, int rows, int bit,
+                              const int32_t* from, int32_t* to) {
+  __shared__ Counts counts;
+  int* own = counts[threadIdx.x / 32];
   const int share = (rows / (gridDim.x * kThreads) + 1) * 32;
-  const int begin = (blockIdx.x * kWarps + threadIdx.x / 32) * share;
-  const int end = smaller(begin + share, rows);
-  int* own_counts = counts[threadIdx.x / 32];
-
-  const int32_t* from = nullptr;
-  for (int bit = 0; bit < 128; bit += kBits) {
-    if ((varied[bit / 32] >> bit % 32) % kDigits == 0) continue;
-    const uint64_t* keys = p.keys + int64_t(bit / 64) * p.capacity;
-    const auto row_at = [&](int position) { return from ? from[position] : position; };
-    const auto digit_of = [&](int row) { return int(keys[row] >> bit % 64) & (kDigits - 1); };
-    for (int digit = lane_id(); digit < kDigits; digit += 32) own_counts[digit] = 0;
+  const uint64_t* keys = p.keys + int64_t(bit / 64) * p.capacity;
+  const auto row_at = [&](int position) { return from ? from[position] : position; };
+  const auto digit_of = [&](int row) { return int(keys[row] >> bit % 64) & (kDigits - 1); };
+  const auto begin_of = [&](int block) { return int(block * kWarps + threadIdx.x / 32) * share; };
+  const auto count_digits = [&](int block) {
+    for (int digit = lane_id(); digit < kDigits; digit += 32) own[digit] = 0;
     __syncwarp();
-    for (int i = begin + lane_id(); i < end; i += 32)
-      atomicAdd(&own_counts[digit_of(row_at(i))], 1);
-    place_digits(p, counts);
+    const int begin = begin_of(block), end = smaller(begin + share, rows);
+    for (int i = begin + lane_id(); i < end; i += 32) atomicAdd(&own[digit_of(row_at(i))], 1);
+    __syncthreads();
+  };
 
-    int32_t* to = from == p.rows[0] ? p.rows[1] : p.rows[0];
+  grid.step([&](int block) {
+    count_digits(block);
+    if (threadIdx.x >= kDigits) return;
+    int sum = 0;
+    for (int warp = 0; warp < kWarps; ++warp) sum += counts[warp][threadIdx.x];
+    p.block_counts[block * kDigits + threadIdx.x] = sum;
+  });
+  grid.step([&](int block) {
+    if (!grid.is_whole()) count_digits(block);
+    place_digits(p, block, counts);
+    const int begin = begin_of(block), end = smaller(begin + share, rows);
     for (int first = begin; first < end; first += 32) {
       const bool present = first + lane_id() < end;
       const int row = present ? row_at(first + lane_id()) : 0, digit = present ? digit_of(row) : -1;
       const unsigned alike = __match_any_sync(kFullWarp, digit);
       const int rank = __popc(alike & ((1u << lane_id()) - 1));
-      if (present) to[own_counts[digit] + rank] = row;
+      if (present) to[own[digit] + rank] = row;
       __syncwarp();
-      if (present && rank == 0) own_counts[digit] += __popc(alike);
+      if (present && rank == 0) own[digit] += __popc(alike);
       __syncwarp();
     }
+  });
+}
+
+__global__ void __launch_bounds__(kThreads) sort_rows(const Parameters p, int slot) {
+  const Grid grid(slot);
+  if (grid.is_late()) return;
+  __shared__ uint32_t varied[4];
+  const int rows = p.count ? smaller(*p.count, p.capacity) : p.capacity;
+  find_varied_bits(p, grid, rows, varied);
+  const int32_t* from = nullptr;
+  for (int bit = 0; bit < 128; bit += kBits) {
+    if ((varied[bit / 32] >> bit % 32) % kDigits == 0) continue;
+    int32_t* to = from == p.rows[0] ? p.rows[1] : p.rows[0];
+    sort_by_digit(p, grid, rows, bit, from, to);
     from = to;
-    cooperative_groups::this_grid().sync();
   }
-  for (int i = blockIdx.x * kThreads + threadIdx.x; i < p.capacity; i += gridDim.x * kThreads)
-    p.order[i] = from && i < rows ? from[i] : i;
+  grid.finish([&](int block) {
+    for (int i = block * kThreads + threadIdx.x; i < p.capacity; i += gridDim.x * kThreads)
+      p.order[i] = from && i < rows ? from[i] : i;
+  });
 }
 
 // `keys` is [2, rows]: the low words and the high ones, none negative. Padding rows stay last.
@@ -132,7 +150,7 @@ void sort_keys(const Context& context, Array keys, Array count, Array order) {
                       space.take<int32_t>(blocks * kDigits),
                       space.take<uint32_t>(blocks * 4)};
   });
-  launch_cooperative(context, sort_rows, blocks, kThreads, 0, parameters);
+  launch_in_steps(context, sort_rows, blocks, kThreads, 0, parameters);
 }
 TS3D_EXPORT(sort_keys);
 
