@@ -166,7 +166,8 @@ def test_a_step_on_a_part_of_the_gpu_changes_no_bit():
     part = contexts.GreenContext.create(num_sms=16, device_id=torch.cuda.current_device())
     part.set_context()
     try:
-        results = step()
+        with torch.autograd.set_multithreading_enabled(False):  # the context is this thread's
+            results = step()
         torch.cuda.synchronize()
     finally:
         part.pop_context()
