@@ -439,6 +439,24 @@ def test_a_result_of_a_failed_program_raises():
         model.kept.sum()
 
 
+@pytest.mark.parametrize("style", STYLES, ids=lambda style: style.name)
+def test_an_input_can_be_tried_again_after_its_program_failed(device, style, monkeypatch):
+    def out_of_memory(*_):
+        raise MemoryError
+
+    def make():
+        torch.manual_seed(1)
+        return style.tensor(device)
+
+    plain = nn.Sequential(style.conv(2, 2), style.conv(), style.conv(2, 2))
+    fast, x = ts3.optimize(copy.deepcopy(plain.to(device, torch.float64))), make()
+    with monkeypatch.context() as patch, pytest.raises(MemoryError) as failure:
+        patch.setattr("torchsparse3d.engine.run._run", out_of_memory)
+        fast(x)
+    assert_same(step(fast, lambda: x), step(plain, make))
+    del failure  # until now its frames have kept the new levels alive
+
+
 def test_torchs_norm_still_refuses_one_row(device):
     model = ts3.optimize(scripted(lambda m, x: m.norm(m.down(x).feats), device))
     x = ts3.SparseTensor(torch.ones(2, WIDTH).double(), torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0]]))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._checks import Triple
 from .._eager import is_eager
 from .._pending import Pending, state
 from ..backend import has_cuda
@@ -87,12 +88,12 @@ class Recorder(NativeRecorder):
     outer: "Recorder | None" = None
     watches_torch = False
     count_for = staticmethod(count_for)  # for features whose sites are unknown
-    _error: tuple[int, str] | None = None
 
     def __init__(self, report: Report) -> None:
         super().__init__(_FIRST_CONVOLUTIONS)
         self.report = report
         self.row_checks: list[RowCheck] = []
+        self._errors: dict[int, str] = {}  # by program
         self._lock = threading.RLock()  # another thread may look at a pending tensor
 
     def may_begin(self) -> bool:
@@ -107,12 +108,12 @@ class Recorder(NativeRecorder):
         finally:
             state.recorder = self
 
-    def derive(self, source: Sites, window: Window, clip: tuple[int, ...] | None) -> Sites | None:
+    def derive(self, source: Sites, window: Window, clip: Triple | None) -> Sites | None:
         """The sites of a downsampling layer, or None if they must be built at once."""
         if source.budget is not None:
             self.flush("a new level of a captured module")  # whose stream then waits for it
             return None
-        sites = PendingSites(self)
+        sites = PendingSites(self, source, window, clip)
         numbers = self.add_derived(sites, source, window, clip)
         if numbers is None:
             return None
@@ -136,13 +137,17 @@ class Recorder(NativeRecorder):
         if self.is_open:
             _torch.call_without_function_modes(self._flush, reason)
 
-    def finish(self, generation: int, reason: object) -> None:
-        """For whatever waits for the program of that number."""
+    def wait_for(self, generation: int, reason: object) -> None:
+        """Returns once the program of that number has run, or has failed before."""
         with self._lock:
             if generation == self.generation:
                 self.flush(reason)
-            elif self._error is not None and self._error[0] == generation:
-                raise RuntimeError(f"the layers that were to make this failed: {self._error[1]}")
+
+    def finish(self, generation: int, reason: object) -> None:
+        """For the features of the program of that number."""
+        self.wait_for(generation, reason)
+        if error := self._errors.get(generation):
+            raise RuntimeError(f"the layers that were to make this failed: {error}")
 
     def _flush(self, reason: object) -> None:
         with self._lock:
@@ -155,7 +160,7 @@ class Recorder(NativeRecorder):
             try:
                 self._run(recorded, checks)
             except BaseException as error:
-                self._error = (self.generation - 1, repr(error))
+                self._errors[self.generation - 1] = repr(error)
                 raise
             finally:
                 state.recorder = current

@@ -150,15 +150,27 @@ class PendingSites(Sites):
     generation: int  # which of the recorder's programs
     numbers: tuple[int, int]  # of this set and its source, in that program
 
-    def __init__(self, recorder: Any) -> None:
+    def __init__(self, recorder: Any, source: Sites, window: Window, clip: Triple | None) -> None:
         self.recorder = recorder
+        # Not `source` itself, since a program keeps the tables of every set that is referred to.
+        start, steps = vars(source).get("_origin") or (source.coords, ())
+        self._origin: tuple[Tensor, tuple[Any, ...]] = (start, (*steps, (window, False, clip)))
         self._begin(None, None, (None, None))
 
     def __getattr__(self, name: str) -> Any:
         recorder = vars(self).get("recorder")
         if recorder is not None and name in ("coords", "rows", "built_index"):
-            recorder.finish(self.generation, "a look at the voxels of a new level")
+            recorder.wait_for(self.generation, "a look at the voxels of a new level")
+            if origin := vars(self).get("_origin"):
+                self._derive_alone(*origin)
         return object.__getattribute__(self, name)
+
+    def _derive_alone(self, coords: Tensor, steps: tuple[Any, ...]) -> None:
+        """Their program failed, but its input may have cached them for a second try."""
+        for step in steps:
+            sites = distinct_sites(coords, *step)
+            coords = sites.coords
+        self.adopt(coords, sites.rows, sites.index(), sites.samples())
 
     def check_rows(self, check: Callable[[int, int], None]) -> None:
         """Once they are derived, calls `check` with the rows of these sites and of their source."""
@@ -168,7 +180,7 @@ class PendingSites(Sites):
         self.coords, self.rows = coords if coords.shape[0] == rows else coords[:rows], rows
         super().adopt(coords, rows, index, samples)
         self.__class__ = Sites  # type: ignore[assignment]
-        del self.recorder
+        del self.recorder, self._origin
 
 
 def _forget_tables(holder: "weakref.ref[Sites]", gone: "weakref.ref[Sites]") -> None:
