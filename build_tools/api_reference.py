@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import re
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -17,10 +19,11 @@ INTRODUCTION = """\
 # API reference
 
 These names, as they are spelled here, are the [public interface](stability.md). Each links to its
-source, where the docstring, which `help()` shows too, describes the arguments.
-[Conventions](tensors.md#conventions) hold for all of them.
+source, and `help()` shows the same text. [Conventions](tensors.md#conventions) hold for all of
+them. The examples take these imports:
 
 ```python
+import torch
 import torchsparse3d as ts3
 import torchsparse3d.nn as spnn
 import torchsparse3d.nn.functional as F
@@ -53,13 +56,17 @@ def render() -> str:
 def _entries(prefix: str, namespace: ModuleType) -> list[str]:
     public = {name: getattr(namespace, name) for name in namespace.__all__}
     names = [name for name, value in public.items() if callable(value)]
-    entries = []
+    entries: list[str] = []
+    described: set[object] = set()  # a method that classes share is described once
     for name in sorted(names, key=str.lower):
         value = public[name]
         source = f"../{SOURCE_MODULES.get(value, value.__module__).replace('.', '/')}.py"
         lines = [f"**[{prefix}.{name}]({source})**{_call(value)}<br>", _summary(value)]
-        members = _members(value) if inspect.isclass(value) else []
-        entries.append("\n".join([*lines, *([""] if members else []), *members, ""]))
+        lines += _details(value)
+        members = _members(value, described) if inspect.isclass(value) else []
+        entries.append(
+            "\n".join([*lines, *(["", "*Members:*", ""] if members else []), *members, ""])
+        )
     return entries
 
 
@@ -105,7 +112,29 @@ def _summary(value: Any) -> str:
     return text.replace("`functional.", "`F.").strip()
 
 
-def _members(cls: type) -> list[str]:
+def _details(value: Any) -> list[str]:
+    """The lines of Markdown for all that follows the summary."""
+    lines = []
+    for part in (
+        inspect.cleandoc(value.__doc__ or "").replace("`functional.", "`F.").split("\n\n")[1:]
+    ):
+        title, _, body = part.partition("\n")
+        body = textwrap.dedent(body)
+        lines.append("")
+        if title in ("Args:", "Attributes:"):
+            for entry in re.split(r"\n(?=\S)", body):
+                names, _, text = " ".join(entry.split()).partition(": ")
+                lines.append(f"- *{names}*: {text}")
+        elif title == "Returns:":
+            lines.append(f"*Returns:* {' '.join(body.split())}")
+        elif title == "Example:":
+            lines += ["```pycon", *body.splitlines(), "```"]
+        else:
+            lines += part.splitlines()
+    return lines
+
+
+def _members(cls: type, described: set[object]) -> list[str]:
     members: dict[str, Any] = {}
     for base in filter(_is_ours, reversed(cls.__mro__)):
         members |= vars(base)
@@ -119,6 +148,9 @@ def _members(cls: type) -> list[str]:
         summary = _summary(function)
         if summary:
             lines.append(f"- `{name}{call}`: {summary}")
+            if member not in described:
+                lines += [line and f"  {line}" for line in _details(function)]
+            described.add(member)
         elif name not in ("extra_repr", "reset_parameters") and name + call != "forward(x)":
             plain.append(f"`{name}{call}`")
     return lines + [f"- {', '.join(plain)}"] * bool(plain)

@@ -1,10 +1,14 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import doctest
 import re
+import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
+import torchsparse3d as ts3
 from build_tools import api_reference
 
 ROOT = Path(__file__).parents[1]
@@ -38,6 +42,9 @@ def test_code_runs(page, tmp_path, monkeypatch):
         if block[1] == "python":
             lines_above = "\n" * text.count("\n", 0, block.start(2))  # for true line numbers
             exec(compile(lines_above + block[2], str(page), "exec"), names)
+        elif block[1] == "pycon":
+            example = doctest.DocTestParser().get_doctest(block[2], names, page.name, None, 0)
+            assert doctest.DocTestRunner().run(example).failed == 0
 
 
 @each_page
@@ -56,3 +63,19 @@ def test_every_page_is_linked_from_the_readme():
 
 def test_the_api_reference_is_current():
     assert api_reference.PAGE.read_text(encoding="utf-8") == api_reference.render(), "run make docs"
+
+
+def test_the_lightning_guide_trains_a_task_that_loads(tmp_path, monkeypatch):
+    pytest.importorskip("lightning")
+    monkeypatch.chdir(tmp_path)
+    points = torch.rand(3000, 3) * torch.tensor([20, 20, 3])
+    ts3.data.write_points("tiles/a.ply", points, {"label": (points[:, 2] > 1).int()})
+    code = FENCED.search((ROOT / "docs/lightning.md").read_text(encoding="utf-8"))[2]
+    names = {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="lightning")
+        exec(code.replace("max_steps=800", "max_steps=2, accelerator='cpu'"), names)
+    loaded = ts3.tasks.load("segmenter.pt")
+    assert loaded.predict(points).equal(names["task"].predict(points))
+    untrained = ts3.tasks.Segmenter.from_data("tiles", preset="small", device="cpu")
+    assert not any(map(torch.equal, loaded.parameters(), untrained.parameters()))

@@ -451,7 +451,14 @@ def feats_in_order_of(voxels: CoordinateSet, x: SparseTensor) -> Tensor | None:
 
 
 def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
-    """Joins the channels of tensors that have the same voxels, in the first one's row order."""
+    """Joins the channels of tensors that have the same voxels, in the first one's row order.
+
+    Args:
+        tensors: with `[N, C_i]` features, in any row orders.
+
+    Returns:
+        A tensor with `[N, sum of C_i]` features.
+    """
     if isinstance(tensors, SparseTensor) or len(tensors) == 0:
         raise ValueError("tensors must be a sequence of at least one SparseTensor")
     voxels = voxels_of(tensors[0], "tensors[0]")

@@ -32,6 +32,9 @@ def convert_state_dict(
             The last is for `models.PointTransformerV3`, and also renames the keys, which are
             those of Pointcept's backbone or of its segmentor.
         reverse_axes: the checkpoint saw z, y, x and `model` sees x, y, z, or the other way round.
+
+    Returns:
+        A new dict, with `model`'s keys and weight layouts.
     """
     check_choice("source", source, _SOURCES)
     if source == "pointcept":

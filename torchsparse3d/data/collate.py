@@ -16,7 +16,11 @@ from ..tensor import SparseTensor, voxels_of
 def sparse_collate(tensors: Sequence[SparseTensor]) -> SparseTensor:
     """One batch of tensors whose batch columns each start at 0. Rows keep their order.
 
-    Each tensor takes `batch_size` samples; an empty one takes at least one.
+    Args:
+        tensors: each takes `batch_size` samples; an empty one takes at least one.
+
+    Returns:
+        Their rows one after another, with the samples numbered on.
     """
     if isinstance(tensors, SparseTensor) or len(tensors) == 0:
         raise ValueError("tensors must be a sequence of at least one SparseTensor")
@@ -52,6 +56,12 @@ def sparse_collate_fn(samples: Sequence[Any]) -> Any:
     In a result of `F.voxelize`, or a dict or named tuple with its two fields, `point_to_voxel`
     becomes rows of the batch, and -1 stays. Keep the result whole: rows that are stored apart from
     it are like any other tensor, and stay rows of their own sample.
+
+    Args:
+        samples: a data set's items, all of one structure.
+
+    Returns:
+        A batch of that structure.
     """
     if len(samples) == 0:
         raise ValueError("samples must not be empty")

@@ -24,9 +24,15 @@ def f_score(
 ) -> Tensor:
     """The harmonic mean of precision and recall for each pair of clouds, reduced over the batch.
 
-    Precision is the share of x that is closer than `threshold` to y, and recall the reverse. The
-    threshold is a Euclidean distance in the clouds' own units. A pair with an empty cloud scores 0,
-    and one with a non-finite point NaN. The other arguments are as for `chamfer_distance`.
+    Precision is the share of x that is closer than `threshold` to y, and recall the reverse.
+
+    Args:
+        x, y, reduction, x_lengths, y_lengths: as for `chamfer_distance`.
+        threshold: a Euclidean distance in the clouds' own units.
+
+    Returns:
+        A scalar, or `[B]` without reduction. A pair with an empty cloud scores 0, and one with a
+        non-finite point NaN.
     """
     limit = as_real("threshold", threshold, 0)
     first, second = as_pair(x, y, x_lengths, y_lengths)

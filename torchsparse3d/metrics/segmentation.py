@@ -21,10 +21,19 @@ class SegmentationScores(NamedTuple):
 def confusion_matrix(
     prediction: Tensor, target: Tensor, num_classes: int, *, ignore_index: int = -1
 ) -> Tensor:
-    """int64 `[K, K]`: entry (t, p) counts the points of class t that were predicted as p.
+    """Counts points by true and predicted class. Add those of all scans for `segmentation_scores`.
 
-    `prediction` and `target` are classes `[P]`. Points whose target is `ignore_index` are left
-    out. Add the matrices of all scans, then call `segmentation_scores`.
+    Args:
+        prediction, target: classes `[P]`.
+        ignore_index: points with this target are left out.
+
+    Returns:
+        int64 `[K, K]`: entry (t, p) counts the points of class t that were predicted as p.
+
+    Example:
+        >>> prediction, target = torch.tensor([0, 1, 1]), torch.tensor([0, 0, -1])
+        >>> ts3.metrics.confusion_matrix(prediction, target, 2).tolist()
+        [[1, 1], [0, 0]]
     """
     check_tensor("prediction", prediction, ("P",), INTEGERS)
     check_tensor("target", target, (prediction.shape[0],), INTEGERS)
@@ -43,8 +52,13 @@ def confusion_matrix(
 def segmentation_scores(confusion: Tensor, *, absent: str = "zero") -> SegmentationScores:
     """Mean IoU, accuracy and each class's IoU, TP / (TP + FP + FN), from a confusion matrix.
 
-    `absent` is what a class with no true point does to the mean: "zero" counts it as 0, as the
-    SemanticKITTI benchmark does, and "skip" leaves it out. With no points the scores are NaN.
+    Args:
+        confusion: `[K, K]`, as `confusion_matrix` gives.
+        absent: what a class with no true point does to the mean. "zero" counts it as 0, as the
+            SemanticKITTI benchmark does, and "skip" leaves it out.
+
+    Returns:
+        `miou`, `accuracy` and `iou` `[K]`, from 0 to 1. With no points they are NaN.
     """
     check_tensor("confusion", confusion, ("K", "K"), INTEGERS)
     check_tensor("confusion", confusion, (confusion.shape[0],) * 2, INTEGERS)

@@ -57,8 +57,17 @@ class UNetLayers(nn.Module):
 class MinkUNet(UNetLayers):
     """The Minkowski U-Net (Choy et al., 2019): four levels down and up, 21.7 M parameters.
 
-    It maps a SparseTensor to class scores `[N, num_classes]` in the same row order. `width` scales
-    every channel count.
+    It maps a SparseTensor to class scores `[N, num_classes]` in the same row order.
+
+    Args:
+        in_channels: features a voxel.
+        width: scales every channel count.
+
+    Example:
+        >>> points = torch.rand(500, 3)
+        >>> x, rows = F.voxelize(points, points, 0.05)
+        >>> ts3.models.MinkUNet(3, 10, width=0.25)(x)[rows].shape
+        torch.Size([500, 10])
     """
 
     def __init__(self, in_channels: int, num_classes: int, width: float = 1.0) -> None:

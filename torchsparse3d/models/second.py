@@ -14,6 +14,10 @@ class SecondBackbone(nn.Module):
     The input needs a `spatial_shape`: (1408, 1600, 41) for KITTI. The result is its five levels,
     finest first, with `out_channels` channels (16, 32, 64, 64 and 128, times `width`) at strides 1,
     2, 4, 8 and (8, 8, 16).
+
+    Args:
+        in_channels: features a voxel.
+        width: scales every channel count.
     """
 
     def __init__(self, in_channels: int, width: float = 1.0) -> None:

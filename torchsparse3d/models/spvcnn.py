@@ -14,6 +14,12 @@ class SPVCNN(UNetLayers):
 
     A pointwise branch keeps the detail that coarse voxels lose. It trades features with the U-Net
     after the stem, at the coarsest level, halfway up and at the end.
+
+    Args:
+        in_channels: features a point.
+        width: scales every channel count.
+        voxel_size: of the finest level, in the points' units.
+        dropout: the share of features that training drops.
     """
 
     def __init__(

@@ -70,6 +70,9 @@ def draw(
         columns: panels in a row; by default up to four.
         width: of one panel, in pixels.
         point_size: a dot's diameter in pixels; by default it follows the number of points.
+
+    Returns:
+        The picture, which a notebook shows.
     """
     check_choice("view", view, ("top", "3d"))
     check_choice("up", up, ("x", "y", "z"))

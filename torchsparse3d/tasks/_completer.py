@@ -53,6 +53,11 @@ class Completer(Task):
         tilt: the most, in degrees, by which training tips a shape over; for scans that come in a
             depth camera's frame.
         seed: of the first weights.
+
+    Example:
+        >>> shape = ts3.data.ProceduralShapes(1)[0]
+        >>> ts3.tasks.Completer(preset="small", points=500).predict(shape.partial).shape
+        torch.Size([500, 3])
     """
 
     _name, _held_out = "complete", "Held-out shapes"
@@ -224,7 +229,9 @@ class Completer(Task):
         pose = aligned_pose(partial)
         return pose.out_of(self.network(pose.into(partial)).points)
 
-    def _samples(self, data: Items, augment: bool) -> contextlib.AbstractContextManager[Items]:
+    def samples(
+        self, data: Items, augment: bool = True
+    ) -> contextlib.AbstractContextManager[Items]:
         self._augments = augment
         return contextlib.nullcontext(data)
 

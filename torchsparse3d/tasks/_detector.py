@@ -307,7 +307,9 @@ class Detector(Task):
         if split == "train":
             check_frames(data, self.class_names, self.point_range)
 
-    def _samples(self, data: Items, augment: bool) -> contextlib.AbstractContextManager[Items]:
+    def samples(
+        self, data: Items, augment: bool = True
+    ) -> contextlib.AbstractContextManager[Items]:
         if not augment:
             return contextlib.nullcontext(data)
         bank = None

@@ -87,6 +87,12 @@ class Segmenter(Task):
             in parts. Without it they are whole scans, in metres and in the sensor's frame.
         label_field: the field of a file that holds the labels.
         features, scaling, rescale_above, reading, seed: as for `Detector`.
+
+    Example:
+        >>> scans = ts3.data.SimulatedStreets(1, beams=8, columns=64)
+        >>> task = ts3.tasks.Segmenter(scans.label_names, preset="small")
+        >>> task.predict(scans[0].points).shape == scans[0].labels.shape
+        True
     """
 
     _name, _held_out, _names_of_data = "segment", "Held-out scans", "label_names"
@@ -411,7 +417,7 @@ class Segmenter(Task):
                 raise ValueError(f"no {split} point has one of the classes; {_found_in(data)}")
 
     @contextlib.contextmanager
-    def _samples(self, data: Items, augment: bool) -> Iterator[Items]:
+    def samples(self, data: Items, augment: bool = True) -> Iterator[Items]:
         if not self.tile_size:
             yield Mapped(data, _turned) if augment and not isinstance(data, PointFiles) else data
             return

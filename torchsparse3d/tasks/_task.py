@@ -120,7 +120,7 @@ class Task(nn.Module):
             training, scored = self._training_and_scored(train, val, options)
             if eval_every and len(scored) == 0:
                 raise ValueError("eval_every needs held-out data")
-            with self._samples(training, own.setdefault("augment", True)) as samples:
+            with self.samples(training, own.setdefault("augment", True)) as samples:
                 plan = self._plan(run, own, samples, save_every, eval_every, tensorboard)
                 unset = {name: self._settings.get(name) for name in asked}
                 self._config = unset | own
@@ -167,16 +167,24 @@ class Task(nn.Module):
         _checkpoint.write(Path(path), self._contents())
 
     def dataset(self, folder: PathLike, split: str | None = None) -> Items:
+        """The items of a folder."""
         raise NotImplementedError
 
     def collate(self, items: list[Any]) -> Any:
+        """A batch for `forward`."""
         raise NotImplementedError
 
     def _scores(self, run: Run, data: Items, batch_size: int) -> Scores:
         raise NotImplementedError
 
-    def _samples(self, data: Items, augment: bool) -> contextlib.AbstractContextManager[Items]:
-        """What `collate` gets in training."""
+    def samples(
+        self, data: Items, augment: bool = True
+    ) -> contextlib.AbstractContextManager[Items]:
+        """A context that gives what `fit` trains on, for `collate`. Large clouds come as crops.
+
+        Args:
+            augment: changes them at random, as `fit` does.
+        """
         return contextlib.nullcontext(data)
 
     def _usual_steps(self, samples: Items, batch_size: int) -> int:

@@ -28,6 +28,12 @@ def read_mesh(path: str | os.PathLike[str]) -> Mesh:
 
     A polygon becomes a fan of triangles around its first corner. A file without faces, or a damaged
     one, raises `ValueError` with its name and the reason.
+
+    Args:
+        path: its suffix names the format.
+
+    Returns:
+        `vertices` `[V, 3]`, and `triangles` `[T, 3]`, which are their rows.
     """
     path = Path(path)
     suffix = path.suffix.lower()

@@ -48,6 +48,14 @@ def read_points(
 
     A file that is truncated, ambiguous, implausible or without xyz raises `ValueError` with its
     name and the reason.
+
+    Returns:
+        The points, with their fields and the file's header.
+
+    Example:
+        >>> ts3.data.write_points("own.ply", torch.zeros(2, 3), {"label": torch.tensor([4, 7])})
+        >>> ts3.data.read_points("own.ply").label.tolist()
+        [4, 7]
     """
     path = Path(path)
     if isinstance(columns, str):

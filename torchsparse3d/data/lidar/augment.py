@@ -38,8 +38,16 @@ def augment_scan(
 ) -> AugmentedScan:
     """Mirrors y half of the time, turns about z by up to `rotation` either way, and scales.
 
-    `points` `[P, 3 + C]` and `boxes` `[M, 7]` move together, and keep their rows and other
-    columns. The defaults are the usual ones for KITTI detection. `generator` is a CPU generator.
+    The defaults are the usual ones for KITTI detection.
+
+    Args:
+        points, boxes: `[P, 3 + C]` and `[M, 7]`, which move together.
+        rotation: in radians.
+        scale: the least and the greatest factor.
+        generator: a CPU generator.
+
+    Returns:
+        `points` and `boxes`, with their rows and other columns as they were.
     """
     if boxes is None:
         boxes = points.new_zeros(0, 7) if isinstance(points, Tensor) else torch.zeros(0, 7)

@@ -28,8 +28,11 @@ def write_kitti_results(
 ) -> None:
     """A frame's detections, for `kitti_ap` or KITTI's server. With none, the file is empty.
 
-    `boxes` `[R, 7]` are in the LiDAR frame. One that is wholly outside the image gets an empty
-    image box, so the benchmark ignores it.
+    Args:
+        boxes: `[R, 7]`, in the LiDAR frame. One that is wholly outside the image gets an empty
+            image box, so the benchmark ignores it.
+        scores: `[R]`.
+        classes: `[R]`, indices into `class_names`.
     """
     names, fields, _ = _camera_fields(boxes, classes, calibration, class_names)
     check_tensor("scores", scores, (len(names),))
@@ -51,8 +54,12 @@ def write_kitti_labels(
 ) -> None:
     """One frame's true boxes, so that `kitti_ap` can score other data by KITTI's rules.
 
-    `occlusion` `[M]` runs from 0 (fully visible, the default) to 3. Truncation is the share of a
-    box's projection that lies outside the image.
+    Truncation is the share of a box's projection that lies outside the image.
+
+    Args:
+        boxes: `[M, 7]`, in the LiDAR frame.
+        classes: `[M]`, indices into `class_names`.
+        occlusion: `[M]`, from 0 (fully visible, the default) to 3.
     """
     names, fields, truncation = _camera_fields(boxes, classes, calibration, class_names)
     occlusion = torch.zeros_like(classes) if occlusion is None else occlusion

@@ -25,8 +25,10 @@ class PastedScan(NamedTuple):
 class ObjectBank:
     """The objects of some frames, each with its points, held in memory on the CPU.
 
-    `frames` have `points`, `boxes` and `classes`, as those of `Kitti` and `SimulatedStreets` do.
-    Objects of a negative class or with fewer than `min_points` points are left out.
+    Args:
+        frames: with `points`, `boxes` and `classes`, as those of `Kitti` and `SimulatedStreets`.
+            Objects of a negative class are left out.
+        min_points: so are objects with fewer points.
     """
 
     def __init__(self, frames: Iterable[Any], *, min_points: int = 5) -> None:

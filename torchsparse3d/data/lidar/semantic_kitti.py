@@ -61,11 +61,13 @@ class SemanticScan(NamedTuple):
 class SemanticKitti(Dataset[SemanticScan]):
     """The scans of `sequences/NN/velodyne`, with the labels of `sequences/NN/labels`.
 
-    `root` is `sequences` or a folder that holds it. `sequences` are names or numbers; by default,
-    all that have labels. In a sequence without a `labels` folder every point is unlabelled.
-    `columns` is the number of the scans' float32 columns or their names, as for `read_points`.
-    `label_map` gives each class's name and ids in place of the benchmark's; other ids are then
-    unlabelled. `paths` has the scans' files.
+    In a sequence without a `labels` folder every point is unlabelled. `paths` has the scans' files.
+
+    Args:
+        root: `sequences`, or a folder that holds it.
+        sequences: names or numbers; by default, all that have labels.
+        columns: the number of the scans' float32 columns or their names, as for `read_points`.
+        label_map: each class's name and ids, in place of the benchmark's. Other ids are unlabelled.
     """
 
     label_names = tuple(RAW_IDS)

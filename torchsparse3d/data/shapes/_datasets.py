@@ -86,7 +86,12 @@ class ProceduralShapes(_Shapes):
     """Simulated furniture, vehicles, vessels, animals and tools, each seen by one depth camera.
 
     Shapes are centred, with a bounding-box diagonal of 1. Most stand upright along y, and one in
-    five lies on its side. Different seeds give different shapes.
+    five lies on its side.
+
+    Args:
+        count: the number of shapes.
+        partial_size, complete_size: the points of an item's scan and of its whole surface.
+        seed: different seeds give different shapes.
     """
 
     def __init__(

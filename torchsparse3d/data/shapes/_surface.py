@@ -13,7 +13,14 @@ _CHUNK = 1 << 20
 
 
 def sample_mesh(mesh: tuple[Tensor, Tensor], count: int, *, seed: int = 0) -> Tensor:
-    """`[count, 3]` points, uniform by area, from `(vertices, triangles)` as `read_mesh` gives."""
+    """Draws points from a mesh's surface, uniformly by area.
+
+    Args:
+        mesh: `(vertices, triangles)`, as `read_mesh` gives.
+
+    Returns:
+        `[count, 3]`, in the vertices' dtype.
+    """
     random = np.random.default_rng(as_int("seed", seed, 0, 2**63))
     points = sample_surface(corners_of(mesh), as_int("count", count, 0), random)
     return torch.from_numpy(points).to(mesh[0])
@@ -22,11 +29,14 @@ def sample_mesh(mesh: tuple[Tensor, Tensor], count: int, *, seed: int = 0) -> Te
 def scan_mesh(
     mesh: tuple[Tensor, Tensor], camera: Sequence[float] | Tensor, *, resolution: int = 128
 ) -> Tensor:
-    """`[P, 3]`: the first hit of each pixel's ray, for a pinhole camera that frames the mesh.
+    """Simulates a pinhole depth camera that frames the mesh.
 
     Args:
         camera: its position, outside the sphere around the mesh's bounding box.
         resolution: pixels along a side of the square image.
+
+    Returns:
+        `[P, 3]`: the first hit of each pixel's ray that has one.
     """
     position = torch.as_tensor(camera, dtype=torch.float64).cpu()
     check_tensor("camera", position, (3,))
