@@ -78,7 +78,7 @@ def task_parser(description: str | None) -> argparse.ArgumentParser:
     """The shared options. Leave the default of any that you add as None, and see `Command`."""
     parser = file_parser(description)
     add = parser.add_argument_group("training").add_argument
-    add("--preset", choices=("full", "small"), help="small takes two minutes on two CPU cores")
+    add("--preset", choices=("full", "small"), help="small takes one to three minutes on a CPU")
     add("--steps", type=at_least(1), help="optimiser steps")
     add("--batch-size", type=at_least(1), help="samples a step, in each process")
     add("--lr", type=positive, help="the peak learning rate")

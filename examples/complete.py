@@ -1,6 +1,6 @@
 """Trains a network to complete partial scans of objects, scores it, and draws its predictions.
 
-python examples/complete.py --preset small     procedural shapes, in two minutes on a CPU
+python examples/complete.py --preset small     procedural shapes, in three minutes on a CPU
 python examples/complete.py --data DIR         a folder of meshes or of pairs, or the PCN data set
 python examples/complete.py --checkpoint runs/complete/checkpoint.pt --test DIR
 python examples/complete.py --checkpoint runs/complete/checkpoint.pt --scan FILE

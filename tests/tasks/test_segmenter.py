@@ -226,3 +226,9 @@ def test_a_new_file_may_lack_the_column_of_labels(tmp_path, suffix):
     task.save(tmp_path / "own.pt")
     with pytest.raises(SystemExit, match="needs --data or --scan"):
         call_main("segment", "--checkpoint", tmp_path / "own.pt")
+
+
+def test_a_voxel_size_in_other_units_is_refused():
+    cloud = village(side=12)
+    with pytest.raises(ValueError, match=r"voxels of 0\.0005 would have no neighbours"):
+        Segmenter.from_data([(cloud.xyz, truth(cloud))], voxel_size=0.0005)

@@ -108,7 +108,6 @@ class CompletionNet(nn.Module):
         self.summary = nn.Linear(coarse, coarse)
         self.middle = spnn.Sequential(*(spnn.ResidualBlock(coarse, coarse) for _ in range(2)))
         self.decoder = nn.ModuleList(map(_DecoderStage, channels, channels[1:]))
-        self.refinement: Refinement | None = None
         if as_int("refine", refine, 0):
             self.refinement = Refinement(fine, 2 * fine, refine)
         else:
@@ -124,12 +123,12 @@ class CompletionNet(nn.Module):
         usable = clouds.mask() & clouds.points.isfinite().all(2)
         if not len(partial) or not usable.any(1).all():
             raise ValueError("partial must hold at least one cloud, and each a finite point")
-        size_in_bytes = len(partial) * self.num_points * 4 * self.stem[0].out_channels
-        check_fits_in_memory(f"num_points={self.num_points}", size_in_bytes, partial.device)
         center, reach = _frame(clouds.points.detach(), usable)
 
         scan = (clouds.points - center) / reach
         x = self.stem(self._voxels(scan, usable))
+        size_in_bytes = len(partial) * self.num_points * 4 * x.feats.shape[1]
+        check_fits_in_memory(f"num_points={self.num_points}", size_in_bytes, partial.device)
         skips = []
         for stage in self.encoder:
             skips.append(x)
@@ -143,7 +142,7 @@ class CompletionNet(nn.Module):
             keep = _survivors(logits, chances)
             if skips:
                 x = F.prune(x, keep)
-        if self.refinement is None:
+        if not hasattr(self, "refinement"):
             cells = self._patches(x, self._dealt(x, chances**_SHARPNESS, keep))
         else:
             weights = (chances - _SEED_CHANCE).clamp(min=0) ** _SEED_SHARPNESS

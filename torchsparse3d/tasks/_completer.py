@@ -154,7 +154,7 @@ class Completer(Task):
         if self._align:
             partial, complete = map(aligned_pose(partial).into, (partial, complete))
         share, emd_weight = (
-            (_REFINED_SHARE, _REFINED_EMD_WEIGHT) if self.network.refinement else (1, _EMD_WEIGHT)
+            (_REFINED_SHARE, _REFINED_EMD_WEIGHT) if self._settings["refine"] else (1, _EMD_WEIGHT)
         )
         count = math.ceil(share * len(partial))
         completion = self.network(partial, refined=count)

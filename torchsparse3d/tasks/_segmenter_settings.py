@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..data import PointCloud, SemanticKitti
+from ..nn import functional as F
 from ._clouds import (
     FARTHEST_MEDIAN,
     Columns,
@@ -38,6 +39,7 @@ from ._tiles import patch_of, tile_size_for, voxel_size_for
 _USUAL_FEATURES = ("intensity", "red", "green", "blue", "return_number", "number_of_returns")
 _CROPS = {"full": (150, 60_000), "small": (64, 6_000)}  # the most layers, and a crop's voxels
 _SAMPLED_CLOUDS, _SAMPLED_POINTS = 8, 50_000
+_WIDEST_SPACING = 32  # voxels; not even a network's coarsest level joins points so far apart
 
 
 def settings_for(data: Data, given: Settings, options: Settings) -> Settings:
@@ -126,7 +128,20 @@ def _sizes(patches: Sequence[np.ndarray], given: Settings) -> Settings:
     layers, voxels = _CROPS[given["preset"]]
     middle = len(patches) // 2
     size = given.get("voxel_size") or sorted(voxel_size_for(own, layers) for own in patches)[middle]
+    if (
+        "voxel_size" in given
+        and (spacing := min(map(_spacing, patches))) > _WIDEST_SPACING * size > 0
+    ):
+        raise ValueError(
+            f"voxels of {size:g} would have no neighbours: the points are about {spacing:.2g} apart"
+        )
     return {
         "voxel_size": size,
         "tile_size": sorted(tile_size_for(p, size, voxels) for p in patches)[middle],
     }
+
+
+def _spacing(patch: np.ndarray) -> float:
+    points = torch.from_numpy(patch)
+    distances = F.knn(points[:: max(len(points) // 1000, 1)], points, 2).distances[:, 1]
+    return float(distances.nan_to_num(0, 0).median().sqrt())
