@@ -84,6 +84,18 @@ def test_points_in_boxes(device, ints):
     assert mask.tolist() == [[1, 1, 0, 0], [1, 1, 1, 0]] and cubes[0, 3] == 2
 
 
+def test_part_a2s_targets_stay_between_0_and_1(device, ints):
+    boxes = torch.tensor([[[3, 1, 0, 4, 2, 2, 0.7], [0.0] * 7]], device=device)
+    cos, sin = boxes[0, 0, 6].cos(), boxes[0, 0, 6].sin()
+    local = 2 * torch.rand(2000, 3, device=device) - 1
+    local[:, 1] = 1 + 1e-4 * local[:, 1]  # on either side of a face
+    turn = boxes.new_tensor([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
+    points = local @ turn + boxes[0, 0, :3]
+    roiaware.points_in_boxes_gpu(boxes, points[None], out := ints(1, 2000))
+    targets = (points - boxes[0, 0, :3]) @ turn.T / boxes[0, 0, 3:6] + 0.5
+    assert targets[out[0] == 0].max() <= 1 and (out[0][local[:, 1] < 1 - 2e-5] == 0).all()
+
+
 @pytest.mark.parametrize("size", [0, 900])
 @pytest.mark.parametrize("method", [0, 1])
 def test_roiaware_pooling_keeps_the_first_points_of_a_bin(device, ints, method, size):

@@ -13,23 +13,31 @@ from ._boxes import finite, samples_of
 __all__ = ["backward", "forward", "points_in_boxes_cpu", "points_in_boxes_gpu"]
 
 _MAX = 0  # the other method is the mean
-_CPU_MARGIN = 1e-2 - 1e-5  # beyond the margin at the four sides that the GPU's test and ours have
+_OWN_MARGIN = 1e-5  # that our test has at a box's four sides
+_CPU_MARGIN = 1e-2
+# The peer's is +1e-5. Part-A2 then gets targets outside [0, 1], which today's torch refuses.
+_GPU_MARGIN = -1e-5
 
 
 def points_in_boxes_gpu(boxes: Tensor, points: Tensor, out: Tensor) -> int:
     """`[B, R, 7]` and `[B, P, 3]` give `[B, P]`: each point's first box in its sample, or -1."""
     batches = {"point_batch": samples_of(points), "box_batch": samples_of(boxes)}
-    rows = F.points_in_boxes(points.flatten(0, 1), finite(boxes).flatten(0, 1), **batches)
+    flat = _with_margin(boxes.flatten(0, 1), _GPU_MARGIN)
+    rows = F.points_in_boxes(points.flatten(0, 1), flat, **batches)
     out.copy_(torch.where(rows >= 0, rows % max(boxes.shape[1], 1), -1).view_as(out))
     return 1
 
 
 def points_in_boxes_cpu(boxes: Tensor, points: Tensor, out: Tensor) -> int:
     """`[R, 7]` and `[P, 3]` give the mask `[R, P]`."""
-    wider = finite(boxes)
-    wider[:, 3:5] += 2 * _CPU_MARGIN
-    out.copy_(F.points_in_boxes_mask(points, wider).T)
+    out.copy_(F.points_in_boxes_mask(points, _with_margin(boxes, _CPU_MARGIN)).T)
     return 1
+
+
+def _with_margin(boxes: Tensor, margin: float) -> Tensor:
+    boxes = finite(boxes)
+    boxes[:, 3:5] += 2 * (margin - _OWN_MARGIN)
+    return boxes
 
 
 @torch.no_grad()
