@@ -8,6 +8,8 @@
 namespace ts3d::attention {
 namespace {
 
+constexpr float kMostWeight = 1 << 15;  // float16 holds it
+
 template <typename T, int D>
 __global__ void __launch_bounds__(kThreads, D == 16 ? 4 : 3)
     attend(Groups groups, const T* qkv, float scale, T* out, float* log_sums) {
@@ -62,6 +64,31 @@ __global__ void __launch_bounds__(kThreads, D == 16 ? 4 : 3)
       values[stage].accumulate(sums, scores[step], 16 * step);
     }
   };
+  // With narrow heads the maxima cost nearly as much as the rest. They only keep the weights in
+  // range, so this uses those of the earlier tiles, and changes nothing if a weight gets too large.
+  const auto try_tile = [&](int stage) {
+    Sums<D> trial = sums;
+    float added[kOwn][2] = {};
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      Scores<D> scores;
+      keys[stage].score(scores, queries, 16 * step);
+      scores.for_each([&](float& score, int tile, int half, int) {
+        score = fast_exp2(fmaf(score, scale, -top[tile][half] * scale));
+        added[tile][half] += score;
+      });
+      values[stage].accumulate(trial, scores, 16 * step);
+    }
+    bool fits = true;
+#pragma unroll
+    for (int i = 0; i < 2 * kOwn; ++i) fits &= added[i / 2][i % 2] <= kMostWeight;
+    if (!__all_sync(kFullWarp, fits)) return false;
+    sums = trial;
+#pragma unroll
+    for (int i = 0; i < 2 * kOwn; ++i) total[i / 2][i % 2] += added[i / 2][i % 2];
+    return true;
+  };
+  bool has_maxima = false;
   stream_tiles(
       int(groups.key_starts[share.group]), share.group_end,
       [&](int stage, int first) {
@@ -70,6 +97,8 @@ __global__ void __launch_bounds__(kThreads, D == 16 ? 4 : 3)
       },
       [&](int stage, int rows) {
         if (share.warp_begin >= share.group_end) return;
+        if (D == 16 && has_maxima && rows == kTileRows && try_tile(stage)) return;
+        has_maxima = true;
         rows == kTileRows ? add_tile(stage, rows, std::true_type{})
                           : add_tile(stage, rows, std::false_type{});
       });
