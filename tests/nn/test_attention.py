@@ -118,6 +118,19 @@ def test_long_samples(device, dtype, width):
     assert_matches(F.attention(qkv, 1).feats, inputs, reference, 2 * TOLERANCE[dtype])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=short_name)
+@pytest.mark.parametrize("patch, scale", [(1024, None), (1024, 4.0), (1001, None), (850, 0.5)])
+def test_long_patches_of_narrow_heads(dtype, patch, scale):
+    """They have their own kernels. With a large scale, later scores dwarf the first ones."""
+    qkv = uneven(3 * 2 * 16, "cuda", dtype, (1700, 1030, 1024, 605))
+    outs = [F.attention(qkv, 2, patch=patch, scale=scale).feats for _ in range(3)]
+    assert torch.equal(*(torch.autograd.grad(out.square().sum(), qkv.feats)[0] for out in outs[1:]))
+    allowed = allowed_pairs(qkv.coords, patch=patch)
+    reference = functools.partial(dense_attention, heads=2, allowed=allowed, scale=scale)
+    assert_matches(outs[0], [qkv.feats], reference, (5 if scale else 2) * TOLERANCE[dtype])
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=short_name)
 def test_more_groups_than_a_grid_has_rows(device, dtype):
     qkv = random_tensor(70_000, 24, device, dtype, (50, 50, 50))

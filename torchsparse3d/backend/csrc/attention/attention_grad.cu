@@ -2,32 +2,11 @@
 //
 // In the first a block owns queries and streams keys; in the second it owns keys and streams
 // queries. Every result has one owner, so there are no atomic sums and no float32 copy of it.
-#include "attention/tiles.cuh"
+// Long patches of the narrowest heads take one kernel instead: see patch_grads.cuh.
+#include "attention/patch_grads.cuh"
 
 namespace ts3d::attention {
 namespace {
-
-template <typename T, int D>
-struct Problem {
-  Groups groups;
-  const T *qkv, *out, *out_grad;
-  const float* log_sums;
-  float* means;  // [heads, rows]: out . out_grad, the softmax's mean of its weights' gradients
-  T* qkv_grad;
-  float scale;
-
-  template <typename Element>
-  __device__ Head<Element> part(Element* base, int head, int part, int parts) const {
-    const int64_t width = int64_t(groups.heads) * D;
-    return {base + part * width + head * D, parts * width};
-  }
-};
-
-template <typename T>
-__device__ __forceinline__ float dot_of_pairs(uint32_t a, uint32_t b) {
-  const T *x = reinterpret_cast<const T*>(&a), *y = reinterpret_cast<const T*>(&b);
-  return float(x[0]) * float(y[0]) + float(x[1]) * float(y[1]);
-}
 
 // Calls `step(first, whole)` for each 16 rows of a tile; `whole` is known at compile time.
 template <typename Step>
@@ -175,6 +154,9 @@ void attention_grad(const Context& context, Array qkv, Array order, Array query_
                                 means.as<float>({heads, groups.rows}),
                                 qkv_grad.as<T>({groups.rows, 3, heads, D}),
                                 float(scale)};
+    if constexpr (D == 16) {
+      if (suits_patch_grads(context, groups, longest)) return launch_patch_grads(context, problem);
+    }
     launch(context, query_grads<T, D>, blocks, kThreads, 0, problem);
     launch(context, key_and_value_grads<T, D>, blocks, kThreads, 0, problem);
   });

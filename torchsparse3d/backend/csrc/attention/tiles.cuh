@@ -241,6 +241,29 @@ __device__ __forceinline__ void stream_tiles(int begin, int end, Fetch fetch, Us
   __syncthreads();
 }
 
+// What the gradient's kernels read and write.
+template <typename T, int D>
+struct Problem {
+  Groups groups;
+  const T *qkv, *out, *out_grad;
+  const float* log_sums;
+  float* means;  // [heads, rows]: out . out_grad, the softmax's mean of its weights' gradients
+  T* qkv_grad;
+  float scale;
+
+  template <typename Element>
+  __device__ Head<Element> part(Element* base, int head, int part, int parts) const {
+    const int64_t width = int64_t(groups.heads) * D;
+    return {base + part * width + head * D, parts * width};
+  }
+};
+
+template <typename T>
+__device__ __forceinline__ float dot_of_pairs(uint32_t a, uint32_t b) {
+  const T *x = reinterpret_cast<const T*>(&a), *y = reinterpret_cast<const T*>(&b);
+  return float(x[0]) * float(y[0]) + float(x[1]) * float(y[1]);
+}
+
 // Calls `body(Type<T>, std::integral_constant<int, D>)` for qkv [rows, 3, heads, D].
 template <typename Body>
 void dispatch_heads(const Context& context, const Array& qkv, Body&& body) {
