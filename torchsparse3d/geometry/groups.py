@@ -49,8 +49,12 @@ def curve_order(voxels: CoordinateSet, curve: Curve, finest: CoordinateSet | Non
         sites, kind = voxels.sites, (curve.order.startswith("hilbert"), "trans" in curve.order)
         indexes = (sites.index(), finest.sites.index())
         _check_depth(voxels, curve, finest)
-        keys = voxel_curve_keys(sites.coords, sites.count, *indexes, *curve[1:], *kind)
-        return sort_keys(keys, sites.count)
+
+        def sort() -> Tensor:
+            keys = voxel_curve_keys(sites.coords, sites.count, *indexes, *curve[1:], *kind)
+            return sort_keys(keys, sites.count)
+
+        return sort() if sites.budget is None else sites.budget.build_table(sort)
 
     return cached(voxels, curve, build)
 
