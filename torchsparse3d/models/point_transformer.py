@@ -14,13 +14,12 @@ from ..backend.attention import HEAD_WIDTHS
 from ..geometry import CoordinateSet, Window
 from ..geometry.groups import ORDERS
 from ..nn import functional as F
-from ..nn.functional._transformer_block import Settings, transformer_block
+from ..nn.functional._transformer_block import LINEARS, NORMS, Settings, transformer_block
 from ..nn.functional.attention import CurveOrder, Scope, has_kernel
 from ..nn.modules._hooks import is_plain
 from ..tensor import SparseTensor, cat, on_voxels, voxels_of
 
-_LINEARS = ("conv_proj", "qkv", "proj", "fc1", "fc2")
-_NORMS = ("conv_norm", "norm1", "norm2")
+_Pair = tuple[SparseTensor, SparseTensor]
 
 
 class PointTransformerV3(nn.Module):
@@ -122,16 +121,18 @@ class PointTransformerV3(nn.Module):
         voxels_of(x)
         x = x.unbounded()  # or pooling would drop the voxels at an odd border
         coarsest = _derive_levels(x._voxels, self.stride)
-        x = self.stem(x)
+        # Layers with weights read `narrow`, which a fused block has already cast for them.
+        x = narrow = self.stem(x)
         skips: list[tuple[SparseTensor, Any]] = []
         orders: Any = self.order
         for stage in self.enc.children():
             parts = dict(stage.named_children())
-            x = parts["down"](x) if "down" in parts else x
+            if "down" in parts:
+                x = narrow = parts["down"](narrow)
             orders = F.curve_orders(x, orders, shuffle=self.shuffle_orders)
             for block, order in zip(parts["blocks"].children(), itertools.cycle(orders)):
-                x = block(x, x, order)
-            skips.append((x, orders))
+                x, narrow = block(x, narrow, order)
+            skips.append((narrow if self.dec else x, orders))
         del coarsest
 
         for level in reversed(range(len(self.stride))):
@@ -140,11 +141,13 @@ class PointTransformerV3(nn.Module):
                 x = cat([skip, F.upsample(x, self.stride[level], target=skip)])
                 continue
             parts = dict(self.dec[level].named_children())
+            unpooled = F.upsample(parts["up"](narrow), self.stride[level], target=skip)
             context = parts["skip"](skip)
-            x = context + F.upsample(parts["up"](x), self.stride[level], target=skip)
+            x = narrow = context + unpooled
             for block, order in zip(parts["blocks"].children(), itertools.cycle(orders)):
                 # As in Pointcept, the first convolution reads the skip alone.
-                x = context = block(x, context, order)
+                x, narrow = block(x, context, order)
+                context = narrow
         return self.head(x).feats
 
 
@@ -190,14 +193,16 @@ class _Block(nn.Module):
         self.fc2 = spnn.Linear(hidden, channels)
         self.dropout = spnn.Dropout(style.proj_drop) if style.proj_drop else None
 
-    def forward(self, x: SparseTensor, context: SparseTensor, order: CurveOrder) -> SparseTensor:
+    def forward(self, x: SparseTensor, context: SparseTensor, order: CurveOrder) -> _Pair:
+        """The result, and the same in the dtype of the products if that comes for free."""
         convolved = self.conv(context)
         gates = self._draw_gates(x.feats) if self.training and self.drop_path else None
         if self._has_kernels(convolved.feats):
-            layers: list[Any] = [self._modules[name] for name in (*_LINEARS, *_NORMS)]
+            layers: list[Any] = [self._modules[name] for name in (*LINEARS, *NORMS)]
             if _may_fuse(layers):
                 return self._fused(x, convolved.feats, order, gates, layers)
-        return self._in_turn(x, convolved, order, gates)
+        x = self._in_turn(x, convolved, order, gates)
+        return x, x
 
     def _draw_gates(self, feats: Tensor) -> Tensor:
         """`[2, N]`: 0 where a branch is dropped, and elsewhere what makes up for that."""
@@ -221,16 +226,15 @@ class _Block(nn.Module):
         order: CurveOrder,
         gates: Tensor | None,
         layers: list[Any],
-    ) -> SparseTensor:
+    ) -> _Pair:
         voxels = voxels_of(x)
         groups = Scope(None, (0, 0, 0), self.patch, order).groups(voxels)
         scale = self.scale or (convolved.shape[1] // self.heads) ** -0.5
-        epsilons = tuple([float(norm.eps) for norm in layers[len(_LINEARS) :]])
+        epsilons = [float(norm.eps) for norm in layers[len(LINEARS) :]]
         settings = Settings(voxels.sites, groups, self.heads, scale, epsilons)
         parameters = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
-        return on_voxels(
-            transformer_block(x.feats, convolved, gates, settings, *parameters), voxels
-        )
+        out, narrow = transformer_block(x.feats, convolved, gates, settings, *parameters)
+        return on_voxels(out, voxels), on_voxels(narrow, voxels)
 
     def _in_turn(
         self, x: SparseTensor, convolved: SparseTensor, order: CurveOrder, gates: Tensor | None
@@ -259,7 +263,7 @@ class _Block(nn.Module):
 
 def _may_fuse(layers: list[Any]) -> bool:
     """Not if a hook watches one of a block's layers, or the user has put another in its place."""
-    linears, norms = layers[: len(_LINEARS)], layers[len(_LINEARS) :]
+    linears, norms = layers[: len(LINEARS)], layers[len(LINEARS) :]
     return all(
         is_plain(each, spnn.Linear) and each.out_features % 8 == 0 for each in linears
     ) and all(is_plain(each, spnn.LayerNorm) and each.bias is not None for each in norms)

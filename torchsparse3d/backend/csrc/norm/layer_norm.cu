@@ -221,9 +221,9 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < values.kSize; ++i) values[i] = fmaf(values[i], gate, added[i]);
     values.store(layout, total, row, present);
-    if (!outer.weight.data) return;
+    if (!out.data) return;
     values.round_to(total.dtype);  // so that `out` can be made again from `total`, bit for bit
-    second.apply(layout, values);
+    if (outer.weight.data) second.apply(layout, values);
     values.store(layout, out, row, present);
   });
 }
@@ -266,7 +266,7 @@ __global__ void __launch_bounds__(kThreads, kRuns == kLeastRuns ? 2 : 1)
   x_sums.store_block_sum(layout, sums + 4 * layout.channels);
 }
 
-// `gate` is float32 [rows]. `out` is written if there is an outer norm.
+// `gate` is float32 [rows].
 void layer_norm(const Context& context, Array x, Array count, Array inner_weight, Array inner_bias,
                 double inner_epsilon, Array gate, Array residual, Array total, Array outer_weight,
                 Array outer_bias, double outer_epsilon, Array out) {
