@@ -46,10 +46,13 @@ class Links:
         """`[R, C]` to `[columns, C]`."""
         return _multiply(values, self, True, dtype or values.dtype)
 
-    def gather_max(self, values: Tensor) -> Tensor:
-        """The maximum over each row's columns: the first on ties, and 0 where there is none."""
+    def gather_max(self, values: Tensor, is_partition: bool = False) -> Tensor:
+        """The maximum over each row's columns: the first on ties, and 0 where there is none.
+
+        In a partition each row that matters has a column, and no two have the same.
+        """
         best = segment_argmax(values.detach(), self.members, None, self.members.shape[0])
-        return _take(values, best)
+        return values.gather(0, best.clamp_(0)) if is_partition else _take(values, best)
 
     def scatter_max(self, values: Tensor) -> Tensor:
         """The maximum over each column's rows."""

@@ -9,6 +9,7 @@ from ..._checks import Size3, check_fits_in_memory, check_same_device, check_ten
 from ..._eager import whole_or_eager
 from ...geometry import CoordinateSet, Window
 from ...tensor import SparseTensor, on_voxels, voxels_of
+from ._amp import wants_grad
 from ._links import Links
 from .conv import ConvSettings
 
@@ -25,8 +26,10 @@ def max_pool3d(
 
     `stride` defaults to `kernel_size`. Padding and output voxels are those of `conv3d`.
     """
-    out, rows = _windows(x, kernel_size, stride, padding, dilation)
-    return on_voxels(Links(rows, x.feats.shape[0]).gather_max(x.feats), out)
+    out, rows, overlap = _windows(x, kernel_size, stride, padding, dilation)
+    # A captured graph's padding rows are empty windows, which must hand back no gradient.
+    is_partition = not (wants_grad(x.feats) and out.sites.count is not None) and not overlap
+    return on_voxels(Links(rows, x.feats.shape[0]).gather_max(x.feats, is_partition), out)
 
 
 def avg_pool3d(
@@ -38,7 +41,7 @@ def avg_pool3d(
     dilation: Size3 = 1,
 ) -> SparseTensor:
     """The mean of each window's voxels; the arguments are those of `max_pool3d`."""
-    out, rows = _windows(x, kernel_size, stride, padding, dilation)
+    out, rows, _ = _windows(x, kernel_size, stride, padding, dilation)
     wide = torch.float64 if x.dtype == torch.float64 else torch.float32
     sums = Links(rows, x.feats.shape[0]).gather(x.feats, wide)
     return on_voxels((sums / (rows >= 0).sum(1, keepdim=True).clamp(1)).to(x.dtype), out)
@@ -88,11 +91,12 @@ def _windows(
     stride: Size3 | None,
     padding: Size3 | None,
     dilation: Size3,
-) -> tuple[CoordinateSet, Tensor]:
+) -> tuple[CoordinateSet, Tensor, bool]:
+    """The output voxels, the rows in the window of each, and whether windows can overlap."""
     window = Window.checked(
         kernel_size, kernel_size if stride is None else stride, padding, dilation
     )
     settings = ConvSettings.checked(window, 1, False, False, 0, padding is None)
     out, kernel_map = settings.route(_floating_voxels(x), None)
     check_fits_in_memory("these windows", 12 * out.rows * math.prod(window.kernel), x.device)
-    return out, kernel_map.neighbors().to(x.device)
+    return out, kernel_map.neighbors().to(x.device), window.fan_out(False) > 1
