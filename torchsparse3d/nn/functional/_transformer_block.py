@@ -1,8 +1,8 @@
 """A block of Point Transformer V3, after its convolution, as one autograd node on CUDA.
 
 Each sum with a residual shares a kernel with the norms and casts around it, and each bias's
-gradient with the step before. The norms' results, qkv and the MLP's hidden features are two thirds
-of what separate layers keep for the backward pass; here they are computed again.
+gradient with the step before. qkv and the MLP's hidden features are half of what separate layers
+keep for the backward pass; here they are computed again.
 """
 
 from typing import Any, NamedTuple
@@ -88,21 +88,23 @@ def _forward(
     is_wide = x.dtype is not convolved.dtype or torch.is_autocast_enabled("cuda")
     dtype = torch.float32 if is_wide else x.dtype
 
-    positions, x1, normed = (
-        conv_proj(convolved),
-        x.new_empty(shape, dtype=dtype),
-        convolved.new_empty(shape),
-    )
-    layer_norm(positions, count, inner=conv_norm, residual=x, total=x1, outer=norm1, out=normed)
-    by_head = (shape[0], 3, settings.heads, -1)
-    attended, log_sums = native.attention(
-        qkv(normed).view(by_head), settings.groups, settings.scale
-    )
-    branch, x2 = proj(attended.view(shape)), torch.empty_like(x1)
-    layer_norm(branch, count, gate=gate1, residual=x1, total=x2, outer=norm2, out=normed)
-    branch, out = fc2(torch.nn.functional.gelu(fc1(normed))), torch.empty_like(x1)
-    layer_norm(branch, count, gate=gate2, residual=x2, total=out, out=normed if is_wide else None)
-    return (out, normed) if is_wide else (out,), (positions, x1, attended, log_sums, x2)
+    x1, normed1 = x.new_empty(shape, dtype=dtype), convolved.new_empty(shape)
+    positions = conv_proj(convolved)
+    layer_norm(positions, count, inner=conv_norm, residual=x, total=x1, outer=norm1, out=normed1)
+    scope = (settings.groups, settings.scale)
+    attended, log_sums = native.attention(_by_head(qkv(normed1), settings), *scope)
+    x2, normed2 = torch.empty_like(x1), torch.empty_like(normed1)
+    branch = proj(attended.view(shape))
+    layer_norm(branch, count, gate=gate1, residual=x1, total=x2, outer=norm2, out=normed2)
+    branch, out = fc2(torch.nn.functional.gelu(fc1(normed2))), torch.empty_like(x1)
+    narrow = torch.empty_like(normed1) if is_wide else None
+    layer_norm(branch, count, gate=gate2, residual=x2, total=out, out=narrow)
+    kept = (positions, x1, normed1, attended, log_sums, x2, normed2)
+    return (out,) if narrow is None else (out, narrow), kept
+
+
+def _by_head(qkv: Tensor, settings: Settings) -> Tensor:
+    return qkv.view(qkv.shape[0], 3, settings.heads, -1)
 
 
 def _weight_grad(x: Tensor, grad: Tensor, sites: Sites) -> Tensor:
@@ -112,12 +114,6 @@ def _weight_grad(x: Tensor, grad: Tensor, sites: Sites) -> Tensor:
     # The convolution's kernel is slower here, but leaves out the padding of a captured graph.
     like = x.new_empty(grad.shape[1], x.shape[1], 1, 1, 1, dtype=torch.float32)
     return weight_grad(x, grad, like, KernelMap(sites, sites, POINTWISE, False), 1).flatten(1)
-
-
-def _normed(x: Tensor, count: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
-    out = x.new_empty(x.shape, dtype=dtype)
-    layer_norm(x, count, outer=norm, out=out)
-    return out
 
 
 class _TransformerBlock:
@@ -145,7 +141,8 @@ class _TransformerBlock:
 
 def _backward(ctx: Any, grad: Tensor, other_grad: Tensor | None = None) -> tuple[Any, ...]:
     """The gradients are those of the result and its narrow copy, or of either."""
-    convolved, gates, positions, x1, attended, log_sums, x2, *parameters = ctx.saved_tensors
+    convolved, gates, *others = ctx.saved_tensors
+    positions, x1, normed1, attended, log_sums, x2, normed2, *parameters = others
     settings: Settings = ctx.settings
     (conv_proj, qkv, proj, fc1, fc2), (conv_norm, norm1, norm2) = _layers(parameters, settings)
     gate1, gate2 = (None, None) if gates is None else gates
@@ -156,35 +153,26 @@ def _backward(ctx: Any, grad: Tensor, other_grad: Tensor | None = None) -> tuple
         grad, count, narrow, gate=gate2, residual_dtype=wide, out_grad=other_grad
     )
     grad = grad if other_grad is None else last.residual
-    normed = _normed(x2, count, norm2, narrow)
-    hidden, hidden_grad = fc1(normed), last.x.mm(fc2.weight)
+    hidden, hidden_grad = fc1(normed2), last.x.mm(fc2.weight)
     fc1_bias = native.bias_grad(hidden_grad, count, gelu_input=hidden)
     fc2_grads = _weight_grad(hidden, last.x, sites), last.x_sum
     del hidden, last
-    fc1_grads = _weight_grad(normed, hidden_grad, sites), fc1_bias
+    fc1_grads = _weight_grad(normed2, hidden_grad, sites), fc1_bias
     outer: dict[str, Any] = {"total": x2, "outer": norm2, "out_grad": hidden_grad.mm(fc1.weight)}
     del hidden_grad
     second = layer_norm_grad(grad, count, narrow, gate=gate1, residual_dtype=x1.dtype, **outer)
 
     proj_grads = _weight_grad(attended.flatten(1), second.x, sites), second.x_sum
-    normed = _normed(x1, count, norm1, narrow)
     qkv_grad = native.attention_grad(
-        qkv(normed).view(len(x1), 3, settings.heads, -1),
+        _by_head(qkv(normed1), settings),
         *(settings.groups, settings.scale, attended, log_sums),
         second.x.mm(proj.weight).view_as(attended),
     ).flatten(1)
-    qkv_grads = _weight_grad(normed, qkv_grad, sites), native.bias_grad(qkv_grad, count)
+    qkv_grads = _weight_grad(normed1, qkv_grad, sites), native.bias_grad(qkv_grad, count)
     outer = {"total": x1, "outer": norm1, "out_grad": qkv_grad.mm(qkv.weight)}
     del qkv_grad
-    first = layer_norm_grad(
-        second.residual,
-        count,
-        narrow,
-        x=positions,
-        inner=conv_norm,
-        residual_dtype=ctx.dtype,
-        **outer,
-    )
+    inner: dict[str, Any] = {"x": positions, "inner": conv_norm, "residual_dtype": ctx.dtype}
+    first = layer_norm_grad(second.residual, count, narrow, **inner, **outer)
     return (
         *(first.residual, first.x.mm(conv_proj.weight), None, None),
         *(_weight_grad(convolved, first.x, sites), first.x_sum),

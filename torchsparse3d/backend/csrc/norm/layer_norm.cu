@@ -108,14 +108,6 @@ struct Piece {
 
   __device__ float& operator[](int i) { return at[i / kRun][i % kRun]; }
 
-  __device__ void round_to(DType dtype) {
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      if (dtype == DType::Float16) (*this)[i] = float(__half((*this)[i]));
-      if (dtype == DType::BFloat16) (*this)[i] = float(__nv_bfloat16((*this)[i]));
-    }
-  }
-
   // Gives it mean 0 and variance 1, and returns the factor that it applied.
   __device__ float normalize(const Layout& layout, float epsilon) {
     float sum = 0, squares = 0;
@@ -222,7 +214,6 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < values.kSize; ++i) values[i] = fmaf(values[i], gate, added[i]);
     values.store(layout, total, row, present);
     if (!out.data) return;
-    values.round_to(total.dtype);  // so that `out` can be made again from `total`, bit for bit
     if (outer.weight.data) second.apply(layout, values);
     values.store(layout, out, row, present);
   });
