@@ -67,6 +67,16 @@ def _convolution(device: str, dtype: torch.dtype) -> None:
         agree(sparse, inputs, device, dtype, reference=dense, tolerance=tf32)
 
 
+def _large_convolution(device: str) -> None:
+    """Some kernels are chosen only for enough rows to fill the card."""
+    side = _SIDE if device == "cpu" else 44
+    for outputs, dtype in ((96, torch.float16), (96, torch.float32), (128, torch.float32)):
+        inputs = [_feats(48, side), random(outputs, 48, 3, 3, 1, seed=2) - 0.5]
+        agree(
+            lambda f, w: F.conv3d(_voxels(f, side), w).feats, inputs, device, dtype, tolerance=3e-3
+        )
+
+
 def _batch_norm(device: str) -> None:
     def sparse(feats: Tensor) -> Tensor:
         return spnn.BatchNorm(feats.shape[1]).to(feats.device)(_voxels(feats, 24)).feats
@@ -206,6 +216,7 @@ CHECKS: dict[str, Callable[[str], None]] = {
     "convolution, float32": partial(_convolution, dtype=torch.float32),
     "convolution, float16": partial(_convolution, dtype=torch.float16),
     "convolution, bfloat16": partial(_convolution, dtype=torch.bfloat16),
+    "convolution, many rows": _large_convolution,
     "batch norm": _batch_norm,
     "attention and layer norm": _attention,
     "fused network": _seeded(_network),

@@ -30,8 +30,8 @@ ConvKernel choose_kernel(const Context& context, const ConvShape& p, bool allow_
   if (is_narrow(p)) return narrow_conv(p);
 
   const bool wide = p.weight.inputs >= 48 && p.weight.outputs >= 48 && p.weight.groups == 1;
-  if (!wide || architecture(context) < 80) return mma_conv();
-  return use_hopper(context) && element_bytes(p.dtype) == 2 ? hopper_conv() : staged_conv();
+  if (wide && use_hopper(context) && element_bytes(p.dtype) == 2) return hopper_conv();
+  return wide && suits_stages(context, p) ? staged_conv() : mma_conv();
 }
 
 // The kernel for a problem, and its parts of the workspace.

@@ -136,7 +136,8 @@ ConvKernel scalar_conv();                        // any dtype and shape, without
 ConvKernel mma_conv();                           // if suits_tensor_cores
 ConvKernel narrow_conv(const ConvShape& shape);  // if is_narrow
 bool is_narrow(const ConvShape& shape);
-ConvKernel staged_conv();  // sm_80, one group
+ConvKernel staged_conv();  // one group, if suits_stages
+bool suits_stages(const Context& context, const ConvShape& shape);
 ConvKernel hopper_conv();  // sm_90, 16-bit, one group
 
 // Copies rows into `padded`, each group's channels zero-padded to a multiple of 8, unless they

@@ -1,4 +1,4 @@
-// Convolution of wide layers on mma.sync. A warp owns two bundles and up to 128 output channels,
+// Convolution of wide layers on mma.sync. A warp owns two bundles and 96 or 128 output channels,
 // and gathers its rows straight into registers, two steps ahead. A step is one tap by one chunk of
 // input channels. Its piece of the weight crosses L2 once for the whole block, into a ring of
 // stages in shared memory. Rows do not go that way, since filling shared memory takes as long as
@@ -11,11 +11,12 @@ namespace ts3d {
 namespace {
 
 constexpr int kBundles = 2, kRows = 2 * kBundles;  // of a warp, and of a lane
+constexpr int kWarps = 4, kThreads = 32 * kWarps;
 constexpr int kAhead = 2, kStages = 4;
 
-template <typename T, int kTiles, int kWarps>
-__global__ void __launch_bounds__(32 * kWarps) conv_staged_kernel(const FragmentProblem p) {
-  constexpr int kThreads = 32 * kWarps, kPieces = 32 * kTiles, kChunk = FragmentLayout<T>::kChunk;
+template <typename T, int kTiles>
+__global__ void __launch_bounds__(kThreads) conv_staged_kernel(const FragmentProblem p) {
+  constexpr int kPieces = 32 * kTiles, kChunk = FragmentLayout<T>::kChunk;
   __shared__ uint4 ring[kStages][kPieces];
   const int lane = threadIdx.x & 31, warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
   const int64_t first_bundle = int64_t(blockIdx.x / p.blocks) * kWarps * kBundles;
@@ -60,10 +61,8 @@ __global__ void __launch_bounds__(32 * kWarps) conv_staged_kernel(const Fragment
       }
       const uint4* source = weights + (tap.number * p.chunks + chunk) * kPieces;
 #pragma unroll
-      for (int i = 0; i < kPieces; i += kThreads) {
-        if (i + kThreads <= kPieces || i + threadIdx.x < kPieces)
-          copy_piece(shared_address(&ring[stage][i + threadIdx.x]), source + i, true);
-      }
+      for (int i = 0; i < kPieces; i += kThreads)
+        copy_piece(shared_address(&ring[stage][i + threadIdx.x]), source + i, true);
       if (++chunk == p.chunks) chunk = 0, tap = following, following = next_tap();
     }
     commit_copies();
@@ -103,37 +102,35 @@ __global__ void __launch_bounds__(32 * kWarps) conv_staged_kernel(const Fragment
     p.epilogue.store_tiles<T>(rows[r], r % 2, 0, 8 * kTiles * block, sums[r / 2]);
 }
 
-template <typename T, int kTiles, int kWarps>
+template <typename T, int kTiles>
 void run_tiles(const Context& context, const ConvProblem& p) {
   const FragmentLayout<T> layout(p.weight, kTiles);
   pack_weight<float>(context, p, layout);
   const dim3 grid(p.table.bundles / (kWarps * kBundles) * layout.blocks);
-  launch_early(context, conv_staged_kernel<T, kTiles, kWarps>, grid, 32 * kWarps, 0,
+  launch_early(context, conv_staged_kernel<T, kTiles>, grid, kThreads, 0,
                FragmentProblem(p, layout));
 }
 
-// Small layers need many tiles more than wide ones.
-int columns_for(const Context& context, const ConvShape& p) {
-  const int columns = tile_columns(p.weight.outputs);
-  const int64_t tiles = p.slots / 128 * ceil_div(p.weight.outputs, columns);
-  return columns == 128 && tiles < 2 * context.multiprocessors ? 64 : columns;
-}
-
-int64_t packed_bytes(const Context& context, const ConvShape& p) {
-  return fragment_bytes(p, columns_for(context, p) / 8);
+int64_t packed_bytes(const Context&, const ConvShape& p) {
+  return fragment_bytes(p, tile_columns(p.weight.outputs) / 8);
 }
 
 void run(const Context& context, const ConvProblem& p) {
-  const int columns = columns_for(context, p);
-  dispatch_tensor_core(p.dtype, [&](auto type) {
-    using T = typename decltype(type)::type;
-    if (columns == 64) return run_tiles<T, 8, 4>(context, p);
-    if (columns == 96) return run_tiles<T, 12, 4>(context, p);
-    run_tiles<T, 16, 4>(context, p);
-  });
+  if (tile_columns(p.weight.outputs) == 128) return run_tiles<float, 16>(context, p);
+  dispatch_tensor_core(
+      p.dtype, [&](auto type) { run_tiles<typename decltype(type)::type, 12>(context, p); });
 }
 
 }  // namespace
+
+// The barriers pay only where they save much of conv_mma.cu's traffic, and on a full GPU.
+bool suits_stages(const Context& context, const ConvShape& p) {
+  const int columns = tile_columns(p.weight.outputs);
+  const int64_t blocks =
+      p.slots / (kWarps * kBundles * kBundle) * ceil_div(p.weight.outputs, columns);
+  return architecture(context) >= 80 && blocks >= context.multiprocessors &&
+         (columns == 96 || (columns == 128 && p.dtype == DType::Float32));
+}
 
 ConvKernel staged_conv() { return {8, packed_bytes, run}; }
 

@@ -11,7 +11,8 @@
 namespace ts3d {
 namespace {
 
-using Owner = std::tuple<int, void*, unsigned long long>;  // device, stream, and capture or 0
+using Owner =
+    std::tuple<int, void*, unsigned long long, bool>;  // device, stream, an id, is a capture
 
 struct Slots {
   std::mutex mutex;
@@ -34,11 +35,14 @@ void give_back(void* owner) {
 
 int grid_slot(const Context& context) {
   cudaStreamCaptureStatus status;
-  unsigned long long capture = 0;
+  unsigned long long id = 0;
   cudaGraph_t graph = nullptr;
-  check_cuda(cudaStreamGetCaptureInfo(stream_of(context), &status, &capture, &graph));
+  const cudaStream_t stream = stream_of(context);
+  check_cuda(cudaStreamGetCaptureInfo(stream, &status, &id, &graph));
   const bool is_captured = status == cudaStreamCaptureStatusActive;
-  const Owner owner{context.device, context.stream, is_captured ? capture + 1 : 0};
+  // Each green context has a default stream of its own, under the same handle.
+  if (!stream) check_cuda(cudaStreamGetId(stream, &id));
+  const Owner owner{context.device, stream, is_captured || !stream ? id : 0, is_captured};
   int slot;
   {
     Slots& all = slots();
