@@ -20,6 +20,7 @@ TOLERANCE = {
 }
 
 whole_graphs = pytest.mark.skipif(_torch.VERSION < (2, 8), reason="fullgraph needs torch 2.8")
+selective_checkpoints = pytest.mark.skipif(_torch.VERSION < (2, 5), reason="it came with torch 2.5")
 dispatch_modes = pytest.mark.skipif(_torch.FALLBACKS_FORCED, reason="no public API shows a mode")
 
 

@@ -218,7 +218,7 @@ def layer_case(name, make, inputs, wrt="x", **traits):
     def function(parameters, channels, **given):
         like = next(iter(parameters.values()))
         layer = make(channels).to(like.device, like.dtype)
-        return torch.func.functional_call(layer, parameters, kwargs=given)
+        return torch.func.functional_call(layer, parameters, (), given)
 
     return Case(name, draw, f"{wrt} parameters", function=function, **traits)
 

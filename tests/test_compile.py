@@ -54,6 +54,7 @@ def test_new_voxel_counts_do_not_recompile(device):
             assert_trains_like_eager(model, compiled, eager, scan(rows, device))
 
 
+@pytest.mark.skipif(_torch.FALLBACKS_FORCED, reason="no public call makes the compiler skip frames")
 def test_a_whole_network_stays_under_the_recompile_limit(device):
     model = ts3.models.MinkUNet(2, 3, 0.125).to(device).eval()
     compiled = torch.compile(model, backend="eager")
@@ -135,6 +136,7 @@ BREAK_THE_GRAPH = (
     "roi_align3d-sparse",
     "roi_pool3d-sparse",
     "roiaware_pool3d-mean",
+    *(["multiply"] if _torch.VERSION < (2, 13) else []),  # it takes `x * tensor` for torch's own
     "unbind",
     "voxel_query",
     "voxelize",

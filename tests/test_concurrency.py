@@ -135,7 +135,7 @@ def large_step():
         torch.autograd.grad(pooled.square().sum(), list(pool.parameters()))
         in_boxes = F.roiaware_pool3d(points, x.feats, boxes[:200], 3)
         distance = F.chamfer_distance(points[None, :99_999], points[None, 99_999:])
-        return [pooled, in_boxes, distance, *output_and_gradients(model, own)]
+        return [pooled, in_boxes, distance, F.serialize(own), *output_and_gradients(model, own)]
 
     return step
 

@@ -5,7 +5,14 @@ import functools
 
 import pytest
 import torch
-from helpers import SmallUNet, assert_all_near, dispatch_modes, random_coords, random_tensor
+from helpers import (
+    SmallUNet,
+    assert_all_near,
+    dispatch_modes,
+    random_coords,
+    random_tensor,
+    selective_checkpoints,
+)
 from torch import nn
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -106,6 +113,7 @@ def for_torchsparse(version, roll):
         (functools.partial(for_torchsparse, torchsparse14, -1), 5),
     ],
 )
+@selective_checkpoints
 def test_selective_checkpointing_on_new_coordinates(device, build, repeats, made_inside, saved):
     model, make, field = build()
     model.to(device)

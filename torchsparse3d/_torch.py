@@ -63,7 +63,7 @@ is_jit_tracing: Callable[[], object] = _find("_C._get_tracing_state") or torch.j
 
 def _is_in_make_fx() -> bool:
     tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")  # it takes long to import
-    return tracer is not None and tracer.get_proxy_mode() is not None
+    return getattr(tracer, "get_proxy_mode", lambda: None)() is not None
 
 
 has_dispatch_mode: Callable[[], object] = _find("_C._len_torch_dispatch_stack") or _is_in_make_fx

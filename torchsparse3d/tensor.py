@@ -415,6 +415,8 @@ def _factor_for(x: SparseTensor, other: SparseTensor) -> Tensor:
 
 def on_rows(layer: Callable[[Tensor], Tensor], x: SparseTensor) -> SparseTensor:
     count = voxels_of(x).sites.count
+    if count is None:  # the compiler of torch 2.4 could not pass `super().forward` on
+        return x.replace_feats(layer(x.feats))
     return x.replace_feats(on_used_rows(layer, x.feats, count))
 
 

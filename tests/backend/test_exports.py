@@ -3,9 +3,11 @@ import re
 
 import pytest
 
+from torchsparse3d.backend import _native
 from torchsparse3d.backend._fingerprint import sources_of
 
 
+@pytest.mark.skipif(not _native.SOURCES.is_dir(), reason="an installed copy has no sources")
 @pytest.mark.parametrize("module", ["cpu", "cuda"])
 def test_no_kernel_hides_another_of_its_name(module):
     files = collections.defaultdict(set)

@@ -212,7 +212,8 @@ def test_scattered_voxels_and_tiny_inputs(device, rows):
 def test_a_large_network_is_several_autograd_nodes():
     """Its last layers' gradients arrive before the first layers' are computed, as DDP needs."""
     model = spnn.Sequential(*(spnn.Conv3d(256, 256) for _ in range(9)))  # 7 MB each
-    node, sizes = model(random_tensor(4, 256)).feats.grad_fn, []
+    out = model(random_tensor(4, 256)).feats
+    node, sizes = out.grad_fn, []
     while node is not None:
         sources = [source for source, _ in node.next_functions]
         sizes.append(sum(hasattr(source, "variable") for source in sources))

@@ -15,6 +15,7 @@ from helpers import (
     output_and_gradients,
     random_coords,
     random_tensor,
+    selective_checkpoints,
     short_name,
 )
 from reference.attention import allowed_pairs, dense_attention, serialized
@@ -206,6 +207,7 @@ def test_flops_count_both_products(device):
     assert_near(out, F.attention(qkv, 2, patch=16).feats, 1e-5)
 
 
+@selective_checkpoints
 def test_selective_checkpointing(device):
     model, x = transformer().to(device), random_tensor(300, 32, device)
     contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, [])

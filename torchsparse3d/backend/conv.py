@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
+from torch.utils.flop_counter import flop_registry
 
 from .._torch import convolutions_use_tf32
 from ._native import cpu, cuda
@@ -103,15 +103,18 @@ def _flops(table: Tensor, rows: int, weight_shape: Sequence[int]) -> int:
     return 2 * pairs * (math.prod(weight_shape) // taps)
 
 
-@register_flop_formula(torch.ops.torchsparse3d.conv, get_raw=True)
 def _conv_flops(
     x: Tensor, weight: Tensor, bias: object, table: Tensor, rows: int, *_: Any, **__: Any
 ) -> int:
     return _flops(table, rows, weight.shape)
 
 
-@register_flop_formula(torch.ops.torchsparse3d.conv_weight_grad, get_raw=True)
 def _weight_grad_flops(
     x: Tensor, out_grad: Tensor, table: Tensor, shape: list[int], *_: Any, **__: Any
 ) -> int:
     return _flops(table, out_grad.shape[0], shape)
+
+
+# `register_flop_formula` does nothing on torch 2.4.
+flop_registry[torch.ops.torchsparse3d.conv] = _conv_flops
+flop_registry[torch.ops.torchsparse3d.conv_weight_grad] = _weight_grad_flops

@@ -87,7 +87,8 @@ class Watcher(Recorder, TorchFunctionMode):
 
 
 if _torch.dlpack_exchange is None:  # the ops then read tensors through calls that we would see
-    for _name in ("convolve", "multiply", "normalize", "normalize_as_torch", "add", "add_derived"):
+    _READERS = ("convolve", "multiply", "normalize", "normalize_as_torch", "add", "concatenate")
+    for _name in (*_READERS, "add_layers", "add_derived"):
         _op = functools.partial(_torch.call_without_function_modes, getattr(NativeRecorder, _name))
         setattr(Watcher, _name, functools.partialmethod(_op))
 

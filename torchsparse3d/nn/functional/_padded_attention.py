@@ -100,7 +100,7 @@ def _attend(
     )
     step = max(_MOST_SCORES // q[..., 0].numel(), 1)
     if is_fused and q.is_cpu and not torch.compiler.is_compiling() and q.shape[2] > _LONG:
-        rows = max(4 * step, 256) * torch.get_num_threads()  # Ctrl-C is noticed between the calls
+        rows = max(step, 256) * torch.get_num_threads()  # Ctrl-C is noticed between the calls
         return torch.cat([attend(part) for part in q.split(rows, 2)], 2)
     if is_fused or step >= q.shape[2]:
         return attend(q)
