@@ -136,9 +136,22 @@ def may_have_tangents() -> bool:
     return forward_ad.unpack_dual(_PROBE).primal is not _PROBE  # inside a level it is a view
 
 
+is_in_func: Callable[[], bool] = _in_functorch or (lambda: False)
+_leave_transform = _find("_functorch.pyfunctorch.temporarily_pop_interpreter_stack")
+
+
 def is_transforming() -> bool:
     """Whether forward-mode autograd or a `torch.func` transform is on."""
-    return may_have_tangents() or (_in_functorch is not None and _in_functorch())
+    return may_have_tangents() or is_in_func()
+
+
+@contextlib.contextmanager
+def outside_func() -> Iterator[None]:
+    """Suspends every `torch.func` transform."""
+    with contextlib.ExitStack() as stack:
+        while _leave_transform is not None and is_in_func():
+            stack.enter_context(_leave_transform())
+        yield
 
 
 _top_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")

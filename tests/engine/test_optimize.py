@@ -24,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 import torchsparse3d as ts3
 import torchsparse3d.nn as spnn
 from benchmarks import styles
+from torchsparse3d._torch import FALLBACKS_FORCED
 from torchsparse3d.compat import spconv, torchsparse, torchsparse14
 
 WIDTH = 4
@@ -303,6 +304,28 @@ def checkpoints(m, x):
     return m.b(x.replace_feats(y))
 
 
+def checkpoints_while_layers_wait(m, x):
+    y = m.norm(m.a(x).feats)
+    other = checkpoint(lambda f: f.sin().sin(), x.feats, use_reentrant=False)
+    z = m.a(x)  # no argument, so that `checkpoint` does not look at it, as with a stand-in's tensor
+    single = checkpoint(lambda: m.b(z).feats.sin(), use_reentrant=False)
+    w = m.b(x)
+    return y, other, single, checkpoint(lambda: m.block(w).feats.sin(), use_reentrant=False)
+
+
+def compresses_some_saved_tensors(m, x):
+    y = m.a(x)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.half, torch.Tensor.double):
+        return m.b(y)
+
+
+def normalizes_in_inference_mode(m, x):
+    y = m.a(x).feats
+    with torch.inference_mode():
+        z = m.norm(y)
+    return y, z.clone()
+
+
 def differentiates_inside(m, x):
     with torch.enable_grad():
         y = m.a(x)
@@ -351,6 +374,7 @@ SCRIPTS = [
     *(reads_running_statistics, uses_a_norm_twice, changes_attributes_on_the_way, uses_other_ops),
     *(calls_its_own_autograd_function, turns_gradients_off_and_on, differentiates_inside),
     *(catches_an_exception, copies_and_prints, hands_a_result_to_a_thread),
+    *(checkpoints_while_layers_wait, compresses_some_saved_tensors, normalizes_in_inference_mode),
 ]
 
 
@@ -361,6 +385,36 @@ def scripted(script, device="cpu"):
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.__name__)
 def test_awkward_models(device, script):
     assert_like_separate_layers(scripted(script, device), lambda: NATIVE.tensor(device))
+
+
+@pytest.mark.skipif(FALLBACKS_FORCED, reason="torch's public API tells neither")
+class TestAProgramThatEndsInsideARegion:
+    def test_of_torch_func(self, device):
+        def transforms(m, x):
+            plain = x.feats.detach()
+            y = m.a(x).feats
+            slope = torch.func.grad(lambda t: (t * y).sin().sum())(plain)
+            return slope, m.block(x), torch.vmap(torch.sin)(plain)
+
+        assert_like_separate_layers(scripted(transforms, device), lambda: NATIVE.tensor(device))
+
+    def test_of_checkpointing_still_notices_an_edit(self):
+        def editing(m, x):
+            y = m.a(x)
+            z = m.b(y).feats
+            checkpoint(torch.sin, x.feats, use_reentrant=False)
+            y.feats.mul_(2)
+            return z
+
+        with pytest.raises(RuntimeError, match="inplace"):
+            ts3.optimize(scripted(editing))(NATIVE.tensor("cpu")).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_dense_head_is_torchs_own():
+    head, rows = nn.Sequential(nn.BatchNorm1d(WIDTH), nn.ReLU()).eval(), torch.randn(2, 5, WIDTH)
+    expected = head(rows[1])
+    assert torch.equal(torch.jit.trace(ts3.optimize(head), rows[0])(rows[1]), expected)
 
 
 def residual_by_hand(m, x):

@@ -28,6 +28,14 @@ _FIRST_CONVOLUTIONS = 12
 # The kinds of layer that `add_layers` knows. A holder has a BatchNorm1d as its `norm`.
 CONV3D, NORM, NORM_HOLDER, RELU = range(4)
 
+
+def _must_run_plainly() -> object:
+    """Checkpointing runs its region again, with no watcher, and needs the same saved tensors."""
+    recorder = state.recorder
+    is_watched = recorder is not None and recorder.watches_torch
+    return _torch.has_dispatch_mode() or (is_watched and _torch.has_saved_tensor_hooks())
+
+
 # Its ops are in csrc/engine/recorder_cpu_module.cpp: `convolve`, `multiply`, `normalize`,
 # `normalize_as_torch`, `relu`, `activate`, `add` and `concatenate`. Each returns pending features,
 # or None. `add_layers` records a run of a container's layers.
@@ -41,7 +49,7 @@ NativeRecorder: Any = cpu.set_up_recorder(
         "global_hooks": _torch.GLOBAL_HOOKS,
         "is_grad_enabled": torch.is_grad_enabled,
         "is_in_inference": torch.is_inference_mode_enabled,
-        "has_dispatch_mode": _torch.has_dispatch_mode,
+        "has_dispatch_mode": _must_run_plainly,
         "current_stream": _torch.current_stream_handle,
         "is_autocast_enabled": torch.is_autocast_enabled,
         "autocast_dtype": torch.get_autocast_dtype,
@@ -69,10 +77,12 @@ def record_container(
     if not is_eager():
         return layers(container, x, None)
     outer = state.recorder
-    if outer is not None and (outer.is_open or outer.may_begin()):
-        return layers(container, x, outer)
     if outer is None:
         reports[container] = Report([], False)
+    elif not _must_run_plainly() and (outer.is_open or outer.may_begin()):
+        return layers(container, x, outer)
+    else:
+        outer.flush("a container that is checkpointed or transformed")
     recorder = state.recorder = Recorder(reports[container] if outer is None else outer.report)
     recorder.outer = outer
     try:
@@ -97,7 +107,7 @@ class Recorder(NativeRecorder):
         self._lock = threading.RLock()  # another thread may look at a pending tensor
 
     def may_begin(self) -> bool:
-        return not _torch.is_transforming()
+        return not _torch.is_transforming() and not _torch.is_jit_tracing()
 
     def call_other(self, call: Callable[[Any, Any], _Result], layer: nn.Module, x: Any) -> _Result:
         """For a layer that may run anyone's code."""

@@ -4,6 +4,7 @@ The row-wise calls below are recorded if they take a pending tensor. Any other c
 a recorded step writes, or write what one reads, so the record runs first.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -38,8 +39,7 @@ class Watcher(Recorder, TorchFunctionMode):
     def may_begin(self) -> bool:
         if self._stream is not None:
             self._follow_stream()
-        # Checkpointing runs its region again, outside this call, and needs the same saved tensors.
-        return super().may_begin() and not _torch.has_saved_tensor_hooks()
+        return super().may_begin()
 
     def call_other(self, call: Callable[[Any, Any], _Result], layer: nn.Module, x: Any) -> _Result:
         return call(layer, x)
@@ -73,9 +73,10 @@ class Watcher(Recorder, TorchFunctionMode):
         device, _, _, stream = recorded.modes
         self._stream = None if device < 0 else (device, stream)
         counter, self.uncounted = self.uncounted, None
-        run(recorded, checks)
-        if counter is not None:
-            counter.add_(1)
+        with _outside_regions():
+            run(recorded, checks)
+            if counter is not None:
+                counter.add_(1)
 
     def _follow_stream(self) -> None:
         """The model may have made this stream wait for a program's before the program ran."""
@@ -84,6 +85,32 @@ class Watcher(Recorder, TorchFunctionMode):
         if _torch.current_stream_handle(index) != handle:
             self._stream, device = None, torch.device("cuda", index)
             torch.cuda.current_stream(device).wait_stream(stream_at(handle, device))
+
+
+def _outside_regions() -> contextlib.AbstractContextManager[Any]:
+    """A program never begins under saved-tensor hooks or `torch.func`, but it may end there."""
+    if not _torch.is_in_func() and not _torch.has_saved_tensor_hooks():
+        return contextlib.nullcontext()
+    stack = contextlib.ExitStack()
+    stack.enter_context(_torch.outside_func())
+    if _torch.has_saved_tensor_hooks():  # only the innermost ones apply
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_saved, _unless_edited))
+    return stack
+
+
+def _saved(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), _torch.edit_count(tensor)
+
+
+def _unless_edited(saved: tuple[Tensor, int]) -> Tensor:
+    """Autograd leaves this check to the hooks."""
+    tensor, edits = saved
+    if _torch.edit_count(tensor) != edits:
+        raise RuntimeError(
+            f"a tensor of shape {list(tensor.shape)} that is needed for gradient computation has "
+            "been modified by an inplace operation"
+        )
+    return tensor
 
 
 if _torch.dlpack_exchange is None:  # the ops then read tensors through calls that we would see
@@ -168,13 +195,16 @@ def _batch_norm(
 ) -> Tensor | None:
     if input.dim() != 2:
         return None
-    counter = watcher.uncounted if training else None
+    counter = None
+    if training:  # taken first, or else a program that this op ends would count the batch too
+        counter, watcher.uncounted = watcher.uncounted, None
     statistics = (running_mean, running_var, counter, momentum, eps, training)
     out = watcher.normalize_as_torch(input, weight, bias, *statistics)
-    if out is not None and training:
-        watcher.uncounted = None
-        if out._value.rows is None:
-            out._value.sites.check_rows(functools.partial(_check_batch, counter))
+    if out is None and counter is not None:
+        watcher.flush(F.batch_norm)
+        counter.add_(1)
+    if out is not None and training and out._value.rows is None:
+        out._value.sites.check_rows(functools.partial(_check_batch, counter))
     return out
 
 
