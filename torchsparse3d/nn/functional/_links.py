@@ -52,7 +52,7 @@ class Links:
         In a partition each row that matters has a column, and no two have the same.
         """
         best = segment_argmax(values.detach(), self.members, None, self.members.shape[0])
-        return values.gather(0, best.clamp_(0)) if is_partition else _take(values, best)
+        return values.gather(0, best.clamp(0)) if is_partition else _take(values, best)
 
     def scatter_max(self, values: Tensor) -> Tensor:
         """The maximum over each column's rows."""
