@@ -32,6 +32,8 @@ def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
         "shuffled rows": {"voxels": kitti._replace(coords=kitti.coords[order])},
         "bf16": {"dtype": torch.bfloat16, "peer": False},  # spconv has none
         "TF32": {"dtype": torch.float32},
+        "TF32, 128 channels": {"dtype": torch.float32, "channels": 128},
+        "TF32, 256 channels": {"dtype": torch.float32, "channels": 256},
         "k5": {"kernel_size": 5},
         "depthwise": {"groups": 64, "peer": False},  # spconv has none
         "48 channels": {"channels": 48},
