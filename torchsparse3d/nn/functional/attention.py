@@ -67,6 +67,9 @@ def curve_orders(
         orders: names, as for `serialize`, or this function's result for a finer level. The same
             curves then go on, with a depth that has fallen by log2 of the stride between them.
         shuffle: gives them in a random sequence. A captured module draws it anew in each call.
+
+    Returns:
+        A curve for each of `orders`.
     """
     voxels = voxels_of(x)
     found = [

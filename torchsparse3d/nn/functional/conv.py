@@ -129,6 +129,14 @@ def conv3d(
         bias: `[C_out]`.
         padding: by default `dilation * (kernel_size - 1) // 2`.
         output_padding: widens the `spatial_shape` of a transposed generative layer.
+
+    Returns:
+        `[M, C_out]` features on the output voxels.
+
+    Example:
+        >>> x = ts3.SparseTensor(torch.ones(2, 1), torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0]]))
+        >>> F.conv3d(x, torch.ones(1, 1, 3, 3, 3)).feats.tolist()
+        [[2.0], [2.0]]
     """
     check_tensor("weight", weight, ("C_out", "C_in / groups", "Kx", "Ky", "Kz"))
     window = Window.checked(tuple(weight.shape[2:]), stride, padding, dilation)

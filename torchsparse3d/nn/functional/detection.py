@@ -39,6 +39,9 @@ def decode_detections(
         anchor_scores: `[R]`, probabilities and not logits. A score is then the geometric mean of
             the two, which for a negative one is not finite.
         scale: multiplies the residuals, before the clamp.
+
+    Returns:
+        `boxes` and `scores`, with no gradient.
     """
     check_tensor("outputs", outputs, ("R", "C"))
     if outputs.shape[1] not in (8, 11):

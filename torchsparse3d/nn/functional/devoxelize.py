@@ -33,11 +33,17 @@ def devoxelize(
     point_range: Sequence[float] | None = None,
     mode: str = "trilinear",
 ) -> Tensor:
-    """Reads x at `points` `[P, 3]`, giving `[P, C]`. Only the features get gradients.
+    """Reads x at points. Values sit at `voxel_centers`, and only the features get gradients.
 
-    `voxel_size` and `point_range` are those of stride 1. Values sit at `voxel_centers`.
-    "trilinear" renormalises its weights over the voxels that exist, and "nearest" reads the voxel
-    that holds the point. A point with nothing to read gets 0.
+    Args:
+        points: `[P, 3]`.
+        voxel_size, point_range: those of stride 1.
+        batch: `[P]`, each point's sample.
+        mode: "trilinear" renormalises its weights over the voxels that exist, and "nearest" reads
+            the voxel that holds the point.
+
+    Returns:
+        `[P, C]`. A point with nothing to read gets 0.
     """
     voxels = voxels_of(x)
     voxels.require_exact_rows("devoxelize")
@@ -60,11 +66,16 @@ def voxel_centers(
     point_range: Sequence[float] | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`[N, 3]`: `low corner + (coords + 0.5) * stride * voxel_size`, computed in float64.
+    """Each voxel's centre: `low corner + (coords + 0.5) * stride * voxel_size`, in float64.
 
-    The result is float32 unless the features are float64 or `dtype` says otherwise. Where float32
-    would move centres by a hundredth of a voxel, as in survey coordinates, `dtype` is required.
-    Compiled or captured code cannot read the coordinates, and checks this only from `point_range`.
+    Args:
+        voxel_size, point_range: those of stride 1.
+        dtype: required where float32 would move centres by a hundredth of a voxel, as in survey
+            coordinates. Compiled or captured code cannot read the coordinates, and checks this only
+            from `point_range`.
+
+    Returns:
+        `[N, 3]`, float32 unless the features are float64 or `dtype` says otherwise.
     """
     voxels = voxels_of(x)
     grid = Grid.checked(voxel_size, point_range)
@@ -95,7 +106,19 @@ def _check_float32_resolves(centers: Tensor, grid: Grid, voxels: CoordinateSet) 
 
 
 def lookup(x: SparseTensor, coords: Tensor) -> Tensor:
-    """int64 `[Q]`: the row of x that holds each of `coords` `[Q, 4]`, or -1."""
+    """Finds voxels by their coordinates.
+
+    Args:
+        coords: `[Q, 4]` integers: batch, x, y, z.
+
+    Returns:
+        int64 `[Q]`: the row of x that holds each, or -1.
+
+    Example:
+        >>> x = ts3.SparseTensor(torch.ones(2, 1), torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0]]))
+        >>> F.lookup(x, torch.tensor([[0, 1, 0, 0], [0, 5, 5, 5]])).tolist()
+        [1, -1]
+    """
     voxels = voxels_of(x)
     check_tensor("coords", coords, ("Q", 4), INTEGERS)
     check_same_device(x=x.feats, coords=coords)

@@ -16,7 +16,15 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> SparseTensor:
-    """Normalises each group of channels over each sample. `weight` and `bias` are `[C]`."""
+    """Normalises each group of channels over each sample.
+
+    Args:
+        num_groups: it must divide the channel count.
+        weight, bias: `[C]`.
+
+    Returns:
+        `[N, C]` features on x's voxels.
+    """
     voxels = voxels_of(x)
     check_tensor("x.feats", x.feats, ("N", "C"))
     channels = x.feats.shape[1]

@@ -23,12 +23,15 @@ _FNV_PRIME = 1099511628211
 
 
 def spvoxelize(feats: Tensor, coords: Tensor, counts: Tensor) -> Tensor:
-    """`[M, C]`: row v is the sum of its points' features over `counts[v]`, or 0 if that is 0.
+    """Averages points' features in their voxels.
 
     Args:
         feats: `[P, C]`. Under autocast the result has the autocast dtype.
         coords: `[P]`, each point's voxel row. A negative one is skipped.
         counts: `[M]`, as `spcount` gives them.
+
+    Returns:
+        `[M, C]`: row v is the sum of its points' features over `counts[v]`, or 0 if that is 0.
     """
     check_tensor("feats", feats, ("P", "C"))
     check_tensor("coords", coords, (feats.shape[0],), INTEGERS)
@@ -40,12 +43,15 @@ def spvoxelize(feats: Tensor, coords: Tensor, counts: Tensor) -> Tensor:
 
 
 def spdevoxelize(feats: Tensor, coords: Tensor, weights: Tensor) -> Tensor:
-    """`[P, C]`: each point's weighted sum of voxel rows. Only `feats` gets a gradient.
+    """Each point's weighted sum of voxel rows.
 
     Args:
         feats: `[M, C]`.
         coords: `[P, 8]` voxel rows (or any other number a point). A negative one adds nothing.
         weights: the same shape, as `calc_ti_weights` gives them.
+
+    Returns:
+        `[P, C]`. Only `feats` gets a gradient.
     """
     check_tensor("feats", feats, ("M", "C"))
     check_tensor("coords", coords, ("P", "K"), INTEGERS)
@@ -56,7 +62,15 @@ def spdevoxelize(feats: Tensor, coords: Tensor, weights: Tensor) -> Tensor:
 
 
 def spcount(coords: Tensor, num: int) -> Tensor:
-    """int32 `[num]`: how often each row occurs in `coords` `[P]`. Negative ones are skipped."""
+    """Counts each voxel's points.
+
+    Args:
+        coords: `[P]`, each point's voxel row. Negative ones are skipped.
+        num: the number of voxels.
+
+    Returns:
+        int32 `[num]`.
+    """
     check_tensor("coords", coords, ("P",), INTEGERS)
     num = as_int("num", num, 0)
     check_fits_in_memory("num counts", 4 * num, coords.device)
@@ -66,10 +80,14 @@ def spcount(coords: Tensor, num: int) -> Tensor:
 
 
 def sphash(coords: Tensor, offsets: Tensor | None = None) -> Tensor:
-    """A 60-bit FNV-1a hash of each row of `coords` `[N, 4]`: int64 `[N]`.
+    """A 60-bit FNV-1a hash of each voxel. Hashes can collide; `lookup` is exact and faster.
 
-    With `offsets` `[V, 3]`, added to x, y and z, it is `[V, N]`. Hashes can collide; `lookup` is
-    exact and faster.
+    Args:
+        coords: `[N, 4]`.
+        offsets: `[V, 3]`, added to x, y and z.
+
+    Returns:
+        int64 `[N]`, or `[V, N]` with offsets.
     """
     check_tensor("coords", coords, ("N", 4), INTEGERS)
     words = coords.long()
@@ -84,7 +102,15 @@ def sphash(coords: Tensor, offsets: Tensor | None = None) -> Tensor:
 
 
 def sphashquery(queries: Tensor, references: Tensor) -> Tensor:
-    """int64, in the shape of `queries`: each one's first position in `references` `[N]`, or -1."""
+    """Finds hashes among others.
+
+    Args:
+        queries: of any shape.
+        references: `[N]`.
+
+    Returns:
+        int64, in the shape of `queries`: each one's first position in `references`, or -1.
+    """
     check_tensor("references", references, ("N",), INTEGERS)
     check_tensor("queries", queries, getattr(queries, "shape", ()), INTEGERS)
     check_same_device(queries=queries, references=references)
@@ -96,12 +122,14 @@ def sphashquery(queries: Tensor, references: Tensor) -> Tensor:
 
 
 def calc_ti_weights(coords: Tensor, idx_query: Tensor, scale: float = 1) -> Tensor:
-    """`[P, 8]` trilinear weights in the cell of side `scale` that holds each point.
+    """Trilinear weights in the cell of side `scale` that holds each point.
 
     Args:
         coords: `[P, 4]` (batch, x, y, z) or `[P, 3]` positions, in voxels of stride 1.
-        idx_query: `[P, 8]`, the voxel row of corner `4 * dx + 2 * dy + dz`. A corner of -1 gets
-            weight 0, and the others are divided by their sum plus 1e-8.
+        idx_query: `[P, 8]`, the voxel row of corner `4 * dx + 2 * dy + dz`.
+
+    Returns:
+        `[P, 8]`. A corner of -1 gets weight 0, and the others are divided by their sum plus 1e-8.
     """
     columns = 3 if getattr(coords, "shape", ())[-1:] == (3,) else 4
     check_tensor("coords", coords, ("P", columns), FLOATS + INTEGERS)

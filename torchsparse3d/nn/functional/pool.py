@@ -24,7 +24,12 @@ def max_pool3d(
 ) -> SparseTensor:
     """The maximum of each window's voxels. Ties go to the first tap, and a NaN wins.
 
-    `stride` defaults to `kernel_size`. Padding and output voxels are those of `conv3d`.
+    Args:
+        kernel_size, stride: one number or three. `stride` defaults to `kernel_size`.
+        padding, dilation: as for `conv3d`.
+
+    Returns:
+        `[M, C]` features on the voxels that `conv3d` would give.
     """
     out, rows, overlap = _windows(x, kernel_size, stride, padding, dilation)
     # A captured graph's padding rows are empty windows, which must hand back no gradient.
@@ -40,7 +45,14 @@ def avg_pool3d(
     padding: Size3 | None = None,
     dilation: Size3 = 1,
 ) -> SparseTensor:
-    """The mean of each window's voxels; the arguments are those of `max_pool3d`."""
+    """The mean of each window's voxels.
+
+    Args:
+        kernel_size, stride, padding, dilation: as for `max_pool3d`.
+
+    Returns:
+        `[M, C]` features on the voxels that `conv3d` would give.
+    """
     out, rows, _ = _windows(x, kernel_size, stride, padding, dilation)
     wide = torch.float64 if x.dtype == torch.float64 else torch.float32
     sums = Links(rows, x.feats.shape[0]).gather(x.feats, wide)
@@ -48,17 +60,32 @@ def avg_pool3d(
 
 
 def global_avg_pool(x: SparseTensor) -> Tensor:
-    """`[B, C]`: the mean of each sample's voxels, and 0 for an empty sample."""
+    """The mean of each sample's voxels.
+
+    Returns:
+        `[B, C]`, with 0 for an empty sample.
+    """
     return sample_links(_floating_voxels(x), x.feats.shape[1]).averaging().scatter(x.feats)
 
 
 def global_max_pool(x: SparseTensor) -> Tensor:
-    """`[B, C]`: the maximum of each sample's voxels, and 0 for an empty sample."""
+    """The maximum of each sample's voxels.
+
+    Returns:
+        `[B, C]`, with 0 for an empty sample.
+    """
     return sample_links(_floating_voxels(x), x.feats.shape[1]).scatter_max(x.feats)
 
 
 def broadcast(values: Tensor, x: SparseTensor) -> SparseTensor:
-    """Gives each voxel of x its sample's row of `values`, `[B, C]`."""
+    """Gives each voxel of x its sample's row of `values`.
+
+    Args:
+        values: `[B, C]`.
+
+    Returns:
+        `[N, C]` features on x's voxels.
+    """
     voxels = voxels_of(x)
     check_tensor("values", values, (voxels.batch_size, "C"))
     check_same_device(x=x.feats, values=values)

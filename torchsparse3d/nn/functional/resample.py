@@ -23,7 +23,14 @@ from .devoxelize import trilinear_links
 
 @never_compiled
 def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
-    """The rows of x where `keep`, bool `[N]`, is set. The link to the finer level stays."""
+    """Drops voxels. The link to the finer level stays.
+
+    Args:
+        keep: bool `[N]`.
+
+    Returns:
+        The rows of x where `keep` is set.
+    """
     voxels = voxels_of(x)
     voxels.require_exact_rows("prune")
     check_tensor("keep", keep, (voxels.rows,), (torch.bool,))
@@ -45,8 +52,13 @@ def upsample(
 ) -> SparseTensor:
     """Reads x at the voxels of a finer level, chosen as for a transposed `conv3d`.
 
-    "nearest" gives a voxel the value of the one that holds it, and 0 if there is none.
-    "trilinear" interpolates at its centre, as `devoxelize` does.
+    Args:
+        mode: "nearest" gives a voxel the value of the one that holds it, and 0 if there is none.
+            "trilinear" interpolates at its centre, as `devoxelize` does.
+        generative, target: as for `conv3d`.
+
+    Returns:
+        `[M, C]` features on the finer voxels.
     """
     voxels = voxels_of(x)
     check_tensor("x.feats", x.feats, ("N", "C"))
@@ -73,8 +85,12 @@ def _upsampling_links(
 def to_bev(x: SparseTensor, mode: str = "stack") -> Tensor:
     """A dense bird's-eye view of a tensor that has a `spatial_shape`.
 
-    "stack" gives `[B, C * Z, X, Y]`, with channel `c * Z + z`. "sum", "mean" and "max" reduce the
-    voxels of each column and give `[B, C, X, Y]`. The result is in channels-last memory format.
+    Args:
+        mode: "stack", or "sum", "mean" or "max" to reduce the voxels of each column.
+
+    Returns:
+        `[B, C * Z, X, Y]` for "stack", with channel `c * Z + z`, and else `[B, C, X, Y]`. It is in
+        channels-last memory format.
     """
     voxels = voxels_of(x)
     check_tensor("x.feats", x.feats, ("N", "C"))

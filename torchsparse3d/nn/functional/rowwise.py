@@ -95,9 +95,15 @@ def layer_norm(
     residual: SparseTensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> SparseTensor:
-    """Normalises the channels of each voxel. `weight` and `bias` are `[C]`.
+    """Normalises the channels of each voxel. On CUDA it is one kernel with the sum and the cast.
 
-    The result has `residual` added, and is then cast to `dtype`. On CUDA all that is one kernel.
+    Args:
+        weight, bias: `[C]`.
+        residual: is added to the result.
+        dtype: which that is then cast to.
+
+    Returns:
+        `[N, C]` features on x's voxels.
     """
     _checked_channels(x, weight=weight, bias=bias)
     return normalized_rows(x, weight, bias, eps, residual, dtype)
@@ -106,7 +112,14 @@ def layer_norm(
 def rms_norm(
     x: SparseTensor, weight: Tensor | None = None, eps: float | None = None
 ) -> SparseTensor:
-    """Divides the channels of each voxel by their root mean square. `weight` is `[C]`."""
+    """Divides the channels of each voxel by their root mean square.
+
+    Args:
+        weight: `[C]`.
+
+    Returns:
+        `[N, C]` features on x's voxels.
+    """
     shape = _checked_channels(x, weight=weight)
     return on_rows(lambda feats: torch.rms_norm(feats, shape, weight, eps), x)
 

@@ -11,7 +11,11 @@ from .rowwise import Linear
 class Attention(nn.Module):
     """`functional.attention` between two linear layers: `qkv` before it, and `proj` after it.
 
-    `dropout` applies in training only.
+    Args:
+        channels: of the input and the result.
+        heads, window, shift, patch, order, depth, scale: as for `functional.attention`.
+        dropout: applies in training only.
+        qkv_bias: gives the first layer a bias.
     """
 
     def __init__(

@@ -102,6 +102,10 @@ class ResidualBlock(nn.Module):
 
     The body is convolution, batch norm, ReLU, convolution, batch norm. The shortcut is x itself,
     or a convolution and a batch norm if the channel count or the stride changes.
+
+    Args:
+        kernel_size, stride, dilation: as for `Conv3d`.
+        eps, momentum: as for `BatchNorm`.
     """
 
     def __init__(

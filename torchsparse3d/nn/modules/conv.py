@@ -16,6 +16,17 @@ class Conv3d(nn.Module):
     """Sparse convolution; see `functional.conv3d`. Call it as `conv(x)` or `conv(x, target=y)`.
 
     `weight` has the shape and the initial values of torch's `Conv3d` or `ConvTranspose3d`.
+
+    Args:
+        kernel_size, stride, padding, dilation, output_padding: one number or three.
+        groups, transposed, generative: as for `functional.conv3d`.
+        bias: unlike torch's, off by default.
+
+    Example:
+        >>> x, _ = F.voxelize(torch.rand(100, 3), torch.rand(100, 4), 0.1)
+        >>> y = spnn.Conv3d(4, 16, 2, stride=2)(x)
+        >>> y.feats.shape[1], y.stride
+        (16, (2, 2, 2))
     """
 
     bias: Tensor | None

@@ -222,7 +222,12 @@ class GroupNorm(nn.GroupNorm):
 
 
 class InstanceNorm(GroupNorm):
-    """Normalises each channel over the voxels of each sample."""
+    """Normalises each channel over the voxels of each sample.
+
+    Args:
+        num_features: the channel count.
+        affine: learns a weight and a bias for each channel.
+    """
 
     def __init__(
         self,

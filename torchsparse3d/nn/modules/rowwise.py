@@ -16,7 +16,8 @@ _POINTWISE = ConvSettings.checked(POINTWISE, 1, False, False, 0)
 class Rowwise(nn.Module):
     """Applies any torch module to the features. It must keep their rows.
 
-    Further arguments of a call are passed on.
+    Args:
+        module: gets the features `[N, C]`, and any further arguments of a call.
     """
 
     def __init__(self, module: nn.Module) -> None:

@@ -19,10 +19,15 @@ def points_in_boxes(
     point_batch: Tensor | None = None,
     box_batch: Tensor | None = None,
 ) -> Tensor:
-    """int64 `[P]`: the first of `boxes` `[R, 7]` that holds each of `points` `[P, 3]`, or -1.
+    """Finds the box that holds each point. Faces count as inside.
 
-    Faces count as inside. With `point_batch` `[P]` and `box_batch` `[R]`, a box holds only points
-    of its own sample.
+    Args:
+        points, boxes: `[P, 3]` and `[R, 7]`.
+        point_batch, box_batch: `[P]` and `[R]`. With them a box holds only points of its own
+            sample.
+
+    Returns:
+        int64 `[P]`: the first such box, or -1.
     """
     return native.points_in_boxes(*checked_scene(points, boxes, point_batch, box_batch))
 
@@ -34,7 +39,14 @@ def points_in_boxes_mask(
     point_batch: Tensor | None = None,
     box_batch: Tensor | None = None,
 ) -> Tensor:
-    """bool `[P, R]`: every box that holds each point, by the rules of `points_in_boxes`."""
+    """Finds every box that holds each point.
+
+    Args:
+        points, boxes, point_batch, box_batch: as for `points_in_boxes`.
+
+    Returns:
+        bool `[P, R]`.
+    """
     scene = checked_scene(points, boxes, point_batch, box_batch)
     shape = (points.shape[0], boxes.shape[0])
     check_fits_in_memory("the mask", math.prod(shape), points.device)
@@ -44,10 +56,14 @@ def points_in_boxes_mask(
 
 
 def box_corners(boxes: Tensor) -> Tensor:
-    """`[..., 7]` to `[..., 8, 3]`.
+    """The corners of rotated boxes.
 
-    Corners 0 to 3 are the bottom's front left, front right, back right and back left, and 4 to 7
-    lie above them.
+    Args:
+        boxes: `[..., 7]`.
+
+    Returns:
+        `[..., 8, 3]`. Corners 0 to 3 are the bottom's front left, front right, back right and back
+        left, and 4 to 7 lie above them.
     """
     check_box_rows("boxes", boxes)
     boxes = boxes.to(accumulator_dtype(boxes.dtype))
@@ -57,7 +73,15 @@ def box_corners(boxes: Tensor) -> Tensor:
 
 
 def roi_grid_points(boxes: Tensor, grid_size: Size3 = 6) -> Tensor:
-    """`[R, gx, gy, gz, 3]`: the centres of a grid of equal cells in each of `boxes` `[R, 7]`."""
+    """The centres of a grid of equal cells in each box.
+
+    Args:
+        boxes: `[R, 7]`.
+        grid_size: cells along a side; one number or three.
+
+    Returns:
+        `[R, gx, gy, gz, 3]`.
+    """
     check_tensor("boxes", boxes, ("R", 7))
     boxes = boxes.to(accumulator_dtype(boxes.dtype))
     sizes = as_triple("grid_size", grid_size, 1, 1024)
@@ -68,10 +92,14 @@ def roi_grid_points(boxes: Tensor, grid_size: Size3 = 6) -> Tensor:
 
 
 def encode_boxes(boxes: Tensor, anchors: Tensor) -> Tensor:
-    """The residuals `[..., 7]` of `boxes` against `anchors`, which broadcast together.
+    """The residuals of boxes against anchors.
 
-    They are the offset in x and y over the anchor's footprint diagonal, that in z over its height,
-    the logarithms of the size ratios, and the difference in heading.
+    Args:
+        boxes, anchors: `[..., 7]`, which broadcast together.
+
+    Returns:
+        `[..., 7]`: the offset in x and y over the anchor's footprint diagonal, that in z over its
+        height, the logarithms of the size ratios, and the difference in heading.
     """
     boxes, anchors = _coder_inputs("boxes", boxes, anchors)
     difference = boxes - anchors
@@ -80,7 +108,14 @@ def encode_boxes(boxes: Tensor, anchors: Tensor) -> Tensor:
 
 
 def decode_boxes(residuals: Tensor, anchors: Tensor) -> Tensor:
-    """The inverse of `encode_boxes`."""
+    """The inverse of `encode_boxes`.
+
+    Args:
+        residuals, anchors: `[..., 7]`, which broadcast together.
+
+    Returns:
+        Boxes `[..., 7]`.
+    """
     residuals, anchors = _coder_inputs("residuals", residuals, anchors)
     centres = torch.addcmul(anchors[..., :3], residuals[..., :3], _units(anchors))
     sizes = residuals[..., 3:6].exp() * anchors[..., 3:6]

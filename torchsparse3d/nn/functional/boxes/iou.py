@@ -11,22 +11,45 @@ from ._arguments import geometry_dtype, refuse_second_derivative
 
 
 def box_iou_bev(a: Tensor, b: Tensor, *, paired: bool = False) -> Tensor:
-    """The IoU of the footprints of boxes `a` `[A, 7]` and `b` `[B, 7]`.
+    """The IoU of boxes' footprints. A box with a side of 0 or less overlaps nothing.
 
-    Returns `[A, B]`, with no gradient. With `paired`, returns `[A]`, the IoU of `a[i]` and `b[i]`,
-    differentiable in both. The result is float32, or float64 if either input is. A box with a side
-    of 0 or less overlaps nothing.
+    Args:
+        a, b: `[A, 7]` and `[B, 7]`.
+        paired: compares only `a[i]` with `b[i]`.
+
+    Returns:
+        `[A, B]` with no gradient, or if paired `[A]`, differentiable in both. It is float32, or
+        float64 if either input is.
+
+    Example:
+        >>> a, b = torch.tensor([[0.0, 0, 0, 4, 2, 1, 0]]), torch.tensor([[0.0, 0, 0, 2, 2, 1, 0]])
+        >>> F.box_iou_bev(a, b).tolist()
+        [[0.5]]
     """
     return _iou(a, b, False, paired)
 
 
 def box_iou3d(a: Tensor, b: Tensor, *, paired: bool = False) -> Tensor:
-    """As `box_iou_bev`, for the boxes' volumes."""
+    """The IoU of boxes' volumes.
+
+    Args:
+        a, b, paired: as for `box_iou_bev`.
+
+    Returns:
+        `[A, B]`, or if paired `[A]`, as from `box_iou_bev`.
+    """
     return _iou(a, b, True, paired)
 
 
 def box_intersection_bev(a: Tensor, b: Tensor, *, paired: bool = False) -> Tensor:
-    """As `box_iou_bev`, for the area that the footprints share."""
+    """The area that boxes' footprints share.
+
+    Args:
+        a, b, paired: as for `box_iou_bev`.
+
+    Returns:
+        `[A, B]`, or if paired `[A]`, as from `box_iou_bev`.
+    """
     iou = _iou(a, b, False, paired)
     first, second = (boxes[:, 3].to(iou.dtype) * boxes[:, 4] for boxes in (a, b))
     both = first + second if paired else first.detach()[:, None] + second.detach()

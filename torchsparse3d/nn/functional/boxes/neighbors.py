@@ -41,12 +41,17 @@ def voxel_query(
     batch: Tensor | None = None,
     point_range: Sequence[float] | None = None,
 ) -> Tensor:
-    """int64 `[Q, k]`: rows of x whose centres are within `radius` of each of `query` `[Q, 3]`.
+    """Finds voxels whose centres are within `radius` of each query: the first k, not the nearest.
 
-    The search runs over the cells up to `window` away from the query's own, z outermost and x
-    innermost, and keeps the first k, not the nearest. Unused slots repeat the first; with no hit
-    all are -1. `voxel_size` and `point_range` are those of stride 1, and `batch` `[Q]` gives each
-    query's sample.
+    Args:
+        query: `[Q, 3]`.
+        voxel_size, point_range: those of stride 1.
+        window: the search runs over the cells up to so far from the query's own, z outermost and x
+            innermost.
+        batch: `[Q]`, each query's sample.
+
+    Returns:
+        int64 `[Q, k]`, rows of x. Unused slots repeat the first; with no hit all are -1.
     """
     voxels = voxels_of(x)
     check_tensor("query", query, ("Q", 3))

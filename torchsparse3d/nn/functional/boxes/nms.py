@@ -40,7 +40,15 @@ def nms3d(
     groups: Tensor | None = None,
     max_keep: int | None = None,
 ) -> Tensor:
-    """As `nms_bev`, for the volumes of axis-aligned boxes `[R, 6]`: low corner, high corner."""
+    """Non-maximum suppression by the volumes of axis-aligned boxes.
+
+    Args:
+        boxes: `[R, 6]`: low corner, high corner.
+        scores, threshold, groups, max_keep: as for `nms_bev`.
+
+    Returns:
+        The rows that are kept, as from `nms_bev`.
+    """
     check_tensor("boxes", boxes, ("R", 6))
     return _nms(boxes, scores, threshold, groups, max_keep)
 

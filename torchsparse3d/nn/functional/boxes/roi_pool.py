@@ -60,9 +60,15 @@ def roi_align3d(
 ) -> Tensor:
     """The mean of trilinear samples in each bin, by the rules of torchvision's `roi_align`.
 
-    The arguments and result are those of `roi_pool3d`, and absent voxels read as 0. A bin takes
-    `sampling_ratio` samples along each axis, or if that is not positive its length rounded up.
-    With `aligned`, cell i spans i to i + 1; without, it is centred on i.
+    Absent voxels read as 0.
+
+    Args:
+        input, rois, output_size, spatial_scale: as for `roi_pool3d`.
+        sampling_ratio: a bin's samples along each axis; if not positive, its length rounded up.
+        aligned: cell i spans i to i + 1; without it, it is centred on i.
+
+    Returns:
+        The bins, laid out as those of `roi_pool3d`.
     """
     rule = _Rule(True, bool(aligned), as_int("sampling_ratio", sampling_ratio, -1, 1024))
     return _pool(input, rois, output_size, spatial_scale, rule)

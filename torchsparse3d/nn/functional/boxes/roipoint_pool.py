@@ -28,11 +28,16 @@ def roipoint_pool3d(
     point_batch: Tensor | None = None,
     box_batch: Tensor | None = None,
 ) -> RoIPoints:
-    """Gathers the first `num_points` of `points` `[P, 3]` in each of `boxes` `[R, 7]`.
+    """Gathers the first `num_points` points in each box. Gradients reach `points` and `feats`.
 
-    A box with fewer repeats them in order; an empty one gets zeros and indices of -1. `extra_width`
-    is first added to each box's full size. With `point_batch` `[P]` and `box_batch` `[R]`, a box
-    holds only points of its own sample. Gradients reach `points` and `feats` `[P, C]`.
+    Args:
+        points, feats, boxes: `[P, 3]`, `[P, C]` and `[R, 7]`.
+        extra_width: is first added to each box's full size.
+        point_batch, box_batch: as for `points_in_boxes`.
+
+    Returns:
+        Each box's `points`, `feats` and `indices`, and whether it is `empty`. A box with fewer
+        points repeats them in order; an empty one gets zeros and indices of -1.
     """
     scene = checked_scene(points, boxes, point_batch, box_batch)
     check_tensor("feats", feats, (points.shape[0], "C"))

@@ -33,6 +33,9 @@ def nn_distance(
         x: `[B, N, D]`, or one cloud `[N, D]`. 16-bit clouds are measured in float32.
         y: `[B, M, D]` or `[M, D]`.
         x_lengths, y_lengths: `[B]`, how many leading points of each cloud are real.
+
+    Returns:
+        `dist1` and `idx1` `[B, N]` for the points of x, and `dist2` and `idx2` `[B, M]` for y's.
     """
     first, second = as_pair(x, y, x_lengths, y_lengths)
     nearest = nearest_points(first, second)
@@ -56,6 +59,14 @@ def chamfer_distance(
         kind: "l2" adds the two directions' mean squared distances (CD-L2). "l1" is half the sum of
             their mean Euclidean distances (CD-L1).
         reduction: "mean", "sum" or "none".
+
+    Returns:
+        A scalar, or `[B]` without reduction.
+
+    Example:
+        >>> x, y = torch.tensor([[0.0, 0, 0]]), torch.tensor([[3.0, 4, 0]])
+        >>> F.chamfer_distance(x, y).item(), F.chamfer_distance(x, y, kind="l1").item()
+        (50.0, 5.0)
     """
     check_choice("kind", kind, KINDS)
     check_choice("reduction", reduction, REDUCTIONS)
@@ -79,8 +90,13 @@ def density_aware_chamfer(
 
     A point at squared distance d from a neighbour that n points share costs
     `1 - exp(-alpha * d) * ratio / (n ** count_power + 1e-6)`, where `ratio` is its cloud's size
-    over the other's. Costs are averaged over each cloud, then over the two. The other arguments
-    are as for `chamfer_distance`.
+    over the other's. Costs are averaged over each cloud, then over the two.
+
+    Args:
+        x, y, reduction, x_lengths, y_lengths: as for `chamfer_distance`.
+
+    Returns:
+        A scalar, or `[B]` without reduction.
     """
     alpha, count_power = as_real("alpha", alpha, 0), as_real("count_power", count_power, 0, 100)
     first, second = as_pair(x, y, x_lengths, y_lengths)

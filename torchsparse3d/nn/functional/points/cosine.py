@@ -20,6 +20,9 @@ def cosine_embedding_criterion(similarity: Tensor, label: Tensor, margin: float 
     Args:
         similarity: any shape.
         label: the same shape, of any real dtype.
+
+    Returns:
+        The losses, in that shape.
     """
     check_tensor("similarity", similarity, getattr(similarity, "shape", ()))
     check_tensor("label", label, similarity.shape, (*FLOATS, *INTEGERS, torch.bool))

@@ -34,6 +34,9 @@ def pad_points(points: Tensor, batch: Tensor, *, batch_size: int | None = None) 
         points: `[P, C]`: positions, features or both.
         batch: `[P]`, each row's sample, in any order.
         batch_size: counts empty samples at the end too.
+
+    Returns:
+        `padded` `[B, longest, C]` and `lengths` `[B]`.
     """
     check_tensor("points", points, ("P", "C"), FLOATS + INTEGERS)
     check_tensor("batch", batch, (points.shape[0],), INTEGERS)
@@ -54,11 +57,14 @@ def pad_points(points: Tensor, batch: Tensor, *, batch_size: int | None = None) 
 
 
 def gather_points(x: Tensor, indices: Tensor) -> Tensor:
-    """`[B, ..., C]`: `out[b, ...] = x[b, indices[b, ...]]`, and 0 where the index is -1.
+    """Picks rows of each cloud.
 
     Args:
         x: `[B, N, C]` positions or features, or one cloud `[N, C]`.
         indices: `[B, ...]`, or `[...]` for one cloud, as the sampling and search functions give.
+
+    Returns:
+        `[B, ..., C]`: `out[b, ...] = x[b, indices[b, ...]]`, and 0 where the index is -1.
     """
     batched = not isinstance(x, Tensor) or x.dim() != 2
     check_tensor("x", x, ("B", "N", "C") if batched else ("N", "C"))
@@ -72,14 +78,15 @@ def gather_points(x: Tensor, indices: Tensor) -> Tensor:
 
 
 def interpolate_points(feats: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-    """`[B, Q, C]`: the sum over k of `weights[b, q, k] * feats[b, indices[b, q, k]]`.
-
-    An index of -1 adds nothing. Gradients reach `feats` and `weights`.
+    """Weighted sums of points' features. Gradients reach `feats` and `weights`.
 
     Args:
         feats: `[B, N, C]`, or `[N, C]` for one cloud or flat clouds. The result has its dtype.
-        indices: `[B, Q, K]` or `[Q, K]`, as `knn` gives them.
+        indices: `[B, Q, K]` or `[Q, K]`, as `knn` gives them. An index of -1 adds nothing.
         weights: the same shape. They are not normalised.
+
+    Returns:
+        `[B, Q, C]`: the sum over k of `weights[b, q, k] * feats[b, indices[b, q, k]]`.
     """
     batched = not isinstance(feats, Tensor) or feats.dim() != 2
     check_tensor("feats", feats, ("B", "N", "C") if batched else ("N", "C"))
@@ -107,16 +114,19 @@ def three_interpolate(
     query_batch: Tensor | None = None,
     x_batch: Tensor | None = None,
 ) -> Tensor:
-    """`[B, Q, C]`: the features of each query's three nearest points, weighted by inverse distance.
+    """The features of each query's three nearest points, weighted by inverse distance.
 
-    Weights are `1 / (Euclidean distance + 1e-8)`, normalised. Padding and a query without any
-    neighbour get 0, and a non-finite query NaN. As in PointNet++, only `feats` gets a gradient.
+    Weights are `1 / (Euclidean distance + 1e-8)`, normalised. As in PointNet++, only `feats` gets a
+    gradient.
 
     Args:
         query: `[B, Q, D]`, or one cloud `[Q, D]`.
         x: `[B, N, D]` or `[N, D]`.
         feats: `[B, N, C]` or `[N, C]`. The result has its dtype.
         query_batch, x_batch: for flat clouds, as in `knn`.
+
+    Returns:
+        `[B, Q, C]`. Padding and a query without any neighbour get 0, and a non-finite query NaN.
     """
     queries, points = as_search(query, x, query_lengths, x_lengths, query_batch, x_batch)
     check_tensor("feats", feats, (*x.shape[:-1], "C"))

@@ -46,6 +46,14 @@ def knn(
         query_lengths, x_lengths: `[B]`, how many leading points of each cloud are real.
         query_batch, x_batch: `[Q]` and `[N]`, sorted: each point's sample, for flat clouds `[Q, D]`
             and `[N, D]`. The results are then `[Q, k]`, and the indices are rows of x.
+
+    Returns:
+        `distances` and `indices`, each `[B, Q, k]`.
+
+    Example:
+        >>> distances, indices = F.knn(torch.zeros(1, 3), torch.tensor([[3.0, 0, 0], [0, 2, 0]]), 2)
+        >>> distances.tolist(), indices.tolist()
+        ([[4.0, 9.0]], [[1, 0]])
     """
     queries, points = as_search(query, x, query_lengths, x_lengths, query_batch, x_batch)
     distances, indices = nearest_k(queries, points, _checked_k(k, queries, "knn"))
@@ -71,8 +79,12 @@ def ball_query(
 ) -> Balls:
     """The first k points of x, in index order, that are closer than `radius` to each query.
 
-    As in PointNet++, the slots that are left repeat the first hit. An empty ball is all -1. Clouds
-    are as for `knn`.
+    Args:
+        query, x, query_lengths, x_lengths, query_batch, x_batch: as for `knn`.
+
+    Returns:
+        `indices` `[B, Q, k]` and `counts` `[B, Q]`. As in PointNet++, the slots that are left
+        repeat the first hit. An empty ball is all -1.
     """
     queries, points = as_search(query, x, query_lengths, x_lengths, query_batch, x_batch)
     indices, counts = backend.ball_query(
@@ -89,16 +101,22 @@ def ball_query(
 def farthest_point_sample(
     x: Tensor, k: int | Tensor, *, lengths: Tensor | None = None, batch: Tensor | None = None
 ) -> Tensor:
-    """int64 `[B, k]`: point 0, then each time the point farthest from all those chosen.
+    """Chooses point 0, then each time the point farthest from all those chosen.
 
-    Ties go to the lowest index. No point is chosen twice and non-finite points are skipped; once a
-    cloud has run out, the rest is -1.
+    Ties go to the lowest index. No point is chosen twice, and non-finite points are skipped.
 
     Args:
         x: `[B, N, D]`, or one cloud `[N, D]`, which gives `[k]`.
         lengths: `[B]`, how many leading points of each cloud are real.
         batch: `[N]`, sorted: each point's sample, for a flat x `[N, D]`. k may then be `[B]`, and
             the result is `[sum of k]`: rows of x, sample after sample.
+
+    Returns:
+        int64 `[B, k]`. Once a cloud has run out, the rest is -1.
+
+    Example:
+        >>> F.farthest_point_sample(torch.tensor([[0.0, 0, 0], [1, 0, 0], [9, 0, 0]]), 4).tolist()
+        [0, 2, 1, -1]
     """
     if batch is not None:
         check_flat("x", x, lengths, "")

@@ -116,6 +116,14 @@ def earth_mover_distance(
         y_lengths: the same for y.
         return_matching: for "certified", return an `EarthMoverMatching`. It has N entries a pair if
             N = M and there are no lengths, and otherwise N + M - 1.
+
+    Returns:
+        A scalar, or `[B]` without reduction; with `return_matching`, an `EarthMoverMatching`.
+
+    Example:
+        >>> x, y = torch.tensor([[0.0, 0, 0], [1, 0, 0]]), torch.tensor([[1.0, 2, 0], [0, 2, 0]])
+        >>> round(F.earth_mover_distance(x, y).item(), 3)
+        2.0
     """
     check_options(method, tol, reduction)
     first, second = as_pair(x, y, x_lengths, y_lengths)
