@@ -15,6 +15,7 @@ from ._torch import is_jit_tracing
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+ORDERS = ("z", "z-trans", "hilbert", "hilbert-trans")  # the curves of `serialize`
 
 ALWAYS_FITS = 2**31  # bytes
 

@@ -213,3 +213,13 @@ def test_fused_blocks_in_other_modes(wrap):
     for rows in (1000, 200):
         x = scan(rows, "cuda", torch.float16)
         assert_all_near(output_and_gradients(model, x, call), output_and_gradients(plain, x), 0.02)
+
+
+def test_a_block_on_its_own(device):
+    block, x = ts3.nn.PointTransformerBlock(4, 2, 16).to(device), random_tensor(90, 4, device)
+    out, cast = block(x, ts3.nn.functional.curve_orders(x, ["z"])[0], x, with_cast=True)
+    assert torch.equal(block(x).feats, out.feats) and torch.equal(cast.feats, out.feats)
+    with pytest.raises(ValueError, match="context must be on x's voxels"):
+        block(x, context=random_tensor(90, 4, device))
+    with pytest.raises(ValueError, match="x has 8 channels"):
+        block(ts3.cat([x, x]), context=x)

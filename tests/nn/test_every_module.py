@@ -47,6 +47,7 @@ TESTED_APART = {
     "Dropout",
     "GroupNorm",
     "InstanceNorm",
+    "PointTransformerBlock",
     "Rowwise",
     "Sequential",
     *ROWWISE,

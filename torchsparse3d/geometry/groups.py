@@ -16,7 +16,6 @@ from .coordinate_set import CoordinateSet
 from .sites import Sites, distinct_sites
 from .window import POINTWISE
 
-ORDERS = ("z", "z-trans", "hilbert", "hilbert-trans")
 _KEY_BITS = 126
 
 _Value = TypeVar("_Value")

@@ -1,25 +1,16 @@
 """Point Transformer V3 (Wu et al., 2024): a U-Net of attention within patches along curves."""
 
+import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
 from .. import nn as spnn
-from .._checks import as_int, as_real, check_choice
-from .._eager import never_compiled
-from ..backend import accumulator_dtype, layer_norm
-from ..backend.attention import HEAD_WIDTHS
-from ..geometry import CoordinateSet, Window
-from ..geometry.groups import ORDERS
+from .._checks import ORDERS, as_int, as_real, check_choice
 from ..nn import functional as F
-from ..nn.functional._transformer_block import LINEARS, NORMS, Settings, transformer_block
-from ..nn.functional.attention import CurveOrder, Scope, has_kernel
-from ..nn.modules._hooks import is_plain
-from ..tensor import SparseTensor, cat, on_voxels, voxels_of
-
-_Pair = tuple[SparseTensor, SparseTensor]
+from ..tensor import SparseTensor, cat
 
 
 class PointTransformerV3(nn.Module):
@@ -78,13 +69,14 @@ class PointTransformerV3(nn.Module):
         if any(step & (step - 1) for step in stride):
             raise ValueError(f"stride must hold powers of two, got {tuple(stride)}")
         self.stride = tuple(map(int, stride))
-        style = _Style(
-            as_real("mlp_ratio", mlp_ratio, 0),
-            qkv_bias,
-            as_real("qk_scale", qk_scale) if qk_scale else None,
-            as_real("attn_drop", attn_drop, 0, 1),
-            as_real("proj_drop", proj_drop, 0, 1),
-            pre_norm,
+        block = functools.partial(
+            spnn.PointTransformerBlock,
+            mlp_ratio=mlp_ratio,
+            qkv_bias=qkv_bias,
+            qk_scale=qk_scale,
+            attn_drop=attn_drop,
+            proj_drop=proj_drop,
+            pre_norm=pre_norm,
         )
         drop_path = as_real("drop_path", drop_path, 0, 1)
 
@@ -95,7 +87,7 @@ class PointTransformerV3(nn.Module):
             stage = nn.ModuleDict()
             if level:
                 stage["down"] = _pooling(enc_channels[level - 1], sizes[0], stride[level - 1])
-            stage["blocks"] = nn.ModuleList(_Block(*sizes, drop, style) for drop in drops)
+            stage["blocks"] = nn.ModuleList(block(*sizes, drop_path=drop) for drop in drops)
             self.enc.append(stage)
 
         self.dec = nn.ModuleList()
@@ -112,15 +104,16 @@ class PointTransformerV3(nn.Module):
                 stage = nn.ModuleDict()
                 for name, inputs in (("up", widths[level + 1]), ("skip", enc_channels[level])):
                     stage[name] = _activated(spnn.Linear(inputs, sizes[0]), sizes[0])
-                stage["blocks"] = nn.ModuleList(_Block(*sizes, d, style) for d in reversed(drops))
+                stage["blocks"] = nn.ModuleList(block(*sizes, drop_path=d) for d in reversed(drops))
                 self.dec.append(stage)
         has_head = as_int("num_classes", num_classes, 0) > 0
         self.head = spnn.Linear(width, num_classes) if has_head else nn.Identity()
 
     def forward(self, x: SparseTensor) -> Tensor:
-        voxels_of(x)
+        if not isinstance(x, SparseTensor):
+            raise TypeError(f"x must be a SparseTensor, got {type(x).__name__}")
         x = x.unbounded()  # or pooling would drop the voxels at an odd border
-        coarsest = _derive_levels(x._voxels, self.stride)
+        coarsest = _coarsest_level(x, self.stride)
         # Layers with weights read `narrow`, which a fused block has already cast for them.
         x = narrow = self.stem(x)
         skips: list[tuple[SparseTensor, Any]] = []
@@ -131,7 +124,7 @@ class PointTransformerV3(nn.Module):
                 x = narrow = parts["down"](narrow)
             orders = F.curve_orders(x, orders, shuffle=self.shuffle_orders)
             for block, order in zip(parts["blocks"].children(), itertools.cycle(orders)):
-                x, narrow = block(x, narrow, order)
+                x, narrow = block(x, order, narrow, with_cast=True)
             skips.append((narrow if self.dec else x, orders))
         del coarsest
 
@@ -146,127 +139,20 @@ class PointTransformerV3(nn.Module):
             x = narrow = context + unpooled
             for block, order in zip(parts["blocks"].children(), itertools.cycle(orders)):
                 # As in Pointcept, the first convolution reads the skip alone.
-                x, narrow = block(x, context, order)
+                x, narrow = block(x, order, context, with_cast=True)
                 context = narrow
         return self.head(x).feats
 
 
-@never_compiled
-def _derive_levels(voxels: CoordinateSet, strides: Sequence[int]) -> CoordinateSet:
-    """The coarsest level, which keeps the others cached for the poolings.
+def _coarsest_level(x: SparseTensor, strides: Sequence[int]) -> SparseTensor:
+    """While it lives, all the levels stay cached for the poolings.
 
     The host waits for the size of each. Later, it would wait for all the layers before it too.
     """
-    for stride in strides if voxels.sites.budget is None else ():
-        window = Window.checked(stride, stride, 0, 1)
-        voxels, _ = voxels.through(window, False, False, (0, 0, 0), None)
-    return voxels
-
-
-class _Style(NamedTuple):
-    mlp_ratio: float
-    qkv_bias: bool
-    qk_scale: float | None
-    attn_drop: float
-    proj_drop: float
-    pre_norm: bool
-
-
-class _Block(nn.Module):
-    """A convolution that encodes positions, attention and an MLP, each added to the features."""
-
-    def __init__(self, channels: int, heads: int, patch: int, drop: float, style: _Style) -> None:
-        super().__init__()
-        if channels % heads:
-            raise ValueError(f"a level's {heads} heads must divide its {channels} channels")
-        self.heads, self.patch, self.drop_path = heads, patch, drop
-        self.scale, self.attn_drop, self.pre_norm = style.qk_scale, style.attn_drop, style.pre_norm
-        hidden = int(channels * style.mlp_ratio)
-        self.conv = spnn.Conv3d(channels, channels, bias=True)
-        self.conv_proj = spnn.Linear(channels, channels)
-        self.conv_norm = spnn.LayerNorm(channels)
-        self.norm1 = spnn.LayerNorm(channels)
-        self.qkv = spnn.Linear(channels, 3 * channels, style.qkv_bias)
-        self.proj = spnn.Linear(channels, channels)
-        self.norm2 = spnn.LayerNorm(channels)
-        self.fc1 = spnn.Linear(channels, hidden)
-        self.fc2 = spnn.Linear(hidden, channels)
-        self.dropout = spnn.Dropout(style.proj_drop) if style.proj_drop else None
-
-    def forward(self, x: SparseTensor, context: SparseTensor, order: CurveOrder) -> _Pair:
-        """The result, and the same in the dtype of the products if that comes for free."""
-        convolved = self.conv(context)
-        gates = self._draw_gates(x.feats) if self.training and self.drop_path else None
-        if self._has_kernels(convolved.feats):
-            layers: list[Any] = [self._modules[name] for name in (*LINEARS, *NORMS)]
-            if _may_fuse(layers):
-                return self._fused(x, convolved.feats, order, gates, layers)
-        x = self._in_turn(x, convolved, order, gates)
-        return x, x
-
-    def _draw_gates(self, feats: Tensor) -> Tensor:
-        """`[2, N]`: 0 where a branch is dropped, and elsewhere what makes up for that."""
-        kept = 1 - self.drop_path
-        gates = feats.new_empty(2, len(feats), dtype=accumulator_dtype(feats.dtype))
-        return gates.bernoulli_(kept).div_(kept or 1)
-
-    def _has_kernels(self, convolved: Tensor) -> bool:
-        width = convolved.shape[1] // self.heads
-        if not (has_kernel(convolved, width) and width in HEAD_WIDTHS and len(convolved)):
-            return False
-        drops = (self.dropout is not None and self.dropout.training) or (
-            self.training and self.attn_drop
-        )
-        return self.pre_norm and not drops and (self.scale or 1) > 0 and layer_norm.takes(convolved)
-
-    def _fused(
-        self,
-        x: SparseTensor,
-        convolved: Tensor,
-        order: CurveOrder,
-        gates: Tensor | None,
-        layers: list[Any],
-    ) -> _Pair:
-        voxels = voxels_of(x)
-        groups = Scope(None, (0, 0, 0), self.patch, order).groups(voxels)
-        scale = self.scale or (convolved.shape[1] // self.heads) ** -0.5
-        epsilons = [float(norm.eps) for norm in layers[len(LINEARS) :]]
-        settings = Settings(voxels.sites, groups, self.heads, scale, epsilons)
-        parameters = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
-        out, narrow = transformer_block(x.feats, convolved, gates, settings, *parameters)
-        return on_voxels(out, voxels), on_voxels(narrow, voxels)
-
-    def _in_turn(
-        self, x: SparseTensor, convolved: SparseTensor, order: CurveOrder, gates: Tensor | None
-    ) -> SparseTensor:
-        gate1, gate2 = (None, None) if gates is None else gates
-        positions = self.conv_proj(convolved)
-        narrow = positions.dtype  # what autocast would cast each norm's result to
-        x = self.conv_norm(positions, residual=x)
-        qkv = self.qkv(self.norm1(x, dtype=narrow) if self.pre_norm else x)
-        dropout = self.attn_drop if self.training else 0.0
-        attended = F.attention(
-            qkv, self.heads, patch=self.patch, order=order, scale=self.scale, dropout=dropout
-        )
-        x = self._plus(x, self.proj(attended), gate1)
-        x = x if self.pre_norm else self.norm1(x)
-        hidden = F.gelu(self.fc1(self.norm2(x, dtype=narrow) if self.pre_norm else x))
-        x = self._plus(x, self.fc2(self.dropout(hidden) if self.dropout else hidden), gate2)
-        return x if self.pre_norm else self.norm2(x)
-
-    def _plus(self, x: SparseTensor, branch: SparseTensor, gate: Tensor | None) -> SparseTensor:
-        branch = self.dropout(branch) if self.dropout else branch
-        if gate is None:
-            return x + branch
-        return x.replace_feats(x.feats.addcmul(branch.feats, gate[:, None].to(x.dtype)))
-
-
-def _may_fuse(layers: list[Any]) -> bool:
-    """Not if a hook watches one of a block's layers, or the user has put another in its place."""
-    linears, norms = layers[: len(LINEARS)], layers[len(LINEARS) :]
-    return all(
-        is_plain(each, spnn.Linear) and each.out_features % 8 == 0 for each in linears
-    ) and all(is_plain(each, spnn.LayerNorm) and each.bias is not None for each in norms)
+    x = x.replace_feats(x.feats.detach()[:, :1].float())
+    for stride in strides:
+        x = F.max_pool3d(x, stride, padding=0)
+    return x
 
 
 def _pooling(in_channels: int, channels: int, stride: int) -> spnn.Sequential:

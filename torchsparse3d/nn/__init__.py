@@ -31,6 +31,7 @@ from .modules.rowwise import (
     Softplus,
     Tanh,
 )
+from .modules.transformer import PointTransformerBlock
 from .modules.transport import *
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "MaxPool3d",
     "Mish",
     "PReLU",
+    "PointTransformerBlock",
     "Prune",
     "RMSNorm",
     "ReLU",

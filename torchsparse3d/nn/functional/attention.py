@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._checks import Size3, Triple, as_int, as_real, as_triple, check_choice, check_tensor
+from ..._checks import ORDERS, Size3, Triple, as_int, as_real, as_triple, check_choice, check_tensor
 from ..._eager import is_eager, never_compiled
 from ..._torch import is_nvidia
 from ...backend import accumulator_dtype
@@ -14,7 +14,6 @@ from ...backend import attention as native
 from ...backend.attention import HEAD_WIDTHS, Groups
 from ...geometry import CoordinateSet
 from ...geometry.groups import (
-    ORDERS,
     Curve,
     cached,
     curve_order,
