@@ -205,9 +205,12 @@ def attend(
     scale = width**-0.5 if scale is None else scale
     if not voxels.rows:
         return on_voxels(feats[:, : heads * width].clone(), voxels)
+    if scale <= 0:  # fused kernels take the maximum before they scale, so the queries get the sign
+        queries, others = feats.tensor_split([heads * width], 1)
+        feats, scale = torch.cat([queries * (-1 if scale else 0), others], 1), -scale or 1.0
     on_host = voxels.sites.count is None
     is_long = on_host and width > 32 and groups.longest >= _LONG_GROUP
-    if not dropout and scale > 0 and not is_long and has_kernel(feats, width):
+    if not dropout and not is_long and has_kernel(feats, width):
         return on_voxels(_with_kernel(feats.unflatten(1, (3, heads, width)), groups, scale), voxels)
 
     def pad() -> Padding:
