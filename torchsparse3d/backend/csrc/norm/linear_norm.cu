@@ -18,7 +18,7 @@ namespace {
 // Mirrored in backend/linear_norm.py.
 constexpr int kThreads = 256, kMostWeights = 16 * kThreads, kMostChannels = 128, kMostGroups = 8;
 constexpr int kPadding = 4;  // of a row in shared memory, to spread the rows over the banks
-constexpr int kSharedFloats = 16 * 1024;
+constexpr int kSharedFloats = 16 * 1024 - 64;  // sm_75 has 64 KB, and the Grid needs a little
 
 // The rows of one block.
 struct Range {
