@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ... import _torch
 from ..._torch import set_deterministic
 from ...geometry import Sites
 from ...geometry.budget import Budget
@@ -100,6 +101,8 @@ def _refusing_host_reads() -> Iterator[None]:
     own_thread, found = threading.get_ident(), []
 
     def note(message: Any, _: Any, file: str, line: int, *__: Any) -> None:
+        if file == _torch.__file__:  # a fallback's check for edits, which no recording makes
+            return
         if threading.get_ident() == own_thread and "called a synchronizing" in str(message):
             found.append(f"{file}:{line}")
 
