@@ -232,7 +232,16 @@ def _call(function: Callable[..., Any], *args: Any) -> Any:
 
 
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "is_quantized", "_version")
-_METHODS = ("dim", "size", "numel", "__len__", "is_contiguous", "is_floating_point", "get_device")
+_METHODS = (
+    "dim",
+    "size",
+    "numel",
+    "__len__",
+    "is_contiguous",
+    "is_floating_point",
+    "get_device",
+    "is_inference",
+)
 # What a function mode is handed that touches no tensor's values.
 PASS_THROUGH = {
     *(found.__get__ for name in _PROPERTIES if (found := getattr(Tensor, name, None))),
@@ -295,6 +304,9 @@ def register_container(
 BatchNormBase: Any = nn.BatchNorm1d.__base__
 DropoutBase: Any = nn.Dropout.__base__
 REPLICATE_METHOD = "_replicate_for_data_parallel"
+# Where a module's attributes hold this, it is called in the module's place, as `compile` sets up.
+call_without_override: Any = _find("nn.Module._call_impl")
+CALL_OVERRIDE = "_compiled_call_impl" if call_without_override else "_ignored_call"
 
 
 def _global_hooks(kind: str) -> dict[int, Any]:

@@ -591,3 +591,42 @@ def test_only_modules_and_methods_are_taken():
     for wrong in (3, nn.Linear):
         with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
             ts3.optimize(wrong)
+
+
+@pytest.mark.skipif(FALLBACKS_FORCED, reason="no public call counts a tensor's edits")
+def test_an_edit_that_no_mode_sees_raises():
+    class Swaps(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = spnn.Conv3d(WIDTH, WIDTH).double()
+
+        def forward(self, x, other):
+            y = self.conv(x)
+            x.feats.set_(other)
+            return y
+
+    x = STYLES[0].tensor("cpu").detach()
+    with torch.no_grad(), pytest.raises(RuntimeError, match="changed before the layer had run"):
+        ts3.optimize(Swaps())(x, torch.zeros_like(x.feats))
+
+
+def test_norms_are_left_as_they_were_and_their_later_changes_count(device):
+    style = STYLES[1]
+    model = randomised(RandomModel(style, 3).double()).to(device)
+    fast = ts3.optimize(copy.deepcopy(model))
+    before = [set(vars(layer)) for layer in fast.modules() if isinstance(layer, nn.BatchNorm1d)]
+    changes = [
+        lambda norm: None,
+        lambda norm: setattr(norm, "momentum", None),
+        lambda norm: setattr(norm, "momentum", 0.5),
+        lambda norm: setattr(norm, "track_running_stats", False),
+        lambda norm: norm.register_forward_hook(lambda _, x, out: 2 * out),
+    ]
+    for change in changes:
+        for each in (model, fast):
+            norms = [layer for layer in each.modules() if isinstance(layer, nn.BatchNorm1d)]
+            list(map(change, norms))
+        with layer_by_layer():
+            expected = step(model, lambda: style.tensor(device))
+        assert_same(step(fast, lambda: style.tensor(device)), expected)
+    assert before and [set(vars(norm)) for norm in norms] == before

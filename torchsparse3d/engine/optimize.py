@@ -9,6 +9,7 @@ from torch import nn
 from .. import _torch
 from .._eager import is_compiling, is_eager
 from .._pending import state
+from .shortcuts import shortcuts_in
 from .watcher import Watcher
 
 _Model = TypeVar("_Model", bound=nn.Module | Callable[..., Any])
@@ -63,7 +64,7 @@ def run_watched(owner: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) ->
         return forward(*args, **kwargs)
     watcher = state.recorder = Watcher(owner)
     try:
-        with watcher:
+        with watcher, shortcuts_in(owner):
             return forward(*args, **kwargs)
     finally:
         state.recorder = None

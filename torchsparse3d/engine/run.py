@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._pending import fulfil
-from .._torch import current_stream_handle
+from .._torch import current_stream_handle, edit_count
 from ..backend import kernels
 from ..backend.index import Index
 from ..geometry import KernelMap, Sites, Window
@@ -25,7 +25,7 @@ class Recorded(NamedTuple):
 
     program: object
     modes: tuple[int, bool, bool, int]  # the GPU or -1, gradient and inference mode, the stream
-    slots: list[Tensor | None]
+    slots: list[Any]
     results: list[tuple[Tensor, int]]
     new_sets: list[tuple[Sites, int, int, int, bool]]  # with their number, coords and index
     new_tables: list[tuple[Sites, Sites, Window, bool, int]]
@@ -33,6 +33,7 @@ class Recorded(NamedTuple):
     counts: list[int]
     unchecked: list[Sites]
     labels: list[tuple[str, int]]
+    edits: list[tuple[int, int]]  # how often real features had been changed when a layer took them
 
 
 def run(recorded: Recorded, checks: list[RowCheck]) -> None:
@@ -43,6 +44,11 @@ def run(recorded: Recorded, checks: list[RowCheck]) -> None:
 
 
 def _run(recorded: Recorded, checks: list[RowCheck]) -> None:
+    if any(edit_count(recorded.slots[slot]) != edits for slot, edits in recorded.edits):
+        raise RuntimeError(
+            "a layer's input was changed before the layer had run, by `set_` or TorchScript, which "
+            "`optimize` cannot see coming. Change a clone of it"
+        )
     like = _empty_on(recorded.modes[0])
     try:
         counts = {slot: recorded.slots[slot] for slot in recorded.counts}

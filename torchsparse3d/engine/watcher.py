@@ -199,10 +199,17 @@ def _batch_norm(
     if training:  # taken first, or else a program that this op ends would count the batch too
         counter, watcher.uncounted = watcher.uncounted, None
     statistics = (running_mean, running_var, counter, momentum, eps, training)
-    out = watcher.normalize_as_torch(input, weight, bias, *statistics)
+    out = record_batch_norm(watcher, input, weight, bias, *statistics)
     if out is None and counter is not None:
         watcher.flush(F.batch_norm)
         counter.add_(1)
+    return out
+
+
+def record_batch_norm(watcher: Watcher, *operands: Any) -> Tensor | None:
+    """The operands are those of `normalize_as_torch`."""
+    out = watcher.normalize_as_torch(*operands)
+    *_, counter, _, _, training = operands
     if out is not None and training and out._value.rows is None:
         out._value.sites.check_rows(functools.partial(_check_batch, counter))
     return out

@@ -61,8 +61,10 @@ class Record {
     return int(slots_.size()) - 1;
   }
 
-  int input_slot(PyObject* feats) {
+  // `edits` is how often they have been changed in place so far.
+  int input_slot(PyObject* feats, int64_t edits) {
     const auto [entry, is_new] = inputs_.try_emplace(feats, int(slots_.size()));
+    edits_.emplace_back(entry->second, edits);
     return is_new ? add_slot(feats) : entry->second;
   }
 
@@ -150,13 +152,15 @@ class Record {
     const Owned labels = to_list(labels_, [](const Label& label) {
       return Py_BuildValue("sN", label.kind, PyLong_FromVoidPtr(label.tensor));
     });
+    const Owned edits = new_list();
+    for (const auto& [slot, count] : edits_) append(edits, "iL", slot, (long long)count);
     const auto hand_over = [](Owned& object) { return object.release(); };
     return owned(Py_BuildValue(
-        "N(iNNN)NOOOONNO", to_capsule(std::move(program_)).release(), modes.device,
+        "N(iNNN)NOOOONNOO", to_capsule(std::move(program_)).release(), modes.device,
         PyBool_FromLong(modes.with_grad), PyBool_FromLong(modes.in_inference),
         PyLong_FromVoidPtr(modes.stream), to_list(slots_, hand_over).release(), results.get(),
         sets.get(), tables.get(), maps.get(), to_list(counts_, PyLong_FromLong).release(),
-        to_list(unchecked_, hand_over).release(), labels.get()));
+        to_list(unchecked_, hand_over).release(), labels.get(), edits.get()));
   }
 
  private:
@@ -233,6 +237,7 @@ class Record {
   std::unique_ptr<Program> program_;
   std::vector<Owned> slots_, unchecked_;
   std::unordered_map<PyObject*, int> inputs_;
+  std::vector<std::pair<int, int64_t>> edits_;
   std::vector<int> counts_;
   std::vector<Set> sets_;
   std::vector<Map> maps_;

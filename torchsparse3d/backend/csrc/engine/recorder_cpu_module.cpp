@@ -33,8 +33,8 @@ constexpr int64_t kMostScalarExponentials = 1 << 13;
 struct {
   PyObject *tensor_type, *parameter_type, *norm_type, *pending_type, *value_type, *pointwise,
       *global_hooks;
-  PyObject *is_grad_enabled, *is_in_inference, *has_dispatch_mode, *current_stream;
-  PyObject *is_autocast_enabled, *autocast_dtype, *uses_tf32, *has_cuda;
+  PyObject *is_grad_enabled, *is_in_inference, *must_run_plainly, *current_stream;
+  PyObject *is_autocast_enabled, *autocast_dtype, *uses_tf32, *has_cuda, *edit_count;
 } given;
 
 // The fields of `Value` in _pending.py.
@@ -128,6 +128,7 @@ struct Features {
   int64_t rows, channels;
   DType dtype;
   int device;
+  int64_t edits = 0;  // of real ones
 
   bool is_pending() const { return slot != kNone; }
 };
@@ -352,7 +353,7 @@ class Op {
   }
 
   static Modes current_modes(int device) {
-    refuse_unless(!ask(given.has_dispatch_mode));
+    refuse_unless(!ask(given.must_run_plainly));
     Modes modes{device, ask(given.is_grad_enabled), ask(given.is_in_inference), nullptr};
     if (device >= 0) {
       const Owned handle = owned(PyObject_CallFunction(given.current_stream, "i", device));
@@ -362,7 +363,8 @@ class Op {
   }
 
   void open(int device) {
-    const Modes modes = current_modes(device);
+    if (!modes_ || modes_->device != device) modes_ = current_modes(device);
+    const Modes modes = *modes_;
     if (recorder_.record && !(recorder_.record->modes == modes))
       flush("a change of device, stream or gradient mode");
     if (!recorder_.record) {
@@ -392,6 +394,8 @@ class Op {
     refuse_unless(real.dims == 2 && real.shape[1] > 0);
     if (!real.is_contiguous)
       x.tensor = owned(PyObject_CallMethodObjArgs(tensor, TS3D_NAME("contiguous"), nullptr));
+    x.edits = integer(
+        owned(PyObject_CallFunctionObjArgs(given.edit_count, x.tensor.get(), nullptr)).get());
     x.rows = real.shape[0], x.channels = real.shape[1];
     x.dtype = real.dtype, x.device = real.device;
     return x;
@@ -429,7 +433,7 @@ class Op {
   }
 
   int slot_of(const Features& x) const {
-    return x.is_pending() ? x.slot : record().input_slot(x.tensor.get());
+    return x.is_pending() ? x.slot : record().input_slot(x.tensor.get(), x.edits);
   }
 
   int set_of(PyObject* sites) const {
@@ -624,6 +628,7 @@ class Op {
 
   PyObject* self_;
   RecorderObject& recorder_;
+  std::optional<Modes> modes_;  // none of the user's code runs between a container's layers
   int64_t generation_ = kNone;  // of the program that `open` has opened
 };
 
@@ -729,8 +734,9 @@ PyObject* set_up_recorder(PyObject*, PyObject* dict) {
     TS3D_TAKE(tensor_type), TS3D_TAKE(parameter_type), TS3D_TAKE(pending_type),
         TS3D_TAKE(pointwise);
     TS3D_TAKE(global_hooks), TS3D_TAKE(is_grad_enabled), TS3D_TAKE(is_in_inference);
-    TS3D_TAKE(has_dispatch_mode), TS3D_TAKE(current_stream), TS3D_TAKE(is_autocast_enabled);
+    TS3D_TAKE(must_run_plainly), TS3D_TAKE(current_stream), TS3D_TAKE(is_autocast_enabled);
     TS3D_TAKE(autocast_dtype), TS3D_TAKE(uses_tf32), TS3D_TAKE(has_cuda), TS3D_TAKE(norm_type);
+    TS3D_TAKE(edit_count);
     given.value_type = make_value_type().release();
     return make_recorder_type().release();
   });
