@@ -314,3 +314,14 @@ def test_a_damaged_archive_is_refused_by_name(tmp_path, offset, value):
     path.write_bytes(data)
     with pytest.raises(ValueError, match=r"a\.npz: it is not an \.npz archive"):
         read_points(path)
+
+
+@pytest.mark.parametrize("scale", [100, 1000])
+def test_a_bin_of_whole_numbers_is_read_as_float32_and_refused_as_float64(tmp_path, scale):
+    scan = np.random.default_rng(0).uniform([10, -9, -2, 0], [40, 9, 0, 1], (3000, 4))
+    scan, path = (scan * scale).round(), tmp_path / "a.bin"
+    scan.astype(np.float32).tofile(path)
+    assert np.array_equal(read_points(path).xyz.numpy(), scan[:, :3])
+    scan.tofile(path)
+    with pytest.raises(ValueError, match="float64"):
+        read_points(path)

@@ -142,6 +142,17 @@ def test_the_scale_gives_way_when_it_would_move_points(tmp_path):
     assert np.abs(laspy.read(tmp_path / "b.las").xyz - cloud.xyz.numpy()).max() < 1e-8
 
 
+def test_a_format_without_a_coordinate_system_warns_of_its_loss(tmp_path, recwarn):
+    write_points(tmp_path / "bare.las", torch.rand(5, 3))
+    write_points(tmp_path / "bare.ply", read_points(tmp_path / "bare.las"))
+    cloud = read_points(survey(tmp_path / "a.las"))
+    write_points(tmp_path / "b.las", cloud)
+    assert not [w for w in recwarn if "coordinate system" in str(w.message)]
+    with pytest.warns(UserWarning, match="coordinate system is left out"):
+        write_points(tmp_path / "a.ply", cloud)
+    assert read_points(tmp_path / "a.ply").xyz.equal(cloud.xyz)
+
+
 def test_the_point_format_grows_for_new_fields(tmp_path):
     cloud = read_points(survey(tmp_path / "a.las"))
     colours = dict.fromkeys(("red", "green", "blue"), torch.full((300,), 200, dtype=torch.uint8))

@@ -12,10 +12,12 @@ import numpy as np
 import torch
 
 from ..._checks import as_int, check_choice
+from ..._warn import warn
 from ._cloud import PointCloud, cloud_of, field_name
 from ._columns import XYZ, Columns, Header, named, naming
 from ._conventions import as_stored, described, translated
 from ._las import read_las
+from ._las_header import GEOTIFF, WKT, find
 from ._las_writer import write_las
 from ._mesh import POLYGON_READERS
 from ._numpy import read_npy, read_npz, write_npy, write_npz
@@ -104,6 +106,10 @@ def write_points(
         if cloud.header.get("format") == _format(path):
             columns, header = as_stored(columns, cloud.header), cloud.header
         else:
+            if cloud.header.get("format") == "las" and (
+                find(cloud.header, WKT) or find(cloud.header, GEOTIFF)
+            ):
+                warn(f"{path}: the coordinate system is left out; only .las and .laz hold one")
             columns, header = translated(columns, cloud.header, _format(path)), {}
         with written_whole(path) as file:
             _write(file, path, columns, header, encoding or "binary")

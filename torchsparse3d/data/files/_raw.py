@@ -60,7 +60,15 @@ def _check_plausible(values: np.ndarray, width: int) -> None:
             f"read as {width} float32 columns it has coordinates such as {sizes[wild][0]:.3g}: "
             "it holds another type, such as float64, or has another width"
         )
-    likely = _likelier_width(sample, width) if rows >= 50 else None
+    if rows < 50:
+        return
+    # A whole number as float64 is a zero and then a plausible float32.
+    if not sample[::2].any() and sample[1::2].any():
+        raise ValueError(
+            "every other float32 in it is zero, so it seems to hold another type, float64: "
+            "pass a list of names in columns= to skip this check"
+        )
+    likely = _likelier_width(sample, width)
     if likely:
         raise ValueError(
             f"it looks like {likely} float32 columns, not {width}: pass columns={likely}, "
