@@ -3,7 +3,6 @@
 import copy
 import gc
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -16,13 +15,7 @@ import torchsparse3d.nn as spnn
 
 SHAPE = (24, 20, 16)
 gpu = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def eager_reruns_fail():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*ran eagerly")
-        yield
+pytestmark = pytest.mark.filterwarnings("error:.*ran eagerly")
 
 
 def sample(rows, device="cuda", dtype=torch.float64):

@@ -3,7 +3,6 @@
 import copy
 import math
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -20,13 +19,7 @@ from torchsparse3d.geometry.budget import Budget
 
 SHAPE = (13, 12, 11)
 gpu = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def eager_reruns_fail():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*ran eagerly")
-        yield
+pytestmark = pytest.mark.filterwarnings("error:.*ran eagerly")
 
 
 def random_feats(rows, device, channels=4):

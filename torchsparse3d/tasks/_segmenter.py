@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import pictures
-from .._checks import INTEGERS, as_lengths, as_real, check_choice, check_tensor
+from .._checks import INTEGERS, ORDERS, as_lengths, as_real, check_choice, check_tensor
 from .._warn import warn
 from ..data import SemanticKitti, SimulatedStreets, augment_scan
 from ..data._folders import POINT_SUFFIXES
@@ -485,7 +485,7 @@ def _point_transformer(in_channels: int, out_channels: int, width: float) -> Poi
     network = PointTransformerV3(
         in_channels,
         out_channels,
-        order=("z", "z-trans", "hilbert", "hilbert-trans"),
+        order=ORDERS,
         enc_channels=[16 * count for count in heads],
         enc_num_head=heads,
         enc_patch_size=[max(round(1024 * min(width, 1) ** 2), 16)] * 5,
