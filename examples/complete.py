@@ -14,7 +14,10 @@ from _command import Command, at_least, one_line_errors, positive, task_parser
 
 import torchsparse3d as ts3
 
-SETTINGS = ("resolution", "width", "refine", "points", "emd_points", "up", "align", "tilt")
+SETTINGS = (
+    *("resolution", "width", "refine", "points", "emd_points"),
+    *("up", "align", "tilt", "flaws", "variants"),
+)
 PROCEDURAL_VAL_SHAPES, SMALL_VAL_SHAPES = 240, 48
 
 
@@ -31,6 +34,21 @@ def make_parser() -> argparse.ArgumentParser:
         "--align", action=argparse.BooleanOptionalAction, help="turn scans to the grid; default: on"
     )
     add("--tilt", type=float, metavar="DEGREES", help="tip some training shapes by up to so much")
+    add(
+        "--varied",
+        action="store_true",
+        default=None,
+        help="train on random assemblies too, without --data",
+    )
+    add(
+        "--flaws",
+        action="store_true",
+        default=None,
+        help="give training scans a real camera's holes and strays",
+    )
+    add(
+        "--variants", type=at_least(1), metavar="N", help="merge the answers for N copies of a scan"
+    )
     add("--points", type=at_least(1), help="in a prediction and in a complete shape")
     add("--emd-points", type=at_least(1), help="the EMD loss and score use so many of them")
     add(
@@ -42,13 +60,17 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def shapes(args: argparse.Namespace, task: Any, split: str) -> Any:
+    if args.data and args.varied:
+        raise ValueError("--varied is for the procedural shapes, so it cannot go with --data")
     if args.data:
         return task.dataset(args.data, split, val_shapes=args.val_shapes)
     if task.up != "y":
         raise ValueError("the procedural shapes stand along y, so --up needs --data or --scan")
     count = 1_000_000 if split == "train" else args.val_shapes or PROCEDURAL_VAL_SHAPES
-    seed = int(split == "val")
-    return ts3.data.ProceduralShapes(count, seed=seed, complete_size=task.network.num_points)
+    seed, varied = int(split == "val"), bool(args.varied) and split == "train"
+    return ts3.data.ProceduralShapes(
+        count, seed=seed, varied=varied, complete_size=task.network.num_points
+    )
 
 
 def run(command: Command) -> None:

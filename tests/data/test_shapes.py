@@ -54,9 +54,10 @@ def test_samples_are_uniform_by_area():
     assert not points.equal(sample_mesh(mesh, 50_000, seed=1))
 
 
-def test_procedural_scans_show_a_part_of_their_shape():
-    shapes = list(ProceduralShapes(24, **SMALL))
-    assert len({shape.name.split("-")[0] for shape in shapes}) == 12
+@pytest.mark.parametrize(("varied", "kinds"), [(False, 12), (True, 16)])
+def test_procedural_scans_show_a_part_of_their_shape(varied, kinds):
+    shapes = list(ProceduralShapes(24, varied=varied, **SMALL))
+    assert len({shape.name.split("-")[0] for shape in shapes}) == kinds
     partial, complete = (torch.stack(clouds) for clouds in list(zip(*shapes))[:2])
     assert partial.shape == (24, 256, 3) and complete.shape == (24, 4096, 3)
     diagonals = (complete.amax(1) - complete.amin(1)).norm(dim=1)

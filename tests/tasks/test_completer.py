@@ -4,9 +4,12 @@ import pytest
 import torch
 
 import torchsparse3d as ts3
+import torchsparse3d.nn.functional as F
 from torchsparse3d.tasks import Completer
-from torchsparse3d.tasks._poses import aligned_pose, tilted_pose
+from torchsparse3d.tasks._flaws import flawed
+from torchsparse3d.tasks._poses import aligned_pose, levelled_pose, tilted_pose
 from torchsparse3d.tasks._training import _orthogonalised
+from torchsparse3d.tasks._variants import _merged, merged_completion
 
 pytestmark = pytest.mark.no_sanitizer
 TINY = {"preset": "small", "resolution": 16, "width": 0.125, "points": 256, "emd_points": 32}
@@ -48,10 +51,7 @@ def test_meshes_are_turned_about_their_own_up_axis(tmp_path):
 
 
 def test_a_box_gets_one_pose_at_any_heading(device):
-    faces = torch.rand(3, 600, 3, dtype=torch.float64)
-    for axis in range(3):
-        faces[axis, :, axis] = 0
-    box = faces.flatten(0, 1) * torch.tensor([3, 1, 2])
+    box = box_faces(600)
     headings = torch.arange(8, dtype=torch.float64) * math.radians(43.5)
     plan = torch.complex(box[:, 0], box[:, 2]) * torch.exp(1j * headings)[:, None]
     scans = torch.stack([plan.real, box[:, 1].expand(8, -1), plan.imag], 2).to(device) + 1e6
@@ -80,7 +80,9 @@ def test_an_orthogonalised_step_keeps_the_singular_vectors_and_evens_the_values(
 
 @pytest.mark.parametrize("refine", [0, 1])
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, refine):
-    whole, broken, resumed = (Completer(refine=refine, tilt=30, **TINY) for _ in range(3))
+    whole, broken, resumed = (
+        Completer(refine=refine, tilt=30, flaws=True, **TINY) for _ in range(3)
+    )
     whole.fit(SHAPES, steps=4, batch_size=2)
 
     def stop(module, inputs):
@@ -94,3 +96,66 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, refine):
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
     first = Completer(refine=refine, **TINY).network.stem[0].weight
     assert (whole.network.stem[0].weight - first).abs().max() > 1e-3
+
+
+def box_faces(count):
+    """Three faces of a box of 3 by 1 by 2."""
+    faces = torch.rand(3, count, 3, dtype=torch.float64)
+    for axis in range(3):
+        faces[axis, :, axis] = 0
+    return (faces.flatten(0, 1) * torch.tensor([3, 1, 2]))[torch.randperm(3 * count)]
+
+
+def test_a_tilted_box_is_stood_up(device):
+    tilts = tilted_pose(torch.zeros(18, 1, 3), 40).axes.double()
+    scans = (box_faces(300) @ tilts.mT + 1e6).to(device)
+    scans[:, 0, 0] = math.inf
+    level = levelled_pose(scans, 40)
+    assert tilts[:, 1, 1].min() < math.cos(0.3)
+    assert (level.axes.cpu() @ tilts)[:, 1, 1].min() > math.cos(math.radians(3))
+    aligned = aligned_pose(level.into(scans))
+    both = level.then(aligned).into(scans)[:, 1:]
+    assert (both - aligned.into(level.into(scans))[:, 1:]).abs().max() < 1e-3
+
+
+def test_a_ball_is_left_as_it_stands(device):
+    ball = torch.nn.functional.normalize(torch.randn(4, 2048, 3, device=device), dim=2)
+    assert levelled_pose(ball, 40).axes[:, 1, 1].min() > math.cos(math.radians(12))
+
+
+def test_flaws_take_parts_away_and_move_the_rest_little(device):
+    scans = SHAPES[0].partial.expand(200, -1, -1).to(device)
+    nearest = F.nn_distance(flawed(scans), scans)
+    assert nearest.dist1.sqrt().mean() < 0.004 and nearest.dist1.max() < 0.08**2
+    lost = (nearest.dist2 > 0.025**2).float().mean(1)
+    assert lost.max() < 0.5 and 30 < (lost > 0.01).sum() < 150
+
+
+def test_variants_are_turned_back_before_they_are_merged(device):
+    scans, seen = torch.rand(2, 200, 3, device=device, dtype=torch.float64), []
+    merged = merged_completion(lambda one: seen.append(one) or one, scans, 4)
+    assert seen[0].equal(scans) and all((one - scans).abs().max() > 0.02 for one in seen[1:])
+    nearest = F.nn_distance(merged, scans)
+    assert merged.shape == scans.shape and nearest.dist1.max() < 1e-20
+    assert (nearest.dist2 < 1e-20).float().mean() > 0.9
+
+
+def test_a_merge_gives_fewer_points_to_what_one_answer_alone_claims(device):
+    answers = torch.rand(4, 2, 1000, 3, device=device) * torch.tensor([1, 1, 0], device=device)
+    answers[0, 1, :, 2] = 0.5
+    claimed = (_merged(list(answers))[..., 2] > 0).float().mean(1)
+    assert claimed[0] == 0 and 0.02 < claimed[1] < 0.2
+
+
+def test_a_checkpoint_predicts_with_any_number_of_variants(tmp_path, device):
+    task, scan = Completer(tilt=30, flaws=True, **TINY), SHAPES[0].partial
+    task.fit(SHAPES, steps=2, batch_size=2, device=device, workers=0, out=tmp_path)
+    merging = ts3.tasks.load(tmp_path / "checkpoint.pt", device, variants=3)
+    one, merged = task.predict(scan), merging.predict(scan)
+    assert (
+        merged.shape == one.shape
+        and 0 < F.chamfer_distance(one[None], merged[None], kind="l1") < 0.1
+    )
+    assert merging.predict(scan[:1]).isfinite().all()
+    with pytest.raises(ValueError, match="variants must be"):
+        Completer(variants=0, **TINY)

@@ -18,10 +18,12 @@ from ..metrics import f_score
 from ..models import CompletionNet
 from ..nn import functional as F
 from ._clouds import CloudLike, Reading, as_table, check_has_points, device_of
+from ._flaws import flawed
 from ._loading import Items, batches, parts_of, to_device
-from ._poses import aligned_pose, tilted_pose
+from ._poses import Pose, aligned_pose, levelled_pose, tilted_pose
 from ._run import Device, PathLike, Run, choose_device
 from ._task import PRESETS, Data, Scores, Settings, Task, initialising, without_none
+from ._variants import merged_completion
 
 _SETTINGS: dict[str, Settings] = {
     "full": {"resolution": 64, "width": 1.0, "refine": 3, "points": 16384, "emd_points": 1024},
@@ -33,6 +35,8 @@ _CHAMFER_WEIGHT, _EMD_WEIGHT, _MOST_NOISE = 20.0, 2.0, 0.005
 # Refinement costs most of a step and learns soonest, so it gets a part of each batch. EMD sees few
 # of the points and would scatter them, so it counts for less.
 _REFINED_SHARE, _REFINED_EMD_WEIGHT = 0.25, 0.5
+# Beyond this many degrees, a box would as soon be stood on its side.
+_MOST_LEVELLING = 45.0
 _DRAWN_SHAPES = 6
 _SCORES = ("cd_l1", "cd_l2", "emd", "f_score")
 
@@ -51,7 +55,10 @@ class Completer(Task):
         align: turns each scan about `up` so that its faces lie along the grid, and the answer back.
             Leave it off if all shapes already face one way.
         tilt: the most, in degrees, by which training tips a shape over; for scans that come in a
-            depth camera's frame.
+            depth camera's frame. With `align`, a scan is also stood up by at most so much.
+        flaws: training gives scans the holes, cut edges, waves and stray points of real cameras.
+        variants: a prediction merges the answers for so many stretched and mirrored copies of the
+            scan. It takes so many times as long, and can be changed after training.
         seed: of the first weights.
 
     Example:
@@ -79,12 +86,16 @@ class Completer(Task):
         up: str = "y",
         align: bool = True,
         tilt: float = 0.0,
+        flaws: bool = False,
+        variants: int = 1,
         seed: int = 0,
     ) -> None:
         check_choice("preset", preset, PRESETS)
         given = {"resolution": resolution, "width": width, "refine": refine, "points": points}
         own = _SETTINGS[preset] | without_none(given | {"emd_points": emd_points})
-        super().__init__(preset=preset, up=up, align=align, tilt=tilt, seed=seed, **own)
+        own |= {"up": up, "align": align, "tilt": tilt, "flaws": flaws, "variants": variants}
+        super().__init__(preset=preset, seed=seed, **own)
+        self._variants = as_int("variants", variants)
         self.up, self._turn = up, _turn_for(up)
         self._emd_points = as_int("emd_points", own["emd_points"])
         self._align, self._most_tilt = align, as_real("tilt", tilt, 0, 180)
@@ -147,12 +158,14 @@ class Completer(Task):
     def forward(self, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
         """The named losses, which are to be summed."""
         partial, complete = batch
+        if self._settings["flaws"] and self._augments:
+            partial = flawed(partial)
         noise = _MOST_NOISE * self._augments * torch.rand_like(partial[:, :1, :1]).square()
         partial = partial + noise * torch.randn_like(partial)
         if self._most_tilt and self._augments:
             partial, complete = map(tilted_pose(partial, self._most_tilt).into, (partial, complete))
         if self._align:
-            partial, complete = map(aligned_pose(partial).into, (partial, complete))
+            partial, complete = map(self._pose(partial).into, (partial, complete))
         share, emd_weight = (
             (_REFINED_SHARE, _REFINED_EMD_WEIGHT) if self._settings["refine"] else (1, _EMD_WEIGHT)
         )
@@ -224,10 +237,19 @@ class Completer(Task):
         _draw({"input": partial, "prediction": prediction, "truth": complete}, names, path, "y")
 
     def _completed(self, partial: Tensor) -> Tensor:
+        def complete(scans: Tensor) -> Tensor:
+            return merged_completion(lambda one: self.network(one).points, scans, self._variants)
+
         if not self._align:
-            return self.network(partial).points
-        pose = aligned_pose(partial)
-        return pose.out_of(self.network(pose.into(partial)).points)
+            return complete(partial)
+        pose = self._pose(partial)
+        return pose.out_of(complete(pose.into(partial)))
+
+    def _pose(self, partial: Tensor) -> Pose:
+        if not self._most_tilt:
+            return aligned_pose(partial)
+        level = levelled_pose(partial, min(self._most_tilt, _MOST_LEVELLING))
+        return level.then(aligned_pose(level.into(partial)))
 
     def samples(
         self, data: Items, augment: bool = True

@@ -16,6 +16,7 @@ from ..._checks import as_int, check_choice
 from ..._warn import warn
 from .._folders import files_below, survives_float32
 from ..files import read_mesh, read_points
+from ._assemblies import ASSEMBLIES
 from ._families import FAMILIES
 from ._solids import turned
 from ._surface import bounding_sphere, corners_of, sample_surface, scan_surface
@@ -27,6 +28,8 @@ _TABLE_SUFFIXES = (".bin", ".csv", ".tsv", ".asc", ".xyzn", ".xyzrgb")
 _UNREAD_MESH_SUFFIXES = (".fbx", ".dae", ".3ds", ".3mf", ".step", ".stp", ".usd", ".usdz", ".wrl")
 _UNREAD_CLOUD_SUFFIXES = (".obj", ".off", ".stl", ".h5", ".hdf5", ".e57", ".mat", ".pt", ".pth")
 _HELD_OUT_EVERY = 4
+# With 12 families and 4 kinds of assembly, one varied shape in five is of a plain family.
+_ASSEMBLY_TURNS = 12
 
 
 class Shape(NamedTuple):
@@ -92,15 +95,24 @@ class ProceduralShapes(_Shapes):
         count: the number of shapes.
         partial_size, complete_size: the points of an item's scan and of its whole surface.
         seed: different seeds give different shapes.
+        varied: makes most shapes random assemblies of parts. They are harder to learn, and prepare
+            a network for objects of other kinds.
     """
 
     def __init__(
-        self, count: int, *, partial_size: int = 2048, complete_size: int = 16384, seed: int = 0
+        self,
+        count: int,
+        *,
+        partial_size: int = 2048,
+        complete_size: int = 16384,
+        seed: int = 0,
+        varied: bool = False,
     ) -> None:
         super().__init__(as_int("count", count, 0), partial_size, complete_size, seed)
+        self._families = FAMILIES + _ASSEMBLY_TURNS * ASSEMBLIES if varied else FAMILIES
 
     def _make(self, index: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, str]:
-        family = FAMILIES[index % len(FAMILIES)]
+        family = self._families[index % len(self._families)]
         corners = np.concatenate(family(random))
         if random.random() < 0.2:
             corners = turned(
