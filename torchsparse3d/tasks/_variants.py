@@ -46,10 +46,11 @@ def _merged(answers: list[Tensor]) -> Tensor:
     ].sqrt()
     weights = (sparseness + 1e-6) ** _SPARSENESS_POWER / (doubt + _LEAST_DOUBT) ** _DOUBT_POWER
 
-    cells = (unit * (2**_CURVE_DEPTH - 1)).long()
+    cells = (unit.nan_to_num(0) * (2**_CURVE_DEPTH - 1)).long()
     bits = torch.arange(_CURVE_DEPTH, device=pool.device)
-    spread = ((cells[..., None] >> bits & 1) << 3 * bits).sum(3)
-    order = (spread << bits[:3]).sum(2).argsort(dim=1, stable=True)
+    places = torch.arange(2**_CURVE_DEPTH, device=pool.device)[:, None]
+    spread = ((places >> bits & 1) << 3 * bits).sum(1)
+    order = (spread[cells] << bits[:3]).sum(2).argsort(dim=1, stable=True)
     edges = weights.gather(1, order).double().cumsum(1)
     count = answers[0].shape[1]
     marks = (torch.arange(count, device=pool.device) + 0.5) * (edges[:, -1:] / count)
