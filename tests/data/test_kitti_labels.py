@@ -58,3 +58,9 @@ def test_no_objects(tmp_path, text):
 def test_a_broken_line_is_named(tmp_path, text, message):
     with pytest.raises(ValueError, match=f"a.txt, {message}"):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize("total", [CAR.replace("Car", "Total"), "Sum;;;;3", "Grand Total: 7 8"])
+def test_a_last_row_of_totals_is_no_object(tmp_path, total):
+    with pytest.warns(UserWarning, match="line 3: it is taken for a row of totals"):
+        assert read(tmp_path, f"{CAR}\n{CAR}\n{total}\n").names.tolist() == ["Car", "Car"]

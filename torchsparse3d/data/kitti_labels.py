@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .files._cells import SPREADSHEET_ERROR
+from .._warn import warn
+from .files._cells import SPREADSHEET_ERROR, is_total
 from .files._lines import decoded
 
 _CLASSES = ("Car", "Van", "Truck", "Pedestrian", "Person_sitting", "Cyclist", "Tram", "Misc")
@@ -48,6 +49,9 @@ def read_kitti_labels(path: str | os.PathLike[str]) -> KittiLabels:
     rows: list[list[float]] = []
     lines = text_lines(path)
     for number, text in lines:
+        if rows and number == lines[-1][0] and is_total(text):
+            warn(f"{path}, line {number}: it is taken for a row of totals, and skipped")
+            break
         try:
             fields = split_fields(text)
         except ValueError as error:

@@ -325,3 +325,19 @@ def test_a_bin_of_whole_numbers_is_read_as_float32_and_refused_as_float64(tmp_pa
     scan.tofile(path)
     with pytest.raises(ValueError, match="float64"):
         read_points(path)
+
+
+@pytest.mark.parametrize("low, high", [(0, 1), (-1, 1), (-10, 10), (0, 20), (-50, 50)])
+def test_a_bin_of_float16_is_refused_and_its_values_as_float32_are_read(tmp_path, low, high):
+    scan = np.random.default_rng(0).uniform(low, high, (3000, 4)).astype(np.float16)
+    scan.astype(np.float32).tofile(path := tmp_path / "a.bin")
+    assert np.array_equal(read_points(path).xyz.numpy(), scan[:, :3])
+    scan.tofile(path)
+    with pytest.raises(ValueError, match="another type"):
+        read_points(path)
+
+
+def test_a_bin_far_from_the_origin_is_not_taken_for_float16(tmp_path):
+    scan = np.random.default_rng(0).uniform(0, 9, (3000, 4)) + np.array([2**19, 2**22, 2**18, 0])
+    scan.astype(np.float32).tofile(path := tmp_path / "a.bin")
+    assert np.array_equal(read_points(path).xyz.numpy(), scan.astype(np.float32)[:, :3])

@@ -19,6 +19,7 @@ NUMBER = {  # by decimal mark
 }
 
 is_comment = re.compile(COMMENT).match
+is_total = re.compile(r'(?i)\s*"?(?:(?:grand )?totals?|sum):?"?(?:\s*[,;|\t]|\s+[-+\d])').match
 
 
 def is_number(cell: str) -> bool:

@@ -68,12 +68,27 @@ def _check_plausible(values: np.ndarray, width: int) -> None:
             "every other float32 in it is zero, so it seems to hold another type, float64: "
             "pass a list of names in columns= to skip this check"
         )
+    if _holds_halves(sample.reshape(rows, width)[:, :3]):
+        raise ValueError(
+            "it seems to hold another type, float16: convert it to float32, or pass a list of "
+            "names in columns= to skip this check"
+        )
     likely = _likelier_width(sample, width)
     if likely:
         raise ValueError(
             f"it looks like {likely} float32 columns, not {width}: pass columns={likely}, "
             "or a list of the columns' names to skip this check"
         )
+
+
+def _holds_halves(xyz: np.ndarray) -> bool:
+    """Two float16 make a float32 of wildly varying size, whose low bits are not random."""
+    low = np.unique(np.ascontiguousarray(xyz).view("<f2")[:, ::2])
+    # One in eight random patterns is a float16 that is larger than this, or not a number.
+    if len(low) < 100 or not (np.abs(low) < 8192).all():
+        return False
+    small, large = np.quantile(np.abs(xyz), (0.1, 0.9), axis=0, method="nearest")
+    return bool((large / 1000 > small).any())
 
 
 def _likelier_width(sample: np.ndarray, width: int) -> int | None:

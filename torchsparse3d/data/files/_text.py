@@ -8,7 +8,15 @@ import numpy as np
 
 from ..._warn import warn
 from . import _text_doubts as doubts
-from ._cells import COMMENT, cells_of, count_numbers, delimiter_of, row_pattern, without_remarks
+from ._cells import (
+    COMMENT,
+    cells_of,
+    count_numbers,
+    delimiter_of,
+    is_total,
+    row_pattern,
+    without_remarks,
+)
 from ._columns import (
     XYZ,
     Columns,
@@ -25,7 +33,6 @@ from ._text_layout import Layout, layout_of
 from ._text_names import ADVICE, check_axes_are_clear, is_header, names_in
 from ._text_writer import PTS_FIELDS, header_of
 
-_TOTAL = re.compile(r'(?i)\s*"?(?:(?:grand )?totals?|sum):?"?(?:\s*[,;|\t]|\s+[-+\d])')
 _COUNT = r"\n[ \t]*\d+[ \t]*(?=\n)"
 
 
@@ -83,7 +90,7 @@ def _rows_only(path: Path, body: Lines, layout: Layout, names: list[str]) -> Lin
         is_count = body.containing(_COUNT)
         check_count(layout.stated_count + sum(map(int, body[is_count])), len(body) - is_count.sum())
         body = body[~is_count]
-    if body and _TOTAL.match(body.at(-1)):
+    if body and is_total(body.at(-1)):
         warn(f"{path}: {body.fault(-1, 'is taken for a row of totals, and skipped')}")
         body = body[:-1]
     # Far quicker to rule out than to cut: most tables have no " #", or only as in "Tree #12".
