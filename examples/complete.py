@@ -60,7 +60,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def shapes(args: argparse.Namespace, task: Any, split: str) -> Any:
-    if args.data and args.varied:
+    if args.data and args.varied and not args.checkpoint:
         raise ValueError("--varied is for the procedural shapes, so it cannot go with --data")
     if args.data:
         return task.dataset(args.data, split, val_shapes=args.val_shapes)

@@ -157,3 +157,17 @@ def test_the_example_trains_on_pcn_and_on_meshes(tmp_path, capsys, monkeypatch):
     assert re.findall(r"(\d+) scans", capsys.readouterr().out) == ["4", "2", "3"]
     with pytest.raises(SystemExit, match="--scan needs --checkpoint"):
         call_main("complete", *options, "--scan", meshes / "a.off")
+
+
+@pytest.mark.no_sanitizer
+def test_a_run_for_real_scans_scores_a_folder_afterwards(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("torchsparse3d.pictures.draw", lambda *args, **options: None)
+    (tmp_path / "a.off").write_text(TETRAHEDRON)
+    options, own = [*TINY, "--out", tmp_path / "run"], ["--data", tmp_path]
+    call_main("complete", *options, "--varied", "--flaws", "--tilt", 40, "--steps", 1)
+    trained = ["--checkpoint", tmp_path / "run/checkpoint.pt"]
+    for variants in (1, 2):
+        call_main("complete", *options, *own, *trained, "--variants", variants)
+    assert len(set(re.findall(r"prediction +([\d.]+)", capsys.readouterr().out))) == 3
+    with pytest.raises(SystemExit, match="--varied is for the procedural shapes"):
+        call_main("complete", *options, *own, "--varied")

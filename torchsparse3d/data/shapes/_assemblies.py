@@ -39,9 +39,8 @@ def _body(random: Generator, size: np.ndarray, hollow: bool = False) -> np.ndarr
     corners = lathe(np.r_[0, radii, 0][rows], np.r_[heights[0], heights, heights[-1]][rows], 20)
     if random.random() < 0.55:
         plan = corners[..., ::2]
-        power = _between(random, 3, 40)
         radius = np.linalg.norm(plan, axis=2, keepdims=True)
-        plan *= radius / (np.linalg.norm(plan, power, 2, True) + 1e-12)
+        plan *= radius / (np.linalg.norm(plan, float(_between(random, 3, 40)), 2, True) + 1e-12)
     return corners * size / 2
 
 
@@ -79,7 +78,7 @@ def _support(random: Generator, body: np.ndarray) -> Parts:
         base = _body(random, np.array([2 * reach, thickness, 2 * reach])) + low
     else:
         hub, tip = low * random.uniform(0.3, 1), low + np.array([0, 0, reach])
-        base, low = _around(_strut(random, hub, tip, thickness), random.integers(3, 7)), hub
+        base, low = _around(_strut(random, hub, tip, thickness), int(random.integers(3, 7))), hub
     return [_strut(random, 0 * _UP, low, thickness * random.uniform(1, 2.5)), base]
 
 
@@ -100,9 +99,9 @@ def _attachment(random: Generator, host: np.ndarray) -> np.ndarray:
             part = _body(random, size * (1.3, random.uniform(0.05, 0.3), 1.3))
         else:
             part = ring(size[0] / 2, size[0] * random.uniform(0.08, 0.35))
-        part = turned(part, random.integers(3), np.pi / 2)
+        part = turned(part, int(random.integers(3)), np.pi / 2)
         if random.random() < 0.4:
-            part = turned(part, random.integers(3), random.normal(0, 0.5))
+            part = turned(part, int(random.integers(3)), random.normal(0, 0.5))
         # Buried faces would teach the network to fill solids.
         part = (
             part + at + 0.8 * part.max((0, 1)) * (at - center) / (np.abs(at - center).max() + 1e-9)
@@ -121,7 +120,7 @@ def _with_attachments(random: Generator, parts: Parts, count: int) -> Parts:
 
 def stack(random: Generator) -> Parts:
     """Bodies on top of one another, the last of which may be open."""
-    parts, top, count = [], 0.0, random.integers(1, 4)
+    parts, top, count = [], 0.0, int(random.integers(1, 4))
     plan = np.array([1, 1, random.choice([1, random.uniform(0.4, 1.3)])])
     for tier in range(count):
         width, height = _between(random, 0.35, 1), _between(random, 0.1 if tier else 0.3, 1.3)
@@ -130,7 +129,7 @@ def stack(random: Generator) -> Parts:
             _body(random, plan * (width, height, width), hollow) + (top + height / 2) * _UP
         )
         top += height
-    return _with_attachments(random, parts, random.integers(3))
+    return _with_attachments(random, parts, int(random.integers(3)))
 
 
 def stand(random: Generator) -> Parts:
@@ -144,7 +143,8 @@ def stand(random: Generator) -> Parts:
         rail = tall * random.choice([1, random.uniform(0.1, 0.8)])
         panel = turned(_body(random, np.array([length, thickness, rail])), 0, np.pi / 2)
         wall = [panel + (tall - rail / 2) * _UP]
-        for x in np.linspace(-0.42, 0.42, random.integers(2, 6)) * length if rail < tall else ():
+        bars = random.integers(2, 6) if rail < tall else 0
+        for x in np.linspace(-0.42, 0.42, bars) * length:
             wall.append(solid("box", (0.05, tall - rail, 0.04), (x, (tall - rail) / 2, 0)))
         leaning = turned(np.concatenate(wall), 0, -random.uniform(0, 0.3))
         placed = turned(
@@ -157,7 +157,7 @@ def stand(random: Generator) -> Parts:
 def cluster(random: Generator) -> Parts:
     """Parts that grow out of a body and out of one another."""
     return _with_attachments(
-        random, [_body(random, _between(random, 0.25, 1, 3))], random.integers(2, 8)
+        random, [_body(random, _between(random, 0.25, 1, 3))], int(random.integers(2, 8))
     )
 
 
@@ -167,7 +167,7 @@ def variant(random: Generator) -> Parts:
     center, radius = bounding_sphere(corners)
     corners = (corners - center) / radius * _between(random, 0.75, 1.33, 3)
     corners /= 1 + corners[..., 1:] @ random.uniform(-0.2, 0.2, (2, 1))
-    return _with_attachments(random, [corners], random.integers(3))
+    return _with_attachments(random, [corners], int(random.integers(3)))
 
 
 ASSEMBLIES: tuple[Callable[[Generator], Parts], ...] = (stack, stand, cluster, variant)
