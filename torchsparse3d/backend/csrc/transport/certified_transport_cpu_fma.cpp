@@ -77,27 +77,35 @@ TS3D_LANES Choice<T> search(const Seeker<T, kDims> seeker, const Tiles<T, kDims>
   return {choice.best, least(choice.second, limit), choice.point};
 }
 
-// The crew of share_auction.h.
-struct Alone {
-  bool any(bool test) const { return test; }
-  int sum(int value) const { return value; }
-  int rank(bool test, int& total) const { return total = test, 0; }
-  bool leads(bool test, int) const { return test; }
-  void sync() const {}
+// The clerk of share_auction.h. It keeps the bidders that have an excess in the market's queue.
+template <typename T, int kDims>
+struct Clerk {
+  ShareMarket<T, kDims>& market;
+  int emptied = -1;
+
+  void enqueue(int bidder) {
+    market.queue[market.place(market.waiting++)].bidder = uint16_t(bidder);
+  }
+  void count_placed(int units) { market.unplaced -= units; }
+  int take_unused() { return market.unused[--market.unused_count]; }
+
+  void add_excess(int bidder, int units) {
+    if (market.excess(bidder) == 0) enqueue(bidder);
+    market.excess(bidder) += units;
+  }
+
+  // Passes over a few bidders that have less than the mean excess.
+  int dequeue() {
+    constexpr int kMostPassed = 32;
+    for (int passed = 0;; ++passed) {
+      const int bidder = market.queue[market.head].bidder;
+      const bool is_large = int64_t(market.excess(bidder)) * market.waiting >= market.unplaced;
+      market.head = market.place(1), --market.waiting;
+      if (is_large || passed == kMostPassed) return bidder;
+      enqueue(bidder);
+    }
+  }
 };
-
-template <typename T, int kDims>
-TS3D_LANES void award(Market<T, kDims>& market, int bidder, int object, T offer) {
-  market.objects.tiles.dual(object) = offer;
-  const int evicted = std::exchange(market.objects.partners[object], bidder);
-  if (evicted < 0) return;
-  market.queue[market.place(market.waiting++)] = {uint16_t(evicted), uint16_t(object)};
-}
-
-template <typename T, int kDims>
-TS3D_LANES void award(ShareMarket<T, kDims>& market, int bidder, int object, T offer) {
-  market.award(Alone(), true, true, bidder, object, offer);
-}
 
 struct Thread {
   static constexpr bool kSerial = true;
@@ -106,6 +114,11 @@ struct Thread {
   template <typename Body>
   void each(int count, Body body) {
     for (int i = 0; i < count; ++i) body(i);
+  }
+
+  template <typename Body>
+  void each_apart(int count, Body body) {
+    each(count, body);
   }
 
   template <typename Term>
@@ -170,8 +183,8 @@ struct Thread {
     });
   }
 
-  template <template <typename, int> class AnyMarket, typename T, int kDims>
-  void bid(AnyMarket<T, kDims>& market, T step) {
+  template <typename T, int kDims>
+  void bid(Market<T, kDims>& market, T step) {
     const Tiles<T, kDims> objects = market.objects.tiles;
     with_vectors<T>([&](auto type) {
       using V = typename decltype(type)::type;
@@ -182,7 +195,38 @@ struct Thread {
         const Choice<T> choice = search<V>(seeker, objects, next.wanted, step);
         const T price = objects.dual(choice.point);
         market.head = market.place(1), --market.waiting;
-        award(market, next.bidder, choice.point, raised(price, choice.second - choice.best, step));
+        objects.dual(choice.point) = raised(price, choice.second - choice.best, step);
+        const int evicted = std::exchange(market.objects.partners[choice.point], next.bidder);
+        if (evicted >= 0) {
+          market.queue[market.place(market.waiting++)] = {uint16_t(evicted),
+                                                          uint16_t(choice.point)};
+        }
+        const int tile = choice.point / kTileSize;
+        if (price == objects.floor(tile)) update_floor(objects, tile);
+      }
+    });
+  }
+
+  template <typename T, int kDims>
+  void bid(ShareMarket<T, kDims>& market, T step) {
+    const Tiles<T, kDims> objects = market.objects.tiles;
+    Clerk<T, kDims> clerk{market};
+    market.head = market.waiting = 0;
+    for (int k = 0; k < market.size; ++k) {
+      if (market.excess(market.scattered(k)) > 0) clerk.enqueue(market.scattered(k));
+    }
+    with_vectors<T>([&](auto type) {
+      using V = typename decltype(type)::type;
+      for (; market.is_open() && market.bids_left > 0; --market.bids_left) {
+        if (market.bids_left % 256 == 0) check_interrupt();
+        const int bidder = clerk.dequeue();
+        const Seeker<T, kDims> seeker(market.bidders.tiles, bidder);
+        const Choice<T> choice =
+            search<V>(seeker, objects, market.bidders.partners[bidder], market.kSearchSteps * step);
+        const T price = objects.dual(choice.point);
+        const T offer = raised(price, choice.second - choice.best, step);
+        market.award(clerk, bidder, choice.point, offer, market.excess(bidder));
+        if (market.excess(bidder) > 0) clerk.enqueue(bidder);
         const int tile = choice.point / kTileSize;
         if (price == objects.floor(tile)) update_floor(objects, tile);
       }

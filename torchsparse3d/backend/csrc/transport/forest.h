@@ -5,7 +5,7 @@
 
 namespace ts3d::transport {
 
-// Nodes are the points of both clouds. One thread adds the plan's links, one at a time.
+// Nodes are the points of both clouds. Threads may add links at once, but not to the same tree.
 class Forest {
  public:
   struct alignas(16) Link {
@@ -24,9 +24,10 @@ class Forest {
 
   TS3D_LANES Link link(int node) const { return links_[node]; }
 
-  TS3D_LANES void add(int node, Link link) {
+  // Each link has its own `stamp`, which is positive.
+  TS3D_LANES void add(int node, Link link, int stamp) {
     const int tree = tree_of(node), other_tree = tree_of(link.parent);
-    if (tree == other_tree) return break_cycle(node, link);
+    if (tree == other_tree) return break_cycle(node, link, stamp);
     trees_[tree] = other_tree;
     // The end that is nearer to its root has fewer links to turn round.
     int own = node, other = link.parent;
@@ -54,9 +55,9 @@ class Forest {
   }
 
   // The two climb in turn, so that the cost is that of the cycle and not of the tree's depth.
-  TS3D_LANES int common_ancestor(int node, int other) {
-    for (++stamp_; node < 0 || marks_[node] != stamp_;) {
-      const int above = node < 0 ? -1 : (marks_[node] = stamp_, links_[node].parent);
+  TS3D_LANES int common_ancestor(int node, int other, int stamp) {
+    while (node < 0 || marks_[node] != stamp) {
+      const int above = node < 0 ? -1 : (marks_[node] = stamp, links_[node].parent);
       node = other, other = above;
     }
     return node;
@@ -69,8 +70,8 @@ class Forest {
 
   // Mass can circle through the new link and the paths from its ends, whose links lose and gain in
   // turn. It goes the cheaper way round until a link runs dry.
-  TS3D_LANES void break_cycle(int node, Link link) {
-    const int top = common_ancestor(node, link.parent);
+  TS3D_LANES void break_cycle(int node, Link link, int stamp) {
+    const int top = common_ancestor(node, link.parent, stamp);
     const auto around = [&](auto visit) {
       for (int end = 0; end < 2; ++end) {
         for (int at = end ? link.parent : node, sign = -1; at != top; sign = -sign) {
@@ -96,7 +97,6 @@ class Forest {
 
   Link* links_;
   int *trees_, *marks_;  // a union-find of the trees, and who last passed each node
-  int stamp_ = 0;
 };
 
 }  // namespace ts3d::transport

@@ -6,6 +6,7 @@
 // The solvers are written once, for a `Team`: a CPU thread or a CUDA block. All its members run the
 // same statements, and these calls end with a barrier:
 //   each(n, f)            f(i) for i below n
+//   each_apart(n, f)      the same for a few long tasks, each of which takes its own branches
 //   sum(n, f)             their sum, in float64 and in a fixed order
 //   argmin(n, f)          their least value, and the first i that has it
 //   select(n, test, f)    f(rank, i) for each i that passes; returns how many did

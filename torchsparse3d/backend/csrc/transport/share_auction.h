@@ -3,7 +3,8 @@
 // The larger cloud's n points each bring m units, and bid for room at the other's, which hold n.
 // A share is some units of a bidder at an object, with the price that it offered. A full object
 // costs as much as its cheapest share, and a bid displaces the shares that are cheaper than itself.
-// The searches, the phases and the bound are those of auction.h.
+// Bidders with much left to place go first, so that the small pieces merge while they wait. The
+// searches, the phases and the bound are those of auction.h.
 #pragma once
 
 #include "transport/auction.h"
@@ -14,19 +15,21 @@ namespace ts3d::transport {
 template <typename T, int kDims>
 struct ShareMarket : Market<T, kDims> {
   using Base = Market<T, kDims>;
-  using Base::bidders, Base::objects, Base::size, Base::spare, Base::waiting;
+  using Base::bidders, Base::objects, Base::size, Base::spare;
 
   // A forest has fewer than two shares a bidder. Where distances tie, the bids make many more.
-  static constexpr int kSharesABidder = 24, kUnused = -2;
+  static constexpr int kSharesABidder = 24;
+  // A search looks this many steps beyond the bidder's last object, so a price can rise by as much.
+  static constexpr T kSearchSteps = 3;
 
   struct alignas(16) Share {
     T price;
-    int next;                // -1 at the end of a list, or kUnused
-    uint16_t bidder, units;  // at most m, which is below n
+    int next;                // -1 at the end of a list
+    uint16_t bidder, units;  // at most m, which is below n; 0 in an unused share
   };
 
   // Each party's partners are only where its searches start.
-  int* excess;                          // [bidders]: positive just for those that wait
+  int* excesses;                        // [32, bidders' tiles]: the units that are not placed
   int *room, *capacity, *first_shares;  // [objects]; a list has the cheapest share first
   Share* shares;
   int* unused;  // a stack of shares
@@ -35,7 +38,7 @@ struct ShareMarket : Market<T, kDims> {
 
   TS3D_HD ShareMarket(Arena& arena, int size, int object_count, int dims)
       : Base(arena, size, object_count, dims),
-        excess(arena.take<int>(size)),
+        excesses(arena.take<int>(bidders.tiles.count * kTileSize)),
         room(arena.take<int>(object_count)),
         capacity(arena.take<int>(object_count)),
         first_shares(arena.take<int>(object_count)),
@@ -47,60 +50,59 @@ struct ShareMarket : Market<T, kDims> {
   // Enough shares must be left for a round of bids, and for `place_leftovers`.
   TS3D_LANES bool is_open() const { return unplaced > spare && unused_count > 2 * size + 32; }
 
-  // Settles the bids of a crew: one CPU thread, or the lanes of a warp in step. Those that `bid`
-  // have left the queue, and those that `win` have different objects. The crew has
-  //   any(test), sum(value)   over its members
-  //   rank(test, total)       how many members before this one pass; `total` gets how many do
-  //   leads(test, key)        true for some that pass, and never for two with the same key
-  //   sync()                  orders its accesses to memory
-  template <typename Crew>
-  TS3D_LANES void award(Crew crew, bool bids, bool wins, int bidder, int object, T offer) {
-    // With few waiting, half stays behind. A last lump of excess then spreads by many ways at once.
-    const bool are_few = waiting < 32;
-    int wanted = 0, kept = 0, units = 0, placed = 0, own = -1, total;
-    if (bids) kept = excess[bidder], excess[bidder] = 0;
-    if (wins) {
-      units = placed = smaller(kept, room[object]);
-      room[object] -= placed;
-      wanted = kept - placed;
-      kept = are_few ? wanted / 2 : 0;
-      wanted -= kept;
-      bidders.partners[bidder] = object;
-      int* link = first_shares + object;
-      while (*link >= 0 && shares[*link].bidder != bidder) link = &shares[*link].next;
-      if (own = *link; own >= 0) {
-        units += shares[own].units, offer = larger(offer, shares[own].price);
-        *link = shares[own].next;
-      }
-    }
-    unplaced -= crew.sum(placed);
-    const int rank = crew.rank(wins && own < 0, total);
-    if (wins && own < 0) own = unused[unused_count - 1 - rank];
-    unused_count -= total;
-    crew.sync();
+  // A row of the excesses has one bidder of each tile, and so covers the whole cloud.
+  TS3D_LANES int& excess(unsigned bidder) const {
+    return excesses[bidder % kTileSize * bidders.tiles.count + bidder / kTileSize];
+  }
 
-    int* link = first_shares + object;
-    const auto is_outbid = [&] { return *link >= 0 && shares[*link].price < offer; };
-    for (bool evicts; crew.any(evicts = wanted > 0 && is_outbid());) {
-      int loser = 0, lost = 0, emptied = -1;
-      if (evicts) {
-        Share& share = shares[*link];
-        loser = share.bidder, lost = smaller<int>(wanted, share.units);
-        wanted -= lost, units += lost, share.units -= lost;
-        if (share.units == 0) emptied = *link, *link = share.next, share.next = kUnused;
+  // Places up to `units` of a bidder at an object. Bids for different objects can be settled side
+  // by side, each by its own clerk, which has
+  //   add_excess(bidder, units)   `units` may be negative
+  //   count_placed(units)         lowers `unplaced`
+  //   take_unused()               pops the stack
+  //   emptied                     a list of shares that the clerk uses again first, or -1
+  template <typename Clerk>
+  TS3D_LANES void award(Clerk& clerk, int bidder, int object, T offer, int units) const {
+    const int placed = smaller(units, room[object]), room_left = room[object] - placed;
+    if (placed > 0) room[object] = room_left, clerk.count_placed(placed);
+    bidders.partners[bidder] = object;
+
+    int first = first_shares[object], own = -1, held = 0;
+    for (int at = first, before = -1; at >= 0 && own < 0;) {
+      const Share share = shares[at];
+      if (share.bidder == bidder) {
+        own = at, held = share.units, offer = larger(offer, share.price);
+        (before < 0 ? first : shares[before].next) = share.next;
       }
-      const int place = unused_count + crew.rank(emptied >= 0, total);
-      if (emptied >= 0) unused[place] = emptied;
-      unused_count += total;
-      hand_back(crew, loser, lost, object);
+      before = at, at = share.next;
     }
-    if (wins) {
-      while (is_outbid()) link = &shares[*link].next;
-      shares[own] = {offer, *link, uint16_t(bidder), uint16_t(units)};
-      *link = own;
-      if (room[object] == 0) objects.tiles.dual(object) = shares[first_shares[object]].price;
+
+    // The new share goes between `before` and `after`. Others are emptied only from the front.
+    int wanted = units - placed, before = -1, after = first;
+    T cheapest = offer;
+    while (after >= 0) {
+      const Share share = shares[after];
+      if (share.price >= offer) break;
+      const int lost = smaller<int>(wanted, share.units);
+      if (lost > 0) {
+        wanted -= lost, shares[after].units = uint16_t(share.units - lost);
+        clerk.add_excess(share.bidder, lost);
+      }
+      if (lost == share.units) {
+        shares[after].next = clerk.emptied, clerk.emptied = after, first = share.next;
+      } else {
+        before = after, cheapest = least(cheapest, share.price);
+      }
+      after = share.next;
     }
-    hand_back(crew, bidder, wanted + kept, object);
+
+    if (own < 0 && clerk.emptied >= 0) own = clerk.emptied, clerk.emptied = shares[own].next;
+    if (own < 0) own = clerk.take_unused();
+    shares[own] = {offer, after, uint16_t(bidder), uint16_t(held + units - wanted)};
+    if (before >= 0) shares[before].next = own;
+    first_shares[object] = before < 0 ? own : first;
+    if (room_left == 0) objects.tiles.dual(object) = cheapest;
+    clerk.add_excess(bidder, wanted - units);
   }
 
   template <typename Visit>
@@ -111,9 +113,9 @@ struct ShareMarket : Market<T, kDims> {
   // One thread fills the room that is left from the excess that is left, both in the tiles' order.
   TS3D_LANES void place_leftovers() const {
     for (int i = 0, j = 0, top = unused_count; i < size; ++i) {
-      for (int units; excess[i] > 0; excess[i] -= units, room[j] -= units) {
+      for (int units; excess(i) > 0; excess(i) -= units, room[j] -= units) {
         while (room[j] == 0) ++j;
-        units = smaller(excess[i], room[j]);
+        units = smaller(excess(i), room[j]);
         const int at = unused[--top];
         shares[at] = {objects.tiles.dual(j), first_shares[j], uint16_t(i), uint16_t(units)};
         first_shares[j] = at;
@@ -121,26 +123,12 @@ struct ShareMarket : Market<T, kDims> {
       }
     }
   }
-
- private:
-  template <typename Crew>
-  TS3D_LANES void hand_back(Crew crew, int bidder, int units, int object) {
-    while (crew.any(units > 0)) {
-      const bool leads = crew.leads(units > 0, bidder), joins = leads && excess[bidder] == 0;
-      int total;
-      const int offset = waiting + crew.rank(joins, total);
-      if (joins) this->queue[this->place(offset)] = {uint16_t(bidder), uint16_t(object)};
-      if (leads) excess[bidder] += units, units = 0;
-      waiting += total;
-      crew.sync();
-    }
-  }
 };
 
 template <typename T, int kDims, typename Team>
 TS3D_LANES void list_unused_shares(Team& team, ShareMarket<T, kDims>& market) {
   market.unused_count = team.select(
-      market.share_count(), [&](int at) { return market.shares[at].next == market.kUnused; },
+      market.share_count(), [&](int at) { return market.shares[at].units == 0; },
       [&](int rank, int at) { market.unused[rank] = at; });
 }
 
@@ -158,8 +146,10 @@ TS3D_LANES void open_market(Team& team, ShareMarket<T, kDims>& market, const Pai
     market.room[j] = market.capacity[j] = n / copies + (copy < n % copies);
     market.first_shares[j] = -1;
   });
-  team.each(n, [&](int i) { market.excess[i] = m, market.bidders.partners[i] = -1; });
-  team.each(market.share_count(), [&](int at) { market.shares[at].next = market.kUnused; });
+  team.each(market.bidders.tiles.count * kTileSize,
+            [&](int i) { market.excess(i) = i < n ? m : 0; });
+  team.each(n, [&](int i) { market.bidders.partners[i] = -1; });
+  team.each(market.share_count(), [&](int at) { market.shares[at].units = 0; });
   list_unused_shares(team, market);
 }
 
@@ -183,22 +173,46 @@ TS3D_LANES void run_phase(Team& team, ShareMarket<T, kDims>& market, T step) {
       if (slack <= step && ways[i] <= kMostWays) {
         share.price = price, link = &share.next;
       } else {
-        team.add(market.excess + i, int(share.units));
+        team.add(&market.excess(i), int(share.units));
         market.room[j] += share.units;
-        *link = share.next, share.next = market.kUnused;
+        *link = share.next, share.units = 0;
       }
     }
   });
   list_unused_shares(team, market);
   market.unplaced = int64_t(team.sum(count, [&](int j) { return double(market.room[j]); }));
-  market.head = 0;
-  market.waiting = team.select(
-      market.size, [&](int k) { return market.excess[market.scattered(k)] > 0; },
-      [&](int rank, int k) {
-        const int i = market.scattered(k);
-        market.queue[rank] = {uint16_t(i), uint16_t(market.bidders.partners[i])};
-      });
   team.bid(market, step);
+}
+
+// Runs of objects are compact, so most bidders have all their shares in one. Such runs touch
+// different trees, and are added side by side. The other bidders wait for longer runs.
+template <typename T, int kDims, typename Team>
+TS3D_LANES void add_shares(Team& team, const ShareMarket<T, kDims>& market, int m, Forest forest) {
+  constexpr int kGrowth = 4;
+  const int n = market.size, count = market.objects.tiles.size;
+  // The copies of a point are one node, and may lie in different runs.
+  const int shortest = count == m ? 64 : kMaxCertifiedPoints;
+  int* const runs = reinterpret_cast<int*>(market.keys);  // the length that each bidder waits for
+  team.each(n, [&](int i) { runs[i] = shortest; });
+  for (int run = shortest; run == shortest || run < kGrowth * count; run *= kGrowth) {
+    team.each(count, [&](int j) {
+      market.for_each_share(j, [&](const auto& share) {
+        if ((j ^ market.bidders.partners[share.bidder]) >= run) runs[share.bidder] = kGrowth * run;
+      });
+    });
+    team.each_apart(int(ceil_div(count, run)), [&](int number) {
+      for (int j = number * run; j < smaller((number + 1) * run, count); ++j) {
+        if (j % 256 == 0) check_interrupt();
+        market.for_each_share(j, [&](const auto& share) {
+          if (runs[share.bidder] != run) return;
+          forest.add(market.bidders.origins[share.bidder],
+                     {n + market.objects.origins[j], share.units,
+                      market.template distance<double>(share.bidder, j)},
+                     1 + int(&share - market.shares));
+        });
+      }
+    });
+  }
 }
 
 // Writes the shares as the pair's plan, and returns the sum of its units times their distances.
@@ -207,16 +221,7 @@ TS3D_LANES double write_plan(Team& team, const ShareMarket<T, kDims>& market, co
                              Forest forest) {
   const int n = pair.large.size, nodes = n + pair.small.size;
   team.each(nodes, [&](int node) { forest.clear(node); });
-  team.each(1, [&](int) {
-    for (int j = 0; j < market.objects.tiles.size; ++j) {
-      if (j % 256 == 0) check_interrupt();
-      market.for_each_share(j, [&](const auto& share) {
-        forest.add(market.bidders.origins[share.bidder],
-                   {n + market.objects.origins[j], share.units,
-                    market.template distance<double>(share.bidder, j)});
-      });
-    }
-  });
+  add_shares(team, market, pair.small.size, forest);
   team.each(nodes, [&](int node) {
     const Forest::Link link = forest.link(node);
     const bool is_large = node < n;

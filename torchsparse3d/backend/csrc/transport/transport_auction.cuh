@@ -1,9 +1,10 @@
 // The auction's searches and bids, for a block of threads.
 //
 // A warp searches with a lane for each box, and then for each point of a tile that may matter. A
-// round serves up to 32 bidders, and the first warp settles their bids. The long tail of a phase
-// has only one or two, and there several warps share a search. Nothing depends on timing, so
-// results repeat bit for bit.
+// round serves up to 32 bidders. Where points are sold whole, the first warp settles their bids;
+// the long tail of a phase has only one or two, and there several warps share a search. A bid for
+// shares takes longer to settle, so each warp settles its own. Nothing in the results depends on
+// timing, so they repeat bit for bit.
 #pragma once
 
 #include "transport/share_auction.h"
@@ -65,78 +66,61 @@ struct alignas(8) Ranking {
   }
 };
 
-constexpr int kClaims = 1024;
+// Makes the keys of a `Ranking`, and reads them.
+class Ranker {
+ public:
+  // Each slot numbers the objects differently, so that bidders spread over those that tie.
+  TS3D_LANES Ranker(int tiles, int slot) : number_bits_(bits_for(tiles)), salt_(slot * 0x421) {}
 
-// The crew of share_auction.h.
-struct Warp {
-  int* claims;  // [kClaims] zeros in shared memory
-
-  TS3D_LANES bool any(bool test) const { return __any_sync(kFullWarp, test); }
-  TS3D_LANES int sum(int value) const { return any(value) ? warp_sum(value) : 0; }
-  TS3D_LANES void sync() const { __syncwarp(); }
-
-  TS3D_LANES int rank(bool test, int& total) const {
-    const unsigned passed = __ballot_sync(kFullWarp, test);
-    total = __popc(passed);
-    return __popc(passed & ((1u << lane_id()) - 1));
+  // Exact for values up to `margin` above that of the object `known`.
+  template <typename T, int kDims>
+  TS3D_LANES Ranking rank(const Market<T, kDims>& market, int bidder, int known, T margin,
+                          Share share) const {
+    const Tiles<T, kDims>& objects = market.objects.tiles;
+    const Seeker<T, kDims> seeker(market.bidders.tiles, bidder);
+    const T limit = seeker.template limits<T>(objects.point(known), margin);
+    Ranking ranking = Ranking::empty();
+    search(seeker, objects, limit, share, [&](T value, int point) {
+      const int advantage = __float_as_int(float(limit - value));
+      ranking.add((advantage & ~number_bits_) | ((point ^ salt_) & number_bits_));
+    });
+    return ranking.of_warp();
   }
 
-  // The highest `priority`, of 25 bits, leads; and then the highest lane.
-  TS3D_LANES bool leads(bool test, unsigned key, int priority = 0) const {
-    int& highest = claims[key % kClaims];
-    const int claim = 1 << 30 | priority << 5 | lane_id();
-    if (test) atomicMax(&highest, claim);
-    sync();
-    const bool leads = test && highest == claim;
-    sync();
-    if (leads) highest = 0;
-    sync();
-    return leads;
+  TS3D_LANES unsigned best(Ranking ranking) const { return (ranking.first ^ salt_) & number_bits_; }
+
+  TS3D_LANES float lead(Ranking ranking) const {
+    return __int_as_float(ranking.first & ~number_bits_) -
+           __int_as_float(ranking.second & ~number_bits_);
   }
+
+ private:
+  TS3D_LANES static int bits_for(int tiles) {
+    return (1 << (32 - __clz(tiles * kTileSize - 1))) - 1;
+  }
+
+  int number_bits_, salt_;
 };
 
-template <typename T, int kDims>
-TS3D_LANES void award(Market<T, kDims>& market, Warp warp, bool bids, bool wins, int bidder,
-                      int object, T offer) {
-  int homeless = bids ? bidder : -1, total;
-  if (wins) {
-    homeless = market.objects.partners[object];
-    market.objects.partners[object] = bidder, market.objects.tiles.dual(object) = offer;
-  }
-  const int offset = market.waiting + warp.rank(homeless >= 0, total);
-  if (homeless >= 0) market.queue[market.place(offset)] = {uint16_t(homeless), uint16_t(object)};
-  market.waiting += total;
-}
-
-template <typename T, int kDims>
-TS3D_LANES void award(ShareMarket<T, kDims>& market, Warp warp, bool bids, bool wins, int bidder,
-                      int object, T offer) {
-  market.award(warp, bids, wins, bidder, object, offer);
-}
+constexpr int kClaims = 1024;
+constexpr int kBidsOnSameFloors = 512;
 
 // A stretch of rounds: each serves up to `slots` bidders, with 2^shift warps for each.
-template <template <typename, int> class AnyMarket, typename T, int kDims>
+template <typename T, int kDims>
 class Stretch {
  public:
   static constexpr int kMostShift = 3;
-  static constexpr bool kHasShares = std::is_same_v<AnyMarket<T, kDims>, ShareMarket<T, kDims>>;
 
   // What the warps tell each other, in shared memory.
   struct Board {
     alignas(16) Ranking rankings[1 << kMostShift][32];  // by part and slot
     int claims[kClaims];         // by object, modulo their number: this round's highest bid, or 0
     alignas(8) int count, head;  // the next round's bidders; none ends the stretch
-    int waiting, bids, wins, unused_count;  // at that end
-    int64_t unplaced;
+    int waiting, bids, wins;     // at that end
   };
 
-  TS3D_LANES Stretch(const AnyMarket<T, kDims>& market, Board& board, T step, int slots, int shift)
-      : market_(market),
-        board_(board),
-        step_(step),
-        slots_(slots),
-        shift_(shift),
-        number_bits_((1 << (32 - __clz(market.objects.tiles.count * kTileSize - 1))) - 1) {}
+  TS3D_LANES Stretch(const Market<T, kDims>& market, Board& board, T step, int slots, int shift)
+      : market_(market), board_(board), step_(step), slots_(slots), shift_(shift) {}
 
   // Goes on while it can fill over half of its slots, for about `most_bids` at most.
   TS3D_LANES void run(int most_bids) {
@@ -145,7 +129,8 @@ class Stretch {
     int bids = 0, wins = 0;
     for (int count = min(market_.waiting, slots_); count > 0;) {
       if (slot < count) {
-        const Ranking ranking = rank(slot, share);
+        const Waiting next = market_.queue[market_.place(slot)];
+        const Ranking ranking = ranker(slot).rank(market_, next.bidder, next.wanted, step_, share);
         if (lane_id() == 0) board_.rankings[part][slot] = ranking;
       }
       __syncthreads();
@@ -157,10 +142,6 @@ class Stretch {
           board_.count = goes_on ? min(market_.waiting, slots_) : 0;
           board_.head = market_.head;
           if (!goes_on) board_.waiting = market_.waiting, board_.bids = bids, board_.wins = wins;
-          if constexpr (kHasShares) {
-            if (!goes_on)
-              board_.unplaced = market_.unplaced, board_.unused_count = market_.unused_count;
-          }
         }
       }
       __syncthreads();
@@ -169,20 +150,18 @@ class Stretch {
   }
 
  private:
-  // Each slot numbers the objects differently, so that bidders spread over those that tie.
-  TS3D_LANES int salt(int slot) const { return slot * 0x421; }
+  TS3D_LANES Ranker ranker(int slot) const { return Ranker(market_.objects.tiles.count, slot); }
 
-  TS3D_LANES Ranking rank(int slot, Share share) const {
-    const Tiles<T, kDims>& objects = market_.objects.tiles;
-    const Waiting next = market_.queue[market_.place(slot)];
-    const Seeker<T, kDims> seeker(market_.bidders.tiles, next.bidder);
-    const T limit = seeker.template limits<T>(objects.point(next.wanted), step_);
-    Ranking ranking = Ranking::empty();
-    search(seeker, objects, limit, share, [&](T value, int point) {
-      const int advantage = __float_as_int(float(limit - value));
-      ranking.add((advantage & ~number_bits_) | ((point ^ salt(slot)) & number_bits_));
-    });
-    return ranking.of_warp();
+  // Of the lanes that bid for an object, that with the highest lead wins, and then the highest.
+  TS3D_LANES bool outbids(bool bids, unsigned object, float lead) const {
+    int& highest = board_.claims[object % kClaims];
+    const int claim = 1 << 30 | __float_as_int(lead) >> 6 << 5 | lane_id();
+    if (bids) atomicMax(&highest, claim);
+    __syncwarp();
+    const bool wins = bids && highest == claim;
+    __syncwarp();
+    if (wins) highest = 0;
+    return wins;
   }
 
   // A lane for each of the queue's first `count` bidders. Returns how many got their object.
@@ -198,24 +177,106 @@ class Stretch {
         ranking.second = max(ranking.second, other.second);
       }
     }
-    const unsigned object = (ranking.first ^ salt(slot)) & number_bits_;
-    const float lead = __int_as_float(ranking.first & ~number_bits_) -
-                       __int_as_float(ranking.second & ~number_bits_);
+    const unsigned object = ranker(slot).best(ranking);
+    const float lead = ranker(slot).lead(ranking);
     const T offer = raised(market_.objects.tiles.dual(object), T(lead), step_);
-    const Warp warp{board_.claims};
-    const bool bids = lane_id() < count;
-    const bool wins = count > 1 ? warp.leads(bids, object, __float_as_int(lead) >> 6) : bids;
-    warp.sync();
+    const bool bids = lane_id() < count, wins = count > 1 ? outbids(bids, object, lead) : bids;
+    __syncwarp();
     market_.head = market_.place(count);
     market_.waiting -= count;
-    award(market_, warp, bids, wins, bidder, object, offer);
+    int homeless = bids ? bidder : -1;
+    if (wins) {
+      homeless = market_.objects.partners[object];
+      market_.objects.partners[object] = bidder, market_.objects.tiles.dual(object) = offer;
+    }
+    const unsigned joining = __ballot_sync(kFullWarp, homeless >= 0);
+    const int offset = market_.waiting + __popc(joining & ((1u << lane_id()) - 1));
+    if (homeless >= 0)
+      market_.queue[market_.place(offset)] = {uint16_t(homeless), uint16_t(object)};
+    market_.waiting += __popc(joining);
     return __popc(__ballot_sync(kFullWarp, wins));
   }
 
-  AnyMarket<T, kDims> market_;  // only the first warp knows how many wait
+  Market<T, kDims> market_;  // only the first warp knows how many wait
   Board& board_;
   T step_;
-  int slots_, shift_, number_bits_;
+  int slots_, shift_;
+};
+
+// Rounds of bids for shares. There is no queue: a warp has a row of the excesses, and bids for the
+// largest in it. Its first lane is the clerk of share_auction.h.
+template <typename T, int kDims>
+class ShareRounds {
+ public:
+  struct Board {
+    unsigned claims[32];  // by warp: an object and, below it, the rank of the bid; or 0
+    unsigned unplaced;    // below n * m
+    int unused_count;
+  };
+
+  int emptied = -1;
+
+  TS3D_LANES ShareRounds(ShareMarket<T, kDims>& market, Board& board)
+      : market_(market), board_(board) {}
+
+  TS3D_LANES void add_excess(int bidder, int units) { atomicAdd(&market_.excess(bidder), units); }
+  TS3D_LANES void count_placed(int units) { atomicSub(&board_.unplaced, unsigned(units)); }
+  TS3D_LANES int take_unused() { return market_.unused[atomicSub(&board_.unused_count, 1) - 1]; }
+
+  // Goes on for about `most_bids` at most.
+  TS3D_LANES void run(T step, int most_bids) {
+    constexpr int kFewBids = 20;
+    const int warp = warp_id();
+    const Ranker ranker(market_.objects.tiles.count, warp);
+    int bids = 0;
+    while (market_.is_open() && bids < most_bids) {
+      int bidder, units = largest_excess(warp, bidder);
+      unsigned claim = 0;
+      T offer = 0;
+      if (units > 0) {
+        const Ranking ranking = ranker.rank(market_, bidder, market_.bidders.partners[bidder],
+                                            market_.kSearchSteps * step, Share());
+        const unsigned object = ranker.best(ranking);
+        const float lead = ranker.lead(ranking);
+        offer = raised(market_.objects.tiles.dual(object), T(lead), step);
+        claim = object << 16 | 1 << 15 | __float_as_uint(lead) >> 21 << 5 | warp;
+      }
+      if (lane_id() == 0) board_.claims[warp] = claim;
+      __syncthreads();
+      const unsigned other = board_.claims[lane_id()];
+      const int count = __popc(__ballot_sync(kFullWarp, other != 0));
+      const bool loses = __any_sync(kFullWarp, other > claim && (other ^ claim) >> 16 == 0);
+      // With few bidders, half stays behind. A last lump of excess then spreads many ways at once.
+      if (count < kFewBids) units -= units / 2;
+      if (units > 0 && !loses && lane_id() == 0) {
+        market_.award(*this, bidder, claim >> 16, offer, units);
+      }
+      // Bidders that are alike want the same object, and only one can have it.
+      bids += min(count, 4 * __syncthreads_count(units > 0 && !loses) / 32);
+      market_.unplaced = board_.unplaced, market_.unused_count = board_.unused_count;
+    }
+    market_.bids_left -= bids;
+  }
+
+ private:
+  // Ties go to a different tile in each row, since neighbours would want the same objects.
+  TS3D_LANES int largest_excess(int row, int& bidder) const {
+    constexpr int kTileBits = 11, kTileMask = (1 << kTileBits) - 1;
+    static_assert(kTileSize << kTileBits == kMaxCertifiedPoints);
+    const int tiles = market_.bidders.tiles.count, salt = row * 0x421 & kTileMask;
+    const int* const excesses = market_.excesses + row * tiles;
+    int largest = 0;
+#pragma unroll 2
+    for (int tile = lane_id(); tile < tiles; tile += 32) {
+      largest = max(largest, excesses[tile] << kTileBits | (tile ^ salt));
+    }
+    largest = warp_max(largest);
+    bidder = ((largest ^ salt) & kTileMask) * kTileSize + row;
+    return largest >> kTileBits;
+  }
+
+  ShareMarket<T, kDims>& market_;
+  Board& board_;
 };
 
 struct AuctionBlock : Block {
@@ -232,10 +293,21 @@ struct AuctionBlock : Block {
     __syncthreads();
   }
 
-  template <template <typename, int> class AnyMarket, typename T, int kDims>
-  TS3D_LANES void bid(AnyMarket<T, kDims>& market, T step) {
-    using Rounds = Stretch<AnyMarket, T, kDims>;
-    constexpr int kBidsOnSameFloors = 512;
+  template <typename T, int kDims>
+  TS3D_LANES void bid(ShareMarket<T, kDims>& market, T step) {
+    __shared__ typename ShareRounds<T, kDims>::Board board;
+    each(1, [&](int) {
+      board.unplaced = unsigned(market.unplaced), board.unused_count = market.unused_count;
+    });
+    for (ShareRounds<T, kDims> rounds(market, board); market.is_open() && market.bids_left > 0;) {
+      rounds.run(step, int(min(int64_t(kBidsOnSameFloors), market.bids_left)));
+      update_floors(*this, market.objects.tiles);
+    }
+  }
+
+  template <typename T, int kDims>
+  TS3D_LANES void bid(Market<T, kDims>& market, T step) {
+    using Rounds = Stretch<T, kDims>;
     __shared__ typename Rounds::Board board;
     each(kClaims, [&](int k) { board.claims[k] = 0; });
     for (int width = 32; market.is_open() && market.bids_left > 0;) {
@@ -246,9 +318,6 @@ struct AuctionBlock : Block {
           .run(int(min(int64_t(kBidsOnSameFloors), market.bids_left)));
       market.head = board.head, market.waiting = board.waiting;
       market.bids_left -= board.bids;
-      if constexpr (Rounds::kHasShares) {
-        market.unplaced = board.unplaced, market.unused_count = board.unused_count;
-      }
       // Bidders that are alike want the same object, and only one can have it.
       width = min(32, 4 * board.wins * slots / board.bids + 1);
       update_floors(*this, market.objects.tiles);

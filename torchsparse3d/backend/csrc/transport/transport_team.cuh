@@ -32,6 +32,13 @@ struct Block {
     __syncthreads();
   }
 
+  template <typename Body>
+  TS3D_LANES void each_apart(int count, Body body) {
+    each(32 * count, [&](int i) {
+      if (lane_id() == 0) body(i / 32);
+    });
+  }
+
   template <typename Term>
   TS3D_LANES auto sum(int count, Term term) {
     decltype(term(0) + 0.0f) total = 0;
