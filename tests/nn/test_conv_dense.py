@@ -196,6 +196,52 @@ def test_many_rows(kernel_device, rows, inputs, outputs, kernel, stride):
         assert all(map(torch.equal, repeat, repeats[0]))
 
 
+def after_relu(rows, channels):
+    """With a row of zeros and a row without any."""
+    feats = torch.randn(rows, channels).relu()
+    feats[0], feats[1] = 0, 1
+    return feats
+
+
+@pytest.mark.parametrize(
+    "channels", [(32, 64, 1), (64, 96, 1), (72, 128, 1), (200, 192, 1), (80, 128, 2)], ids=str
+)
+def test_zeros_in_the_input_change_no_bit(kernel_device, channels, exact_float32):
+    """The CPU skips zeros where they are many. A second sample without any turns that off."""
+    inputs, outputs, groups = channels
+    coords = random_coords(2100, (33, 33, 5), samples=1)
+    coords[:, 0] = torch.arange(2100) >= 500
+    feats = torch.cat([after_relu(500, inputs), torch.randn(1600, inputs)])
+    weight = torch.randn(outputs, inputs // groups, 3, 3, 3)
+
+    def run(feats):
+        x = ts3.SparseTensor(feats.to(kernel_device), coords.to(kernel_device))
+        return F.conv3d(x, weight.to(kernel_device), groups=groups).feats.cpu()
+
+    sparse = torch.cat([feats[:500], after_relu(1600, inputs)])
+    out = run(sparse)
+    assert torch.equal(out[:500], run(feats)[:500])
+    parts = zip(sparse.double().chunk(groups, 1), weight.double().chunk(groups))
+    expected = torch.cat([gather_conv(f, coords, coords, w, 1, 1) for f, w in parts], 1)
+    assert_near(out, expected, TOLERANCE[torch.float32])
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("place", ["input", "weight"])
+def test_zeros_hide_no_value_that_is_not_finite(kernel_device, place, value, exact_float32):
+    coords = random_coords(300, (12, 12, 5))
+    feats, weight = after_relu(300, 64), torch.randn(64, 64, 3, 3, 3)
+    if place == "input":
+        feats[7, 63] = value
+    else:
+        weight[63, 5, 1, 1, 1] = value
+    x = ts3.SparseTensor(feats.to(kernel_device), coords.to(kernel_device))
+    out = F.conv3d(x, weight.to(kernel_device)).feats.cpu()
+    expected = gather_conv(feats, coords, coords, weight, 1, 1)
+    assert not expected.isfinite().all()
+    assert torch.equal(out.isnan(), expected.isnan()) and torch.equal(out.isinf(), expected.isinf())
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -1,14 +1,14 @@
 // Convolution on the CPU. A task is a block of output rows whose sums stay in the L2 cache. For
 // each tap it lists the block's real pairs and runs the register tile over them, reading input
-// rows through pointers, so nothing is gathered and no zero is multiplied. A row's sum never
-// depends on the split into tasks.
+// rows through pointers, so nothing is gathered and no absent neighbour is multiplied. A row's sum
+// never depends on the split into tasks.
 #include "conv/conv.h"
 #include "conv/kernels.h"
 
 #include <algorithm>
 #include <vector>
 
-#include "conv/tile.h"
+#include "conv/skipping_tile_cpu.h"
 #include "core/binding.h"
 #include "core/vectorized.h"
 
@@ -19,7 +19,7 @@ template <typename T>
 struct Problem {
   const T* x;                // [input rows, in channels]
   const int32_t* neighbors;  // [taps, rows]
-  int64_t rows;
+  int64_t input_rows, rows;
   Weight weight;
   std::vector<T> scale, shift;
   const T* residual;
@@ -30,45 +30,76 @@ struct Problem {
     const int64_t offset = row * weight.out_channels() + first;
     T* __restrict target = out + offset;
     const T *factor = scale.data() + first, *term = shift.data() + first;
-    for (int c = 0; c < count; ++c) target[c] = sums[c] * factor[c] + term[c];
-    for (int c = 0; c < count && residual; ++c) target[c] += residual[offset + c];
-    for (int c = 0; c < count && relu; ++c) target[c] = ts3d::relu(target[c]);
+    const T* const added = residual ? residual + offset : nullptr;
+    const bool clips = relu;
+    for (int c = 0; c < count; ++c) {
+      T value = sums[c] * factor[c] + term[c];
+      if (added) value += added[c];
+      target[c] = clips ? ts3d::relu(value) : value;
+    }
   }
 };
 
 // [group, tap, panel, input, column], zero-padded to whole panels of `columns` outputs.
 template <typename T>
 void pack(const Weight& weight, int panels, int columns, T* packed) {
+  constexpr int kStrip = 16;  // outputs lie far apart, and more at once would evict each other
   const int64_t grain = 1 + 16384 / (columns * weight.taps);
   const int output_step = weight.output_step();
-  const auto pack_input = [&](const auto* elements, int block, int input) {
-    const int group = block / panels, panel = block % panels;
-    const int present = smaller(columns, weight.outputs - panel * columns);
+  const auto pack_strip = [&](const auto* elements, int block, int input, int first) {
+    const int group = block / panels, panel = block % panels, output = panel * columns + first;
+    const int width = smaller(kStrip, columns - first);
+    const int present = std::clamp(weight.outputs - output, 0, width);
     for (int tap = 0; tap < weight.taps; ++tap) {
-      const auto* source = elements + weight.offset(group, tap, input, panel * columns);
+      const int offset = weight.offset(group, tap, input, output);
       const int64_t piece = (int64_t(group) * weight.taps + tap) * panels + panel;
-      T* target = packed + (piece * weight.inputs + input) * columns;
-      for (int c = 0; c < present; ++c) target[c] = T(source[c * output_step]);
-      std::fill(target + present, target + columns, T(0));
+      T* target = packed + (piece * weight.inputs + input) * columns + first;
+      for (int c = 0; c < present; ++c) target[c] = T(elements[offset + c * output_step]);
+      std::fill(target + present, target + width, T(0));
     }
   };
   const int64_t count = int64_t(weight.groups) * panels * weight.inputs;
   parallel_for(count, grain, [&](int64_t begin, int64_t end) {
     weight.values.with_elements([&](const auto* elements) {
-      for (int64_t i = begin; i < end; ++i)
-        pack_input(elements, int(i / weight.inputs), i % weight.inputs);
+      for (int first = 0; first < columns; first += kStrip) {
+        for (int64_t i = begin; i < end; ++i)
+          pack_strip(elements, int(i / weight.inputs), i % weight.inputs, first);
+      }
     });
   });
 }
 
 template <typename T>
+bool are_finite(const T* values, int64_t count) {
+  std::atomic<bool> all{true};
+  parallel_vectorized(count, 1 << 16, [&](int64_t begin, int64_t end) {
+    int others = 0;
+    for (int64_t i = begin; i < end; ++i) others |= values[i] - values[i] != 0;
+    if (others) all = false;
+  });
+  return all;
+}
+
+template <typename T>
 void run_tiled(const Problem<T>& p) {
   const Weight& weight = p.weight;
-  const Tile<T> tile = choose_tile<T>(weight.outputs);
+  const int64_t x_size = p.input_rows * weight.in_channels();
+  const auto skipping = choose_skipping_tile(p.x, x_size, weight.inputs, weight.outputs);
+  const Tile<T> tile = skipping ? skipping->tile : choose_tile<T>(weight.outputs);
   const int panels = int(ceil_div(weight.outputs, tile.columns));
   const int64_t panel_weights = int64_t(weight.inputs) * tile.columns;
-  const Buffer<T> packed(int64_t(weight.groups) * panels * weight.taps * panel_weights);
+  const int64_t packed_size = int64_t(weight.groups) * panels * weight.taps * panel_weights;
+  const Buffer<T> packed(packed_size);
   pack<T>(weight, panels, tile.columns, packed);
+
+  // Zero times a weight that is not finite is NaN, so then nothing is skipped.
+  const bool skips = skipping && are_finite<T>(packed, packed_size);
+  const int64_t marked_bytes = skipping ? x_size / 8 : 0;
+  const Buffer<uint8_t> nonzero(marked_bytes + sizeof(uint64_t));  // it is read in words
+  parallel_for(marked_bytes, 1 << 13, [&](int64_t begin, int64_t end) {
+    if (skips) return skipping->mark_nonzero(p.x + 8 * begin, end - begin, nonzero + begin);
+    std::fill(nonzero + begin, nonzero + end, 0xff);
+  });
 
   const int64_t balanced = ceil_div(p.rows, 4 * thread_count());
   const int64_t cached = (1 << 19) / sizeof(T) / (weight.inputs + panels * tile.columns);
@@ -87,8 +118,9 @@ void run_tiled(const Problem<T>& p) {
       for (int tap = 0; tap < weight.taps; ++tap) {
         const int32_t* neighbors = p.neighbors + tap * p.rows + first;
         const int pairs = list_present(neighbors, count, present.data());
+        if (tap + 1 < weight.taps) prefetch(neighbors + p.rows, count);
         if (pairs == 0) continue;
-        const int padded = int(round_up(pairs, tile.rows));
+        const int padded = pairs + Tile<T>::kMaxRows;
         for (int i = 0; i < padded; ++i) {
           const int64_t source = neighbors[present[smaller(i, pairs - 1)]];
           sources[i] = p.x + source * weight.in_channels() + group * weight.inputs;
@@ -98,7 +130,7 @@ void run_tiled(const Problem<T>& p) {
         for (int panel = 0; panel < panels; ++panel, factors += panel_weights) {
           const bool is_last = tap + 1 == weight.taps && panel + 1 == panels;
           tile.multiply({sources.data(), 1, factors, weight.inputs, targets.data(), pairs,
-                         panel == 0, is_last ? nullptr : factors + panel_weights});
+                         panel == 0, is_last ? nullptr : factors + panel_weights, p.x, nonzero});
           for (int i = 0; i < padded && panel + 1 < panels; ++i) targets[i] += panel_size;
         }
       }
@@ -151,6 +183,7 @@ void conv(const Context&, Array x, Array weight_array, Array table, int64_t grou
     using T = typename decltype(type)::type;
     Problem<T> p{x.as<T>({x.size(0), weight.in_channels()}),
                  table.as<int32_t>({weight.taps, rows}),
+                 x.size(0),
                  rows,
                  weight,
                  std::vector<T>(channels),

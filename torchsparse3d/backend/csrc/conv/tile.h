@@ -34,7 +34,8 @@ TS3D_INLINE void add_products(const T* const* a, int64_t a_step, const T* b, int
 }
 
 // out[r][0..columns) += sum over s < steps of a[r][s * a_step] * b[s * columns + (0..columns)],
-// for r below `count`. Pointer lists are read up to the next multiple of the tile's rows.
+// for r below `count`. Pointer lists are read up to the next multiple of the tile's rows, and the
+// skipping tile reads `a` up to Tile::kMaxRows beyond `count`.
 template <typename T>
 struct Product {
   const T* const* a;
@@ -45,6 +46,9 @@ struct Product {
   int count;
   bool fetch_a;     // its rows are contiguous, and not in the cache yet
   const T* next_b;  // that of the product after this one, or null
+  // For the skipping tile: the array that `a` points into, and a bit for each of its values.
+  const T* all_a = nullptr;
+  const uint8_t* nonzero = nullptr;
 };
 
 template <typename T, int kBytes, int kVectors, int kRows>
