@@ -47,6 +47,13 @@ def attention(size):
     return lambda: F.attention(qkv, 1).feats
 
 
+def attention_grad(size):
+    coords = torch.cartesian_prod(*map(torch.arange, (1, 30, 30, size // 3000 + 1))).int()
+    feats = torch.rand(len(coords), 192, requires_grad=True)
+    total = F.attention(ts3.SparseTensor(feats, coords), 1).feats.square().sum()
+    return lambda: torch.autograd.grad(total, feats, retain_graph=True)[0]
+
+
 def ball_indices(x):
     return F.ball_query(x, x, 0.01, 2).indices
 
@@ -73,6 +80,7 @@ CALLS = {
     "roi pool": roi_pool,
     "convolution": convolution,
     "attention": attention,
+    "attention's gradient": attention_grad,
 }
 
 

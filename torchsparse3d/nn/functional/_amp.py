@@ -39,6 +39,12 @@ def _refuse_tangents(tensors: tuple[Tensor | None, ...]) -> None:
         raise NotImplementedError("torchsparse3d's ops have no forward-mode derivative")
 
 
+def refuse_second_derivative(what: str) -> None:
+    """For a `backward`, where gradients are enabled only under `create_graph`."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"{what} has no second derivative, so it cannot take create_graph=True")
+
+
 def amp_function(rule: Any) -> Callable[..., Any]:
     """The `apply` of an autograd Function that has `rule`'s `forward` and `backward`.
 

@@ -101,7 +101,10 @@ def _attend(
     step = max(_MOST_SCORES // q[..., 0].numel(), 1)
     if is_fused and q.is_cpu and not torch.compiler.is_compiling() and q.shape[2] > _LONG:
         rows = max(step, 256) * torch.get_num_threads()  # Ctrl-C is noticed between the calls
-        return torch.cat([attend(part) for part in q.split(rows, 2)], 2)
+        pieces = [attend(part) for part in q.split(rows, 2)]
+        for piece in pieces if pieces[0].requires_grad else ():
+            piece.register_hook(lambda _: None)  # and in the backward pass only where Python runs
+        return torch.cat(pieces, 2)
     if is_fused or step >= q.shape[2]:
         return attend(q)
     again = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=dropout > 0)

@@ -15,8 +15,7 @@ from ...backend import attention as native
 from ...backend.attention import Groups
 from ...backend.layer_norm import Norm, layer_norm, layer_norm_grad
 from ...geometry import POINTWISE, KernelMap, Sites
-from ._amp import amp_function, wants_grad
-from .boxes._arguments import refuse_second_derivative
+from ._amp import amp_function, refuse_second_derivative, wants_grad
 from .conv import weight_grad
 
 LINEARS = ("conv_proj", "qkv", "proj", "fc1", "fc2")

@@ -22,9 +22,8 @@ from ...geometry.groups import (
     window_groups,
 )
 from ...tensor import SparseTensor, on_voxels, voxels_of
-from ._amp import amp_function, autocast_dtype, wants_grad
+from ._amp import amp_function, autocast_dtype, refuse_second_derivative, wants_grad
 from ._padded_attention import Padding
-from .boxes._arguments import refuse_second_derivative
 
 # From this length on, torch's kernels for the widest heads gain more than sorting for them costs.
 _LONG_GROUP = 2048

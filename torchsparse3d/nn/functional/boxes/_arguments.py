@@ -55,9 +55,3 @@ def checked_scene(
     dtype = geometry_dtype(points, boxes)
     points, boxes = as_dtype(detached(points), dtype), as_dtype(detached(boxes), dtype)
     return Scene(points, boxes, point_batch, box_batch)
-
-
-def refuse_second_derivative(what: str) -> None:
-    """For a `backward`, where gradients are enabled only under `create_graph`."""
-    if torch.is_grad_enabled():
-        raise RuntimeError(f"{what} has no second derivative, so it cannot take create_graph=True")

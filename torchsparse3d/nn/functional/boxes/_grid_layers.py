@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ....backend import grid_pool as native
 from ....backend.linear_norm import Layer, aligned, linear_norm, linear_norm_grad
-from .._amp import amp_function, wants_grad
-from ._arguments import refuse_second_derivative
+from .._amp import amp_function, refuse_second_derivative, wants_grad
 from .neighbors import GridNeighbours
 
 

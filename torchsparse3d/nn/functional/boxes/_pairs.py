@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...._checks import Size3, Triple, as_triple, check_fits_in_memory
 from ....backend import pairs as native
-from .._amp import amp_function, wants_grad
-from ._arguments import detached, refuse_second_derivative
+from .._amp import amp_function, refuse_second_derivative, wants_grad
+from ._arguments import detached
 
 
 class Pairs(NamedTuple):

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ...._checks import check_fits_in_memory, check_same_device, check_tensor
 from ....backend import boxes as native
-from .._amp import amp_function, wants_grad
-from ._arguments import geometry_dtype, refuse_second_derivative
+from .._amp import amp_function, refuse_second_derivative, wants_grad
+from ._arguments import geometry_dtype
 
 
 def box_iou_bev(a: Tensor, b: Tensor, *, paired: bool = False) -> Tensor:

@@ -24,9 +24,9 @@ from ....backend import widened
 from ....backend.boxes import raise_unless_finite
 from ....geometry import CoordinateSet
 from ....tensor import SparseTensor, voxels_of
-from .._amp import amp_function, wants_grad
+from .._amp import amp_function, refuse_second_derivative, wants_grad
 from .._grid import Grid
-from ._arguments import as_labels, detached, refuse_second_derivative
+from ._arguments import as_labels, detached
 
 
 @never_compiled

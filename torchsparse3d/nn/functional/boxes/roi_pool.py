@@ -20,8 +20,8 @@ from ....backend import accumulator_dtype
 from ....backend import roi as native
 from ....backend.pairs import MAX, WEIGHTED_SUM
 from ....tensor import SparseTensor, voxels_of
-from .._amp import amp_function, wants_grad
-from ._arguments import detached, refuse_second_derivative
+from .._amp import amp_function, refuse_second_derivative, wants_grad
+from ._arguments import detached
 from ._pairs import Pairs, check_output_fits, checked_bins, pool_pairs
 
 

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ...._checks import Length3, as_int, as_real, check_same_device, check_tensor, per_axis
 from ....backend import pairs as native
-from .._amp import amp_function, wants_grad
-from ._arguments import checked_scene, detached, refuse_second_derivative
+from .._amp import amp_function, refuse_second_derivative, wants_grad
+from ._arguments import checked_scene, detached
 from ._pairs import check_output_fits
 
 
