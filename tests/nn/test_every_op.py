@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 import torch
-from helpers import FLOATS, TOLERANCE, dispatch_modes, short_name
+from helpers import FLOATS, TOLERANCE, dispatch_modes, random_tensor, short_name
 from op_cases import (
     CASES,
     FUNCTIONS,
@@ -321,6 +321,7 @@ def operator_calls(device):
     with OperatorCalls() as recorder:
         for case in CASES:
             run(case, case.arguments(Sizes(), device, torch.float32))
+        F.max_pool3d(random_tensor(9, 3, device), 2)  # without a gradient it has its own
         points = torch.rand(9, 3, device=device)  # only a stand-in calls this one
         table = torch.arange(8, dtype=torch.int32, device=device).view(1, 2, 2, 2)
         table_query(table, points, points, table.new_zeros(9, 4), (1, 1, 1), 0.5, 4)

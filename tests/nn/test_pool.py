@@ -81,6 +81,18 @@ def test_window_pools_in_every_dtype(device, reduce, dtype):
     check_window_pool(device, dtype, reduce, WINDOWS[1], None)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("channels", [0, 3, 32])
+def test_pooling_is_the_same_without_a_gradient(any_device, dtype, channels):
+    x = random_tensor(200, 32, any_device, dtype)
+    part = x.replace_feats(x.feats[:, :channels].clone())
+    x.feats.requires_grad_()
+    for pool in (F.max_pool3d, F.avg_pool3d):
+        result, whole = pool(part, 3, 2), pool(x, 3, 2)
+        assert torch.equal(result.coords.cpu(), whole.coords.cpu())
+        assert torch.equal(result.feats.cpu(), whole.feats.cpu()[:, :channels])
+
+
 def test_absent_voxels_are_not_zeros(device):
     x = on_x_axis([0, 1, 2, 4, 5], [-3, -1, -math.inf, 1, math.nan], device)
     maxima = by_x(F.max_pool3d(x, 2))

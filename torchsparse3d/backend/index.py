@@ -110,6 +110,19 @@ def neighbor_table(
     return table
 
 
+def _empty_parents(queries: Tensor, *_: Any) -> Tensor:
+    return queries.new_empty(queries.shape[0], 1, dtype=torch.int64)
+
+
+@operator(fake=_empty_parents)
+def parents(
+    queries: Tensor, count: Tensor | None, window: Sequence[int], words: Tensor, permuted_rows: int
+) -> Tensor:
+    rows = _empty_parents(queries)
+    kernels(queries).parents(queries.contiguous(), count, tuple(window), words, permuted_rows, rows)
+    return rows
+
+
 def conv_table(
     queries: Tensor, count: Tensor | None, window: tuple[int, ...], toward_fine: bool, index: Index
 ) -> Tensor:

@@ -48,8 +48,20 @@ def segment_argmax(
     values: Tensor, members: Tensor, offsets: Tensor | None, segments: int
 ) -> Tensor:
     out = _empty_rows(values, members, offsets, segments)
-    kernels(values).segment_argmax(kernel_ready(values), members.contiguous(), offsets, out)
+    kernels(values).segment_max(kernel_ready(values), members.contiguous(), offsets, out)
     return out
+
+
+def _empty_maxima(values: Tensor, members: Tensor) -> Tensor:
+    return values.new_empty(members.shape[0], values.shape[1])
+
+
+@operator(fake=_empty_maxima)
+def segment_max(values: Tensor, members: Tensor) -> Tensor:
+    ready = kernel_ready(values)
+    out = _empty_maxima(ready, members)
+    kernels(values).segment_max(ready, members.contiguous(), None, out)
+    return out.to(values.dtype)
 
 
 def _empty_integers(values: Tensor, *_: Any) -> Tensor:

@@ -11,7 +11,7 @@ from .._eager import is_compiling, never_compiled, outside_modes
 from .._torch import current_stream_handle
 from ..backend import index as native
 from .sites import Sites
-from .window import POINTWISE, Window
+from .window import Window
 
 
 class Table(NamedTuple):
@@ -75,9 +75,7 @@ class KernelMap(NamedTuple):
         """int64 [outputs, 1]: the input row that holds each fine voxel, or -1."""
         outputs, index = self.outputs, self.inputs.index()
         outputs.index()
-        columns = zip(outputs.coords.unbind(1), (1, *self.window.stride))
-        coarse = torch.stack([column // step for column, step in columns], 1)
-        return native.neighbors(coarse, outputs.count, POINTWISE.flat(), True, index).t().long()
+        return native.parents(outputs.coords, outputs.count, self.window.flat(), *index)
 
     def neighbors(self) -> Tensor:
         """int64 [outputs, taps]: the input row of each tap, or -1."""

@@ -149,7 +149,7 @@ def _coarsest_level(x: SparseTensor, strides: Sequence[int]) -> SparseTensor:
 
     The host waits for the size of each. Later, it would wait for all the layers before it too.
     """
-    x = x.replace_feats(x.feats.detach()[:, :1].float())
+    x = x.replace_feats(x.feats.new_empty(len(x.feats), 0))
     for stride in strides:
         x = F.max_pool3d(x, stride, padding=0)
     return x

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._eager import is_compiling
 from ...backend import accumulator_dtype
-from ...backend.segment import segment_argmax, segment_sum
+from ...backend.segment import segment_argmax, segment_max, segment_sum
 from ._amp import amp_function, wants_grad
 
 # One thread walks each list, so lists that are long on average are first cut into pieces.
@@ -51,6 +51,8 @@ class Links:
 
         In a partition each row that matters has a column, and no two have the same.
         """
+        if not wants_grad(values):
+            return segment_max(values.detach(), self.members)
         best = segment_argmax(values.detach(), self.members, None, self.members.shape[0])
         return values.gather(0, best.clamp(0)) if is_partition else _take(values, best)
 

@@ -126,4 +126,6 @@ def _windows(
     settings = ConvSettings.checked(window, 1, False, False, 0, padding is None)
     out, kernel_map = settings.route(_floating_voxels(x), None)
     check_fits_in_memory("these windows", 12 * out.rows * math.prod(window.kernel), x.device)
+    if not x.feats.shape[1]:  # only the voxels are wanted
+        return out, x.feats.new_empty(out.rows, 0, dtype=torch.int64), False
     return out, kernel_map.neighbors().to(x.device), window.fan_out(False) > 1

@@ -41,4 +41,22 @@ void neighbors(const Context& context, Array queries, Array count, Ints window_v
 }
 TS3D_EXPORT(neighbors);
 
+// For windows that do not overlap: `rows` [queries, 1] gets the one that holds each query, or -1.
+void parents(const Context& context, Array queries, Array count, Ints window_values, Array index,
+             int64_t permuted_rows, Array rows) {
+  const Voxel* voxels = voxels_of(queries);
+  const Rows used(queries.size(0), count);
+  const Window window(window_values, false);
+  const IndexStorage storage(index, permuted_rows);
+  int64_t* found = rows.as<int64_t>({used.capacity, 1});
+  const auto look_up = TS3D_LAMBDA(int64_t row) {
+    found[row] = -1;
+    if (row >= used.count()) return;
+    IndexReader(*storage.header, storage)
+        .for_each_neighbor(voxels[row], window, [&](int, int32_t parent) { found[row] = parent; });
+  };
+  for_each(context, used.capacity, look_up);
+}
+TS3D_EXPORT(parents);
+
 }  // namespace ts3d

@@ -97,34 +97,43 @@ void segment_sum(const Context& context, Array values, Array members, Array offs
 }
 TS3D_EXPORT(segment_sum);
 
-template <typename T>
-void find_maxima(const Context& context, Segments segments, const T* values, int64_t* out) {
+template <typename T, typename Runs>
+void find_maxima(const Context& context, Segments segments, Runs runs, const T* values, T* maxima,
+                 int64_t* rows) {
   const auto find = TS3D_LAMBDA(int64_t task) {
-    const int64_t segment = task / segments.channels, channel = task % segments.channels;
-    const int64_t begin = segments.begin(segment), end = segments.end(segment);
-    int64_t best_row = -1;
-    Accumulator<T> best = 0;
-    segments.for_each_member(begin, end, [&](int64_t, int64_t row) {
-      const Accumulator<T> value = values[row * segments.channels + channel];
-      if (best_row < 0 || value > best || (value != value && best == best)) {
-        best = value;
-        best_row = row;
+    const int64_t segment = task / runs.count;
+    const int run = int(task - segment * runs.count);
+    Accumulator<T> best[kRunLength] = {};
+    Run<int64_t> best_rows;
+    for (int64_t& row : best_rows) row = -1;
+    const auto compare = [&](int64_t, int64_t row) {
+      Run<Accumulator<T>> own;
+      runs.load(values, row, run, own);
+      for (int i = 0; i < kRunLength; ++i) {
+        if (best_rows[i] < 0 || own[i] > best[i] || (own[i] != own[i] && best[i] == best[i]))
+          best[i] = own[i], best_rows[i] = row;
       }
-    });
-    out[task] = best_row;
+    };
+    segments.for_each_member(segments.begin(segment), segments.end(segment), compare);
+    maxima ? runs.store(maxima, segment, run, best) : runs.store(rows, segment, run, best_rows);
   };
-  for_each(context, segments.count * segments.channels, find);
+  for_each(context, segments.count * runs.count, find, 512);
 }
 
-// The row of each segment's largest value: the first on ties, a NaN before all, -1 if empty.
-void segment_argmax(const Context& context, Array values, Array members, Array offsets, Array out) {
+// Each segment's largest value: the first on ties, a NaN before all, and 0 if it is empty. An int64
+// `out` gets that value's row instead, or -1.
+void segment_max(const Context& context, Array values, Array members, Array offsets, Array out) {
   const Segments segments(values, members, offsets, out);
   dispatch_floating(values.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
-    find_maxima(context, segments, values.as<T>({segments.rows, segments.channels}),
-                out.as<int64_t>({segments.count, segments.channels}));
+    const bool gives_rows = out.dtype == DType::Int64;
+    with_runs(segments.channels, {values.data, out.data}, [&](auto runs) {
+      find_maxima(context, segments, runs, values.as<T>({segments.rows, segments.channels}),
+                  gives_rows ? nullptr : out.as<T>({segments.count, segments.channels}),
+                  gives_rows ? out.as<int64_t>({segments.count, segments.channels}) : nullptr);
+    });
   });
 }
-TS3D_EXPORT(segment_argmax);
+TS3D_EXPORT(segment_max);
 
 }  // namespace ts3d
