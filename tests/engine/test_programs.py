@@ -61,6 +61,10 @@ NETWORKS = {
     "other layers between": lambda: spnn.Sequential(
         *block(4, 4), nn.GELU(), *block(4, 4, 2, 2), spnn.MaxPool3d(2), spnn.ResidualBlock(4, 4)
     ),
+    "linear layers": lambda: spnn.Sequential(
+        *(spnn.Linear(4, 6), spnn.BatchNorm(6), spnn.GELU(), spnn.Linear(6, 6, False)),
+        *(spnn.GELU("tanh"), spnn.GELU(), spnn.Linear(6, 3), spnn.ReLU(True)),
+    ),
     "a layer used twice": lambda: spnn.Sequential(*block(4, 4) * 2),
 }
 

@@ -6,12 +6,13 @@ from torch import nn
 
 from ..._checks import Size3, as_triple
 from ..._eager import whole_or_eager
+from ...engine import second_order
 from ...engine.recorder import CONV3D, NORM, NORM_HOLDER, RELU, Recorder, record_container
 from ...tensor import SparseTensor, on_rows, on_voxels, voxels_of
 from ..functional.conv import apply_conv
 from .conv import Conv3d
 from .norm import BatchNorm, apply_norm
-from .rowwise import ReLU
+from .rowwise import GELU, Linear, ReLU
 
 _KINDS = {Conv3d: CONV3D, BatchNorm: NORM_HOLDER, nn.BatchNorm1d: NORM, ReLU: RELU, nn.ReLU: RELU}
 _ROWWISE_WITH_PARAMETERS = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.PReLU)
@@ -20,9 +21,9 @@ _ROWWISE_WITH_PARAMETERS = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.PReLU)
 class Sequential(nn.Sequential):
     """Applies layers in turn. Plain `torch.nn` layers are applied to the features.
 
-    Runs of `Conv3d`, batch norm (ours or `BatchNorm1d`) and ReLU are fused. Results, running
-    statistics and state-dict keys are those of the separate layers, and a layer that has a hook is
-    called on its own.
+    Runs of `Conv3d` or our `Linear`, batch norm (ours or `BatchNorm1d`) and ReLU are fused.
+    Results, running statistics and state-dict keys are those of the separate layers, and a layer
+    that has a hook is called on its own.
     """
 
     def forward(self, x: Any) -> Any:
@@ -63,6 +64,12 @@ def _apply(layer: Any, x: Any, recorder: Recorder | None) -> tuple[Any, bool]:
             return _add_branches(layer, x, recorder), False
         if kind is Conv3d:
             return apply_conv(x, *layer._operands()), True
+        if kind is Linear:
+            return layer.forward(x), True
+        if kind is GELU and layer.approximate == "none":
+            feats = recorder.activate(x._feats, second_order.GELU, 1, False)
+            if feats is not None:
+                return on_voxels(feats, x._voxels), True
     return recorder.call_other(_call, layer, x), False
 
 
