@@ -3,6 +3,7 @@
 Pointcept's network runs beside ours if its checkout is on PYTHONPATH.
 """
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import torchsparse3d.nn.functional as F
 
 from . import pointcept_peer, spconv_peer
 from .scans import Voxels, voxelized
-from .timing import Step, peak_mib, relative_error, require_agreement, wall_ms_in_turn
+from .timing import Step, kernel_ms, peak_mib, relative_error, require_agreement, wall_ms_in_turn
 
 HEADS, CHANNELS, WINDOW = 12, 768, 8
 CLASSES = 19
@@ -24,6 +25,15 @@ LIDAR_OPTIONS: dict[str, Any] = {
     "order": ("z", "z-trans", "hilbert", "hilbert-trans"),
     "enc_patch_size": (1024,) * 5,
     "dec_patch_size": (1024,) * 4,
+}
+KERNEL_KINDS = {
+    "attention": "attend|patch_grads",
+    "fused row layers": "before_attention|after_attention",
+    "maps and curves": "sort_rows|curve_keys|patch_starts|_table_|build_index|neighbors|parents",
+    "convolutions": r"conv_\w+_kernel|weight_grad_|pack_kernel|sum_partials",
+    "torch's products": "nvjet|cutlass|gemm|splitK",
+    "layer norms": "normalize_rows|differentiate_rows",
+    "GELU and bias sums": "Gelu|Activat|sum_rows|sum_columns|reduce_kernel",
 }
 
 
@@ -130,8 +140,17 @@ def error_against_pointcept(x: Voxels) -> float:
         return relative_error(ours(x.ours()), theirs(pointcept_peer.batch_of(x)))
 
 
+def busy_ms(step: Step) -> dict[str, float]:
+    """The GPU's time in a step, by kind of kernel."""
+    times = dict.fromkeys([*KERNEL_KINDS, "other"], 0.0)
+    for kernel, ms in kernel_ms(step, 3).items():
+        kinds = (kind for kind, names in KERNEL_KINDS.items() if re.search(names, kernel))
+        times[next(kinds, "other")] += ms
+    return {"GPU ms": sum(times.values()), **times}
+
+
 def network_rows(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
-    rows = []
+    rows, our_steps = [], []
     peer = peer and pointcept_peer.is_installed()
     for training, samples, dtype in ((False, 1, torch.float16), (True, 4, torch.float32)):
         inputs = [x.to(dtype) for x in lidar_batches(data, samples, "cuda")]
@@ -144,9 +163,11 @@ def network_rows(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]
             row[f"{name}ms"] = ms
         del steps["captured, "]  # a graph keeps its memory
         rows.append(row | {f"{name}MiB": peak_mib(step) for name, step in steps.items()})
+        our_steps.append(steps[""])
     if peer:
-        require_agreement("PTv3", error_against_pointcept(inputs[0]), 0.02)
-    return rows
+        rows[-1]["error"] = error = error_against_pointcept(inputs[0])
+        require_agreement("PTv3", error, 0.02)
+    return [row | busy_ms(step) for row, step in zip(rows, our_steps)]
 
 
 def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:

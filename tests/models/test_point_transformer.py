@@ -5,7 +5,14 @@ import functools
 
 import pytest
 import torch
-from helpers import assert_all_near, assert_near, output_and_gradients, random_tensor
+from helpers import (
+    TOLERANCE,
+    assert_all_near,
+    assert_near,
+    output_and_gradients,
+    random_tensor,
+    short_name,
+)
 from reference.point_transformer import NaiveNetwork
 from torch.utils.checkpoint import checkpoint
 
@@ -172,7 +179,7 @@ def watched(model):
     [(torch.float16, True, 0.02), (torch.float16, False, 0.04), (torch.bfloat16, True, 0.15)],
 )
 def test_fused_blocks_equal_their_layers(changes, low, autocast, tolerance):
-    for channels, heads in ((32, 2), (48, 3), (256, 8), (512, 8)):
+    for channels, heads in ((32, 2), (48, 3), (64, 4), (256, 8), (512, 8)):
         model = one_level(channels, heads, **changes)
         with torch.no_grad():
             for parameter in model.parameters():
@@ -188,6 +195,38 @@ def test_fused_blocks_equal_their_layers(changes, low, autocast, tolerance):
         )
         assert len(calls) == 3
         assert_all_near(results, expected, tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel_device", ["cuda", "sm80"], indirect=True)
+@pytest.mark.parametrize("low", [torch.float16, torch.bfloat16], ids=short_name)
+@pytest.mark.parametrize(
+    "channels, heads, ratio", [(32, 2, 4), (64, 2, 1), (64, 4, 4), (128, 2, 3), (256, 16, 4)]
+)
+def test_a_blocks_row_kernels(kernel_device, low, channels, heads, ratio):
+    """Against its layers in float64, with sums of 16 and 32 bits, and with or without a graph."""
+    block = ts3.nn.PointTransformerBlock(channels, heads, 200, mlp_ratio=ratio).cuda()
+    for parameter in block.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.dim() == 1)
+    x = random_tensor(777, channels, "cuda", low, (15, 13, 7))
+    expected = copy.deepcopy(block.to(low)).double()(x.to(torch.float64)).feats
+    for with_grad in (False, True):
+        with torch.set_grad_enabled(with_grad):
+            results = [block.to(low)(x)]
+            with torch.autocast("cuda", low):
+                results += block.float()(x.float(), with_cast=True)
+        for result in results:
+            assert_near(result.feats, expected, 3 * TOLERANCE[low])
+
+
+@pytest.mark.gpu
+def test_a_block_whose_parameters_are_views_of_a_flat_buffer():
+    block = ts3.nn.PointTransformerBlock(64, 4, 200).cuda().half()
+    x = random_tensor(300, 64, "cuda", torch.float16)
+    expected = block(x).feats
+    for parameter in block.parameters():
+        parameter.data = torch.nn.functional.pad(parameter.flatten(), (1, 0))[1:].view_as(parameter)
+    assert torch.equal(block(x).feats, expected)
 
 
 @pytest.mark.gpu

@@ -70,6 +70,14 @@ def test_long_curves_equal_the_cpus(rows):
         assert torch.equal(*(F.serialize(on(coords, at), order).cpu() for at in ("cpu", "cuda")))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [33, 200_000])
+def test_curves_that_are_sorted_together_equal_those_sorted_alone(rows):
+    qkv = random_tensor(rows, 48, "cuda", torch.float16, (300, 200, 9))
+    for name, order in zip(ORDERS, F.curve_orders(qkv, ORDERS)):
+        assert torch.equal(*(F.attention(qkv, 1, patch=9, order=o).feats for o in (name, order)))
+
+
 def test_the_first_cells_of_each_curve():
     """As Pointcept's are."""
     cube = torch.cartesian_prod(*map(torch.arange, (1, 2, 2, 2)))
@@ -148,6 +156,19 @@ def test_a_nan_stays_in_its_sample(device, dtype, scope):
     )
     for result in (out.feats, *torch.autograd.grad(out.feats.sum(), qkv.feats)):
         assert torch.equal(result.isnan(), spoilt.expand_as(result))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("place", [200, 209, 218])
+def test_a_late_key_that_is_nan_or_dwarfs_the_others(place):
+    """In a tile that reuses the earlier ones' maxima, where some exponentials are polynomials."""
+    coords = torch.cartesian_prod(*map(torch.arange, (1, 1, 1, 512))).cuda()
+    feats = torch.rand(512, 48, device="cuda").half()
+    feats[place, 16:32] = 50
+    out = F.attention(ts3.SparseTensor(feats, coords), 1).feats
+    assert_near(out, feats[place, 32:].expand_as(out), 1e-3)
+    feats[place, 16] = torch.nan
+    assert F.attention(ts3.SparseTensor(feats, coords), 1).feats.isnan().all()
 
 
 def test_dropout_keeps_the_mean_and_its_gradient(device):

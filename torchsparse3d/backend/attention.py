@@ -1,5 +1,7 @@
 """Curves, patches, and attention within runs of sorted rows (csrc/attention). For eager mode."""
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,30 +27,25 @@ class Groups(NamedTuple):
     longest: int  # no group has more keys
 
 
-def voxel_curve_keys(
+def sort_along_curves(
     coords: Tensor,
     count: Tensor | None,
     index: Index,
     finest: Index,
+    names: Sequence[str],
     depth: int | None,
     halvings: int,
-    hilbert: bool,
-    swap_xy: bool,
 ) -> Tensor:
-    """int64 `[2, N]`: the low 63 bits of each voxel's sort key, and the others."""
-    keys = coords.new_empty(2, coords.shape[0], dtype=torch.int64)
-    curve = (-1 if depth is None else depth, halvings, hilbert, swap_xy)
-    kernels(coords).voxel_curve_keys(coords, count, index.words, finest.words, *curve, keys)
-    return keys
-
-
-def sort_keys(keys: Tensor, count: Tensor | None) -> Tensor:
-    """int64 `[N]`: the rows of `voxel_curve_keys` in order."""
+    """int64 `[curves, N]`: the rows by sample, and then along each of up to four curves."""
+    kinds = [2 * name.startswith("hilbert") + name.endswith("-trans") for name in names]
+    keys = coords.new_empty(len(kinds), 2, coords.shape[0], dtype=torch.int64)
+    curves = (-1 if depth is None else depth, halvings, kinds)
+    kernels(coords).voxel_curve_keys(coords, count, index.words, finest.words, *curves, keys)
     if not keys.is_cuda:
-        low, high = keys
+        low, high = keys.unbind(1)
         order = low.argsort()
-        return order[high[order].argsort(stable=True)] if high.any() else order
-    order = keys.new_empty(keys.shape[1])
+        return order.gather(1, high.gather(1, order).argsort(stable=True)) if high.any() else order
+    order = keys.new_empty(len(kinds), coords.shape[0])
     cuda.sort_keys(keys, count, order)
     return order
 
@@ -63,8 +60,9 @@ def patch_starts(
     return starts
 
 
-def can_attend(like: Tensor) -> bool:
-    return bool(cuda.can_attend(like.new_empty(0)))
+@functools.cache
+def can_attend(device: int) -> bool:
+    return bool(cuda.can_attend(torch.empty(0, device=torch.device("cuda", device))))
 
 
 def attention(qkv: Tensor, groups: Groups, scale: float) -> tuple[Tensor, Tensor]:
@@ -82,6 +80,37 @@ def attention_grad(
     grad, means = qkv.new_empty(qkv.shape), torch.empty_like(log_sums)
     cuda.attention_grad(aligned(qkv), *groups, scale, out, log_sums, aligned(out_grad), means, grad)
     return grad
+
+
+def has_block_kernels(channels: int, hidden: int) -> bool:
+    return channels in (32, 64, 128, 256) and hidden % channels == 0 and hidden <= 4 * channels
+
+
+def transformer_block(
+    x: Tensor,
+    context: Tensor,
+    table: Tensor,
+    count: Tensor | None,
+    gates: Tensor | None,
+    groups: Groups,
+    heads: int,
+    scale: float,
+    epsilons: Sequence[float],
+    parameters: list[Tensor | None],
+    kept: list[Tensor],
+    out: Tensor,
+    narrow_out: Tensor | None,
+) -> None:
+    """Writes the last three; see transformer_block.cu."""
+    rows, channels = x.shape
+    row_bytes = 6 * channels if kept else 8 * channels + 4 * heads
+    results = (kept, table.new_empty(rows * row_bytes + 1024), out, narrow_out)
+    layout = (table, count, gates, *groups, heads, scale, *epsilons)
+    try:
+        cuda.transformer_block(x, context, *layout, parameters, *results)
+    except ValueError:  # it refuses most views, but to ask about each first would slow the host
+        parameters = [None if each is None else aligned(each) for each in parameters]
+        cuda.transformer_block(aligned(x), aligned(context), *layout, parameters, *results)
 
 
 def bias_grad(grad: Tensor, count: Tensor | None, gelu_input: Tensor | None = None) -> Tensor:

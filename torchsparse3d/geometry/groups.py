@@ -11,12 +11,13 @@ from .._checks import Triple, check_fits_in_memory
 from .._eager import outside_modes
 from .._torch import current_stream_handle
 from ..backend import index as native
-from ..backend.attention import Groups, patch_starts, sort_keys, voxel_curve_keys
+from ..backend.attention import Groups, patch_starts, sort_along_curves
 from .coordinate_set import CoordinateSet
 from .sites import Sites, distinct_sites
 from .window import POINTWISE
 
 _KEY_BITS = 126
+_MOST_DEPTH = 33  # by default, of int32 coordinates
 
 _Value = TypeVar("_Value")
 _CACHES: "weakref.WeakKeyDictionary[Sites, dict[Hashable, Any]]" = weakref.WeakKeyDictionary()
@@ -26,6 +27,7 @@ class Curve(NamedTuple):
     order: str
     depth: int | None = None
     halvings: int = 0  # without a depth: how far below the default one of the finest level
+    among: tuple[str, ...] = ()  # orders, with this one, that a GPU sorts in the same launch
 
 
 @outside_modes
@@ -42,25 +44,27 @@ def cached(voxels: CoordinateSet, key: Hashable, build: Callable[[], _Value]) ->
 
 def curve_order(voxels: CoordinateSet, curve: Curve, finest: CoordinateSet | None = None) -> Tensor:
     """int64 [N]: the rows by sample, and then along the curve."""
-    finest = finest or voxels
+    finest, sites = finest or voxels, voxels.sites
+    names = curve.among if curve.among and sites.coords.is_cuda else (curve.order,)
+    curves = (names, curve.depth, curve.halvings)
 
-    def build() -> Tensor:
-        sites, kind = voxels.sites, (curve.order.startswith("hilbert"), "trans" in curve.order)
+    def build() -> tuple[Tensor, ...]:
         indexes = (sites.index(), finest.sites.index())
         _check_depth(voxels, curve, finest)
 
         def sort() -> Tensor:
-            keys = voxel_curve_keys(sites.coords, sites.count, *indexes, *curve[1:], *kind)
-            return sort_keys(keys, sites.count)
+            return sort_along_curves(sites.coords, sites.count, *indexes, *curves)
 
-        return sort() if sites.budget is None else sites.budget.build_table(sort)
+        return (sort() if sites.budget is None else sites.budget.build_table(sort)).unbind()
 
-    return cached(voxels, curve, build)
+    return cached(voxels, curves, build)[names.index(curve.order)]
 
 
 def _check_depth(voxels: CoordinateSet, curve: Curve, finest: CoordinateSet) -> None:
     if finest.sites.count is not None:  # a CUDA graph cannot look
         return
+    if curve.depth is None and 3 * _MOST_DEPTH + voxels.batch_size.bit_length() <= _KEY_BITS:
+        return  # the host need not wait for the header
     header = cached(finest, "header", finest.sites.index().read_header)
     highest = max(0, *(high - min(low, 0) for low, high in zip(header.low[1:], header.high[1:])))
     if curve.depth is not None and highest >> curve.depth:

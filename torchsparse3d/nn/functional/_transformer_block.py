@@ -1,10 +1,11 @@
-"""A block of Point Transformer V3, after its convolution, as one autograd node on CUDA.
+"""A block of Point Transformer V3 as one autograd node on CUDA.
 
-Each sum with a residual shares a kernel with the norms and casts around it, and each bias's
-gradient with the step before. qkv and the MLP's hidden features are half of what separate layers
-keep for the backward pass; here they are computed again.
+For the usual widths the forward pass is one native call. Elsewhere each sum with a residual shares
+a kernel with the norms and casts around it, and each bias's gradient with the step before. qkv and
+the MLP's hidden features are half of what separate layers keep; here they are computed again.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from ...backend.attention import Groups
 from ...backend.layer_norm import Norm, layer_norm, layer_norm_grad
 from ...geometry import POINTWISE, KernelMap, Sites
 from ._amp import amp_function, refuse_second_derivative, wants_grad
-from .conv import weight_grad
+from .conv import convolve, weight_grad
 
 LINEARS = ("conv_proj", "qkv", "proj", "fc1", "fc2")
 NORMS = ("conv_norm", "norm1", "norm2")
@@ -32,7 +33,7 @@ class _Linear(NamedTuple):
 
 
 class Settings(NamedTuple):
-    sites: Sites
+    kernel_map: KernelMap  # of the convolution
     groups: Groups
     heads: int
     scale: float
@@ -40,30 +41,30 @@ class Settings(NamedTuple):
 
 
 def transformer_block(
-    x: Tensor, convolved: Tensor, gates: Tensor | None, settings: Settings, *parameters: Any
+    x: Tensor, context: Tensor, gates: Tensor | None, settings: Settings, parameters: list[Any]
 ) -> tuple[Tensor, Tensor]:
-    """`x += conv_norm(conv_proj(convolved))`, and then attention and an MLP, each on a norm.
+    """`x += conv_norm(conv_proj(conv(context)))`, and then attention and an MLP, each on a norm.
 
     Args:
-        convolved: in the 16-bit dtype of the products.
+        context: in the 16-bit dtype of the products.
         gates: float32 `[2, N]`, which multiply the rows of those two branches.
-        parameters: the weight and bias of each of `LINEARS` and `NORMS`.
+        parameters: the weight and bias of each of `LINEARS` and `NORMS`, and of the convolution.
 
     Returns:
-        The result, and the same in the dtype of `convolved`.
+        The result, and the same in the dtype of `context`.
     """
-    if wants_grad(x, convolved, *parameters):
-        results = _block(x, convolved, gates, settings, *parameters)
+    if wants_grad(x, context, *parameters):
+        results = _block(x, context, gates, settings, *parameters)
     else:
-        results, _ = _forward(x, convolved, gates, settings, _cast(parameters, convolved.dtype))
+        results, _ = _forward(x, context, gates, settings, _cast(parameters, context.dtype), False)
     return results[0], results[-1]
 
 
-def _cast(parameters: tuple[Any, ...], dtype: torch.dtype) -> list[Any]:
+def _cast(parameters: Sequence[Any], dtype: torch.dtype) -> list[Any]:
     """Casts those of the linear layers, all in two launches."""
     own, others = parameters[: 2 * len(LINEARS)], parameters[2 * len(LINEARS) :]
     present = [tensor for tensor in own if tensor is not None]
-    if all(tensor.dtype is dtype for tensor in present):
+    if {tensor.dtype for tensor in present} == {dtype}:
         return list(parameters)
     joined = torch.cat([tensor.flatten() for tensor in present]).to(dtype)
     pieces = iter(joined.split([tensor.numel() for tensor in present]))
@@ -77,17 +78,53 @@ def _layers(parameters: list[Any], settings: Settings) -> tuple[list[_Linear], l
 
 
 def _forward(
-    x: Tensor, convolved: Tensor, gates: Tensor | None, settings: Settings, parameters: list[Any]
-) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-    """The result, with a narrow copy if it is wide, and what the backward pass needs."""
+    x: Tensor,
+    context: Tensor,
+    gates: Tensor | None,
+    settings: Settings,
+    parameters: list[Any],
+    keeps: bool,
+) -> tuple[tuple[Tensor, ...], list[Tensor]]:
+    """The result, with a narrow copy if it is wide, and with `keeps` what the gradient needs."""
+    rows, channels = x.shape
+    # Autocast makes a norm's result, and so each sum, float32.
+    is_wide = x.dtype is not context.dtype or torch.is_autocast_enabled("cuda")
+    out = x.new_empty(rows, channels, dtype=torch.float32 if is_wide else x.dtype)
+    narrow = context.new_empty(rows, channels) if is_wide else None
+    results = (out,) if narrow is None else (out, narrow)
+    hidden = parameters[2 * LINEARS.index("fc1")].shape[0]
+    has_kernels = native.has_block_kernels(channels, hidden)
+    if not has_kernels or x.dtype not in (torch.float32, context.dtype):
+        return results, _in_steps(x, context, gates, settings, parameters, out, narrow)
+    kernel_map, groups, heads, scale, epsilons = settings
+    kept = []
+    if keeps:
+        convolved, positions, normed1, normed2 = (context.new_empty(x.shape) for _ in range(4))
+        attended = context.new_empty(rows, heads, channels // heads)
+        log_sums = x.new_empty(heads, rows, dtype=torch.float32)
+        x1, x2 = torch.empty_like(out), torch.empty_like(out)
+        kept = [convolved, positions, x1, normed1, attended, log_sums, x2, normed2]
+    operands = (x, context, kernel_map.table().entries, kernel_map.outputs.count, gates)
+    layers = (groups, heads, scale, epsilons, parameters)
+    native.transformer_block(*operands, *layers, kept, out, narrow)
+    return results, kept
+
+
+def _in_steps(
+    x: Tensor,
+    context: Tensor,
+    gates: Tensor | None,
+    settings: Settings,
+    parameters: list[Any],
+    out: Tensor,
+    narrow: Tensor | None,
+) -> list[Tensor]:
+    """For the widths that have no kernel for whole rows: torch does the products."""
     (conv_proj, qkv, proj, fc1, fc2), (conv_norm, norm1, norm2) = _layers(parameters, settings)
     gate1, gate2 = (None, None) if gates is None else gates
-    count, shape = settings.sites.count, x.shape
-    # Autocast makes a norm's result, and so each sum, float32.
-    is_wide = x.dtype is not convolved.dtype or torch.is_autocast_enabled("cuda")
-    dtype = torch.float32 if is_wide else x.dtype
-
-    x1, normed1 = x.new_empty(shape, dtype=dtype), convolved.new_empty(shape)
+    count, shape = settings.kernel_map.outputs.count, x.shape
+    convolved = convolve(context, parameters[-2], parameters[-1], settings.kernel_map, 1)
+    x1, normed1 = torch.empty_like(out), convolved.new_empty(shape)
     positions = conv_proj(convolved)
     layer_norm(positions, count, inner=conv_norm, residual=x, total=x1, outer=norm1, out=normed1)
     scope = (settings.groups, settings.scale)
@@ -95,11 +132,9 @@ def _forward(
     x2, normed2 = torch.empty_like(x1), torch.empty_like(normed1)
     branch = proj(attended.view(shape))
     layer_norm(branch, count, gate=gate1, residual=x1, total=x2, outer=norm2, out=normed2)
-    branch, out = fc2(torch.nn.functional.gelu(fc1(normed2))), torch.empty_like(x1)
-    narrow = torch.empty_like(normed1) if is_wide else None
+    branch = fc2(torch.nn.functional.gelu(fc1(normed2)))
     layer_norm(branch, count, gate=gate2, residual=x2, total=out, out=narrow)
-    kept = (positions, x1, normed1, attended, log_sums, x2, normed2)
-    return (out,) if narrow is None else (out, narrow), kept
+    return [convolved, positions, x1, normed1, attended, log_sums, x2, normed2]
 
 
 def _by_head(qkv: Tensor, settings: Settings) -> Tensor:
@@ -118,11 +153,11 @@ def _weight_grad(x: Tensor, grad: Tensor, sites: Sites) -> Tensor:
 class _TransformerBlock:
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, convolved: Tensor, gates: Any, settings: Settings, *parameters: Any
+        ctx: Any, x: Tensor, context: Tensor, gates: Any, settings: Settings, *parameters: Any
     ) -> tuple[Tensor, ...]:
-        cast = _cast(parameters, convolved.dtype)
-        results, kept = _forward(x, convolved, gates, settings, cast)
-        ctx.save_for_backward(convolved, gates, *kept, *cast)
+        cast = _cast(parameters, context.dtype)
+        results, kept = _forward(x, context, gates, settings, cast, True)
+        ctx.save_for_backward(context, gates, *kept, *cast)
         ctx.set_materialize_grads(False)
         ctx.settings, ctx.dtype = settings, x.dtype
         return results
@@ -140,12 +175,13 @@ class _TransformerBlock:
 
 def _backward(ctx: Any, grad: Tensor, other_grad: Tensor | None = None) -> tuple[Any, ...]:
     """The gradients are those of the result and its narrow copy, or of either."""
-    convolved, gates, *others = ctx.saved_tensors
+    context, gates, convolved, *others = ctx.saved_tensors
     positions, x1, normed1, attended, log_sums, x2, normed2, *parameters = others
     settings: Settings = ctx.settings
     (conv_proj, qkv, proj, fc1, fc2), (conv_norm, norm1, norm2) = _layers(parameters, settings)
     gate1, gate2 = (None, None) if gates is None else gates
-    sites, count, narrow = settings.sites, settings.sites.count, convolved.dtype
+    kernel_map, sites = settings.kernel_map, settings.kernel_map.outputs
+    count, narrow = sites.count, context.dtype
 
     wide = None if other_grad is None else x2.dtype
     last = layer_norm_grad(
@@ -172,12 +208,16 @@ def _backward(ctx: Any, grad: Tensor, other_grad: Tensor | None = None) -> tuple
     del qkv_grad
     inner: dict[str, Any] = {"x": positions, "inner": conv_norm, "residual_dtype": ctx.dtype}
     first = layer_norm_grad(second.residual, count, narrow, **inner, **outer)
+    conv_weight, convolved_grad = parameters[-2], first.x.mm(conv_proj.weight)
+    context_grad = convolve(convolved_grad, conv_weight, None, kernel_map.reversed(), 1)
     return (
-        *(first.residual, first.x.mm(conv_proj.weight), None, None),
+        *(first.residual, context_grad, None, None),
         *(_weight_grad(convolved, first.x, sites), first.x_sum),
         *(*qkv_grads, *proj_grads, *fc1_grads, *fc2_grads),
         *(first.inner_weight, first.inner_bias, first.outer_weight, first.outer_bias),
         *(second.outer_weight, second.outer_bias),
+        weight_grad(context, convolved_grad, conv_weight, kernel_map, 1),
+        first.x_sum @ conv_proj.weight.float(),  # the sum of the rows of `convolved_grad`
     )
 
 

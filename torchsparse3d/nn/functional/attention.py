@@ -70,8 +70,18 @@ def curve_orders(
         A curve for each of `orders`.
     """
     voxels = voxels_of(x)
+    orders = [orders] if isinstance(orders, str) else orders
+    starts = [
+        order
+        if isinstance(order, CurveOrder)
+        else CurveOrder(voxels, voxels, _checked_curve(order))
+        for order in orders
+    ]
+    among = tuple(sorted({start.curve.order for start in starts}))
+    halvings = {finest: _halvings(finest, voxels) for finest in {start.finest for start in starts}}
     found = [
-        _continued(order, voxels) for order in ([orders] if isinstance(orders, str) else orders)
+        CurveOrder(voxels, finest, Curve(curve.order, None, halvings[finest], among))
+        for _, finest, curve, _ in starts
     ]
     if not shuffle or not found:
         return found
@@ -82,10 +92,8 @@ def curve_orders(
     return [each._replace(drawn=own) for each, own in zip(found, rows)]
 
 
-def _continued(order: str | CurveOrder, voxels: CoordinateSet) -> CurveOrder:
-    if not isinstance(order, CurveOrder):
-        return CurveOrder(voxels, voxels, _checked_curve(order, None))
-    finest, halvings, level = order.finest, 0, voxels
+def _halvings(finest: CoordinateSet, voxels: CoordinateSet) -> int:
+    halvings, level = 0, voxels
     while level.sites is not finest.sites and level.parent is not None:
         level = level.parent
     while tuple(step * 2**halvings for step in finest.stride) < voxels.stride:
@@ -96,7 +104,7 @@ def _continued(order: str | CurveOrder, voxels: CoordinateSet) -> CurveOrder:
             "orders must come from a level that x was pooled from, by the same power of two on "
             f"each axis. The strides are {finest.stride} and {voxels.stride}"
         )
-    return CurveOrder(voxels, finest, order.curve._replace(halvings=halvings))
+    return halvings
 
 
 def attention(
@@ -128,7 +136,7 @@ def attention(
     return attend(qkv, heads, Scope.checked(window, shift, patch, order, depth), scale, dropout)
 
 
-def _checked_curve(order: str, depth: int | None) -> Curve:
+def _checked_curve(order: str, depth: int | None = None) -> Curve:
     check_choice("order", order, ORDERS)
     return Curve(order, None if depth is None else as_int("depth", depth, 0, 32))
 
@@ -164,6 +172,12 @@ class Scope(NamedTuple):
         if patch is None and scope.curve != Curve("z"):
             raise ValueError("order and depth lay out patches, so they need patch=")
         return scope
+
+    @staticmethod
+    def of_patches(patch: int, order: str | CurveOrder) -> "Scope":
+        """For a `patch` that is checked already."""
+        curve = order if isinstance(order, CurveOrder) else _checked_curve(order)
+        return Scope(None, (0, 0, 0), patch, curve)
 
     def groups(self, voxels: CoordinateSet) -> Groups:
         if self.patch is not None:
@@ -209,7 +223,7 @@ def attend(
         feats, scale = torch.cat([queries * (-1 if scale else 0), others], 1), -scale or 1.0
     on_host = voxels.sites.count is None
     is_long = on_host and width > 32 and groups.longest >= _LONG_GROUP
-    if not dropout and not is_long and has_kernel(feats, width):
+    if not dropout and not is_long and width <= HEAD_WIDTHS[-1] and has_kernel(feats, feats.dtype):
         return on_voxels(_with_kernel(feats.unflatten(1, (3, heads, width)), groups, scale), voxels)
 
     def pad() -> Padding:
@@ -225,9 +239,9 @@ def attend(
     return on_voxels(out.to(feats.dtype).to(feats.device), voxels)
 
 
-def has_kernel(feats: Tensor, width: int) -> bool:
-    fits = feats.element_size() == 2 and width <= HEAD_WIDTHS[-1]
-    return fits and is_eager() and is_nvidia(feats) and native.can_attend(feats)
+def has_kernel(like: Tensor, dtype: torch.dtype) -> bool:
+    is_native = is_eager() and is_nvidia(like) and dtype in (torch.float16, torch.bfloat16)
+    return is_native and native.can_attend(like.get_device())
 
 
 def _with_kernel(qkv: Tensor, groups: Groups, scale: float) -> Tensor:

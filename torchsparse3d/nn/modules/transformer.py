@@ -7,14 +7,20 @@ from torch import Tensor, nn
 from ..._checks import as_int, as_real
 from ...backend import accumulator_dtype, layer_norm
 from ...backend.attention import HEAD_WIDTHS
+from ...geometry import CoordinateSet, KernelMap, Window
 from ...tensor import SparseTensor, on_voxels, voxels_of
 from ..functional import gelu
+from ..functional._amp import autocast_dtype
 from ..functional._transformer_block import LINEARS, NORMS, Settings, transformer_block
 from ..functional.attention import CurveOrder, Scope, attention, has_kernel
-from ._hooks import is_plain
+from ..functional.conv import ConvSettings
+from ._hooks import has_global_hooks, is_watched
 from .conv import Conv3d
 from .norm import LayerNorm
 from .rowwise import Dropout, Linear
+
+_KINDS = {**dict.fromkeys(LINEARS, Linear), **dict.fromkeys(NORMS, LayerNorm), "conv": Conv3d}
+_CONV = ConvSettings.checked(Window.checked(3, 1, None, 1), 1, False, False, 0, True)
 
 
 class PointTransformerBlock(nn.Module):
@@ -76,19 +82,21 @@ class PointTransformerBlock(nn.Module):
         Under autocast the sums stay wide. `with_cast` gives a pair, whose second is the result in
         the dtype of the products where that comes for free: the next block's `context`.
         """
-        sites = voxels_of(x).sites
-        if context is not None and voxels_of(context, "context").sites is not sites:
+        voxels = voxels_of(x)
+        if context is None:
+            context = x
+        elif voxels_of(context, "context").sites is not voxels.sites:
             raise ValueError("context must be on x's voxels: make it with x.replace_feats")
-        if x.feats.shape[1] != self.channels:
-            raise ValueError(f"x has {x.feats.shape[1]} channels, but the block {self.channels}")
-        convolved = self.conv(x if context is None else context)
-        gates = self._draw_gates(x.feats) if self.training and self.drop_path else None
-        layers: list[Any] = [self._modules[name] for name in (*LINEARS, *NORMS)]
-        if self._has_kernels(convolved.feats) and _may_fuse(layers):
-            out, cast = self._fused(x, convolved.feats, order, gates, layers)
-        else:
-            out = cast = self._in_turn(x, convolved, order, gates)
-        return (out, cast) if with_cast else out
+        feats = x.feats
+        if feats.shape[1] != self.channels:
+            raise ValueError(f"x has {feats.shape[1]} channels, but the block {self.channels}")
+        gates = self._draw_gates(feats) if self.training and self.drop_path else None
+        fused = self._fused(feats, context.feats, voxels, order, gates)
+        if fused is None:
+            out = self._in_turn(x, context, order, gates)
+            return (out, out) if with_cast else out
+        out = on_voxels(fused[0], voxels)
+        return (out, on_voxels(fused[1], voxels)) if with_cast else out
 
     def _draw_gates(self, feats: Tensor) -> Tensor:
         """`[2, N]`: 0 where a branch is dropped, and elsewhere what makes up for that."""
@@ -96,41 +104,45 @@ class PointTransformerBlock(nn.Module):
         gates = feats.new_empty(2, len(feats), dtype=accumulator_dtype(feats.dtype))
         return gates.bernoulli_(kept).div_(kept or 1)
 
-    def _has_kernels(self, convolved: Tensor) -> bool:
-        width = convolved.shape[1] // self.heads
-        if not (has_kernel(convolved, width) and width in HEAD_WIDTHS and len(convolved)):
-            return False
+    def _fused(
+        self,
+        feats: Tensor,
+        context: Tensor,
+        voxels: CoordinateSet,
+        order: str | CurveOrder,
+        gates: Tensor | None,
+    ) -> tuple[Tensor, Tensor] | None:
+        """None if the layers must run in turn, which is also where wrong input is reported."""
+        width, cast = self.channels // self.heads, autocast_dtype(context)
+        scale, dtype = self.scale or width**-0.5, cast or context.dtype
         drops = (self.dropout is not None and self.dropout.training) or (
             self.training and self.attn_drop
         )
-        return self.pre_norm and not drops and (self.scale or 1) > 0 and layer_norm.takes(convolved)
-
-    def _fused(
-        self,
-        x: SparseTensor,
-        convolved: Tensor,
-        order: str | CurveOrder,
-        gates: Tensor | None,
-        layers: list[Any],
-    ) -> tuple[SparseTensor, SparseTensor]:
-        voxels = voxels_of(x)
-        groups = Scope.checked(None, 0, self.patch, order, None).groups(voxels)
-        scale = self.scale or (convolved.shape[1] // self.heads) ** -0.5
-        epsilons = [float(norm.eps) for norm in layers[len(LINEARS) :]]
-        settings = Settings(voxels.sites, groups, self.heads, scale, epsilons)
-        parameters = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
-        out, narrow = transformer_block(x.feats, convolved, gates, settings, *parameters)
-        return on_voxels(out, voxels), on_voxels(narrow, voxels)
+        if drops or not (self.pre_norm and scale > 0 and width in HEAD_WIDTHS and voxels.rows):
+            return None
+        if not (has_kernel(context, dtype) and layer_norm.takes(feats)):
+            return None
+        parameters, epsilons = _operands(self._modules)
+        if not parameters or context.shape != feats.shape or not context.is_floating_point():
+            return None
+        weight = parameters[-2]
+        if weight.device != context.device or not (cast or weight.dtype is dtype):
+            return None
+        groups = Scope.of_patches(self.patch, order).groups(voxels)
+        kernel_map = KernelMap(voxels.sites, voxels.sites, _CONV.window, False)
+        settings = Settings(kernel_map, groups, self.heads, scale, epsilons)
+        context = context if context.dtype is dtype else context.to(dtype)
+        return transformer_block(feats, context, gates, settings, parameters)
 
     def _in_turn(
         self,
         x: SparseTensor,
-        convolved: SparseTensor,
+        context: SparseTensor,
         order: str | CurveOrder,
         gates: Tensor | None,
     ) -> SparseTensor:
         gate1, gate2 = (None, None) if gates is None else gates
-        positions = self.conv_proj(convolved)
+        positions = self.conv_proj(self.conv(context))
         narrow = positions.dtype  # what autocast would cast each norm's result to
         x = self.conv_norm(positions, residual=x)
         qkv = self.qkv(self.norm1(x, dtype=narrow) if self.pre_norm else x)
@@ -151,9 +163,19 @@ class PointTransformerBlock(nn.Module):
         return x.replace_feats(x.feats.addcmul(branch.feats, gate[:, None].to(x.dtype)))
 
 
-def _may_fuse(layers: list[Any]) -> bool:
-    """Not if a hook watches one of a block's layers, or the user has put another in its place."""
-    linears, norms = layers[: len(LINEARS)], layers[len(LINEARS) :]
-    return all(is_plain(each, Linear) and each.out_features % 8 == 0 for each in linears) and all(
-        is_plain(each, LayerNorm) and each.bias is not None for each in norms
-    )
+def _operands(layers: dict[str, Any]) -> tuple[list[Any], list[float]]:
+    """The parameters and the norms' epsilons, or nothing if a layer is watched or was replaced."""
+    parameters: list[Any] = []
+    for name, kind in _KINDS.items():
+        layer = layers[name]
+        if type(layer) is not kind or is_watched(layer):
+            return [], []
+        own = layer._parameters  # a tenth of the time of Module.__getattr__
+        parameters += (
+            own.values() if tuple(own) == ("weight", "bias") else (layer.weight, layer.bias)
+        )
+        if kind is LayerNorm and parameters[-1] is None:
+            return [], []
+    if has_global_hooks() or layers["fc1"].out_features % 8 or layers["conv"]._settings != _CONV:
+        return [], []
+    return parameters, [layers[name].eps for name in NORMS]

@@ -2,16 +2,16 @@
 //
 // A block owns queries and streams their keys and values, with a running maximum and sum, so no
 // score is stored (see tiles.cuh). Heads this narrow spend their time on the exponentials, so
-// scores are kept in base 2 and cost one fused multiply-add and one ex2 each.
-#include "attention/tiles.cuh"
+// scores are kept in base 2 and cost one fused multiply-add and one ex2 each. Heads of 16 channels
+// go further, in narrow_heads.cuh.
+#include "attention/kernels.h"
+#include "attention/narrow_heads.cuh"
 
 namespace ts3d::attention {
 namespace {
 
-constexpr float kMostWeight = 1 << 15;  // float16 holds it
-
 template <typename T, int D>
-__global__ void __launch_bounds__(kThreads, D == 16 ? 4 : 3)
+__global__ void __launch_bounds__(kThreads, 3)
     attend(Groups groups, const T* qkv, float scale, T* out, float* log_sums) {
   constexpr int kOwn = kOwnTiles<D>, kSteps = kTileRows / 16;
   __shared__ Tile<T, D> keys[2], values[2];
@@ -64,31 +64,6 @@ __global__ void __launch_bounds__(kThreads, D == 16 ? 4 : 3)
       values[stage].accumulate(sums, scores[step], 16 * step);
     }
   };
-  // With narrow heads the maxima cost nearly as much as the rest. They only keep the weights in
-  // range, so this uses those of the earlier tiles, and changes nothing if a weight gets too large.
-  const auto try_tile = [&](int stage) {
-    Sums<D> trial = sums;
-    float added[kOwn][2] = {};
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      Scores<D> scores;
-      keys[stage].score(scores, queries, 16 * step);
-      scores.for_each([&](float& score, int tile, int half, int) {
-        score = fast_exp2(fmaf(score, scale, -top[tile][half] * scale));
-        added[tile][half] += score;
-      });
-      values[stage].accumulate(trial, scores, 16 * step);
-    }
-    bool fits = true;
-#pragma unroll
-    for (int i = 0; i < 2 * kOwn; ++i) fits &= added[i / 2][i % 2] <= kMostWeight;
-    if (!__all_sync(kFullWarp, fits)) return false;
-    sums = trial;
-#pragma unroll
-    for (int i = 0; i < 2 * kOwn; ++i) total[i / 2][i % 2] += added[i / 2][i % 2];
-    return true;
-  };
-  bool has_maxima = false;
   stream_tiles(
       int(groups.key_starts[share.group]), share.group_end,
       [&](int stage, int first) {
@@ -97,8 +72,6 @@ __global__ void __launch_bounds__(kThreads, D == 16 ? 4 : 3)
       },
       [&](int stage, int rows) {
         if (share.warp_begin >= share.group_end) return;
-        if (D == 16 && has_maxima && rows == kTileRows && try_tile(stage)) return;
-        has_maxima = true;
         rows == kTileRows ? add_tile(stage, rows, std::true_type{})
                           : add_tile(stage, rows, std::false_type{});
       });
@@ -115,18 +88,24 @@ __global__ void __launch_bounds__(kThreads, D == 16 ? 4 : 3)
   sums.store(groups, share, Head<T>{out + share.head * D, width}, 1.f);
 }
 
-// qkv is [rows, 3, heads, D], and `out` [rows, heads, D]. For the gradient, `log_sums`
-// [heads, rows] gets log2 of each softmax's denominator, in sorted order. `scale` is above 0.
+}  // namespace
+
 void attention(const Context& context, Array qkv, Array order, Array query_starts, Array key_starts,
                int64_t longest, double scale, Array out, Array log_sums) {
   const int64_t heads = qkv.size(2);
   Groups groups(order, query_starts, key_starts, heads);
-  TS3D_REQUIRE(scale > 0 && is_aligned(out.data));
+  TS3D_REQUIRE(scale > 0 && is_aligned(out.data) && heads < 1 << 20);
   dispatch_heads(context, qkv, [&](auto type, auto width) {
     using T = typename decltype(type)::type;
     constexpr int D = decltype(width)::value;
+    const auto kernel = [] {
+      if constexpr (D == 16)
+        return attend_narrow<T>;
+      else
+        return attend<T, D>;
+    }();
     const unsigned blocks = groups.plan_blocks(longest, kBlockRows<D>);
-    launch(context, attend<T, D>, blocks, kThreads, 0, groups,
+    launch(context, kernel, blocks, kThreads, 0, groups,
            qkv.as<const T>({groups.rows, 3, heads, D}), float(scale * kLog2E),
            out.as<T>({groups.rows, heads, D}), log_sums.as<float>({heads, groups.rows}));
   });
@@ -137,5 +116,4 @@ TS3D_EXPORT(attention);
 int64_t can_attend(const Context& context, Array like) { return architecture(context) >= 80; }
 TS3D_EXPORT(can_attend);
 
-}  // namespace
 }  // namespace ts3d::attention

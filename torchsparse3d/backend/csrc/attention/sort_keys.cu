@@ -2,7 +2,8 @@
 //
 // It sorts only by the bits in which the keys differ, which a CUDA graph cannot know on the host.
 // The keys stay where they are, and the row numbers move. In each pass a warp counts the digits of
-// its run of positions, the blocks exchange their counts, and the warp walks its run again.
+// its run of positions, the blocks exchange their counts, and the warp walks its run again. Its
+// time goes to those waits, so several curves are sorted side by side, one in each row of the grid.
 #include "core/binding.h"
 #include "core/block.cuh"
 #include "core/grid.cuh"
@@ -21,6 +22,10 @@ struct Parameters {
   int32_t* rows[2];        // [capacity] each: the order before and after a pass
   int32_t* block_counts;   // [blocks, kDigits]
   uint32_t* block_varied;  // [blocks, 4]
+};
+
+struct Curves {
+  Parameters at[kMostGridRows];
 };
 
 // The bits in which any key differs from the first, as four words from the lowest on.
@@ -115,7 +120,9 @@ __device__ void sort_by_digit(const Parameters& p, const Grid& grid, int rows, i
   });
 }
 
-__global__ void __launch_bounds__(kThreads) sort_rows(const Parameters p, int slot) {
+__global__ void __launch_bounds__(kThreads)
+    sort_rows(const __grid_constant__ Curves curves, int slot) {
+  const Parameters& p = curves.at[blockIdx.y];
   const Grid grid(slot);
   if (grid.is_late()) return;
   __shared__ uint32_t varied[4];
@@ -134,23 +141,29 @@ __global__ void __launch_bounds__(kThreads) sort_rows(const Parameters p, int sl
   });
 }
 
-// `keys` is [2, rows]: the low words and the high ones, none negative. Padding rows stay last.
+// `keys` is [curves, 2, rows]: the low words and the high ones, none negative. `order` is
+// [curves, rows]. Padding rows stay last.
 void sort_keys(const Context& context, Array keys, Array count, Array order) {
-  const int64_t rows = order.size(0);
-  TS3D_REQUIRE(rows <= INT32_MAX - 2 * kMostBlocks * kThreads);
-  if (rows == 0) return;
+  const int64_t curves = order.size(0), rows = order.size(1);
+  TS3D_REQUIRE(rows <= INT32_MAX - 2 * kMostBlocks * kThreads && curves <= kMostGridRows);
+  if (order.numel() == 0) return;
   const int most = resident_blocks(context, reinterpret_cast<const void*>(sort_rows), kThreads, 0);
-  const int blocks = int(smaller<int64_t>(smaller(most, kMostBlocks), rows / kThreads + 1));
-  const Parameters parameters = in_scratch(context, [&](Workspace& space) {
-    return Parameters{keys.as<uint64_t>({2, rows}),
-                      int(rows),
-                      count.optional<int32_t>({1}),
-                      order.as<int64_t>({rows}),
-                      {space.take<int32_t>(rows), space.take<int32_t>(rows)},
-                      space.take<int32_t>(blocks * kDigits),
-                      space.take<uint32_t>(blocks * 4)};
+  const int64_t share = smaller<int64_t>(larger<int64_t>(most / curves, 1), kMostBlocks);
+  const int blocks = int(smaller(share, rows / kThreads + 1));
+  const Curves all = in_scratch(context, [&](Workspace& space) {
+    Curves laid_out{};
+    for (int i = 0; i < curves; ++i) {
+      laid_out.at[i] = {keys.as<uint64_t>({curves, 2, rows}) + 2 * i * rows,
+                        int(rows),
+                        count.optional<int32_t>({1}),
+                        order.as<int64_t>({curves, rows}) + i * rows,
+                        {space.take<int32_t>(rows), space.take<int32_t>(rows)},
+                        space.take<int32_t>(blocks * kDigits),
+                        space.take<uint32_t>(blocks * 4)};
+    }
+    return laid_out;
   });
-  launch_in_steps(context, sort_rows, blocks, kThreads, 0, parameters);
+  launch_in_steps(context, sort_rows, dim3(blocks, unsigned(curves)), kThreads, 0, all);
 }
 TS3D_EXPORT(sort_keys);
 

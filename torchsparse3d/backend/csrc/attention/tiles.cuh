@@ -228,15 +228,15 @@ struct alignas(16) Tile {
 
 // Takes rows `begin` to `end` a tile at a time, fetching the next while `use` reads the last.
 // `fetch(stage, first)` and `use(stage, rows)` get 0 or 1. The whole block must call it.
-template <typename Fetch, typename Use>
+template <int kRows = kTileRows, typename Fetch, typename Use>
 __device__ __forceinline__ void stream_tiles(int begin, int end, Fetch fetch, Use use) {
   fetch(0, begin);
-  for (int stage = 0; begin < end; begin += kTileRows, stage ^= 1) {
+  for (int stage = 0; begin < end; begin += kRows, stage ^= 1) {
     commit_copies();
     wait_for_copies<0>();
     __syncthreads();
-    if (begin + kTileRows < end) fetch(stage ^ 1, begin + kTileRows);
-    use(stage, smaller(end - begin, int(kTileRows)));
+    if (begin + kRows < end) fetch(stage ^ 1, begin + kRows);
+    use(stage, smaller(end - begin, kRows));
   }
   __syncthreads();
 }

@@ -39,17 +39,21 @@ TS3D_HD void enter_octant(uint64_t (&at)[3], int level) {
 }  // namespace
 
 // A negative `depth` asks for the default one of the set that `finest_index` belongs to, less
-// `halvings`. `keys` is [2, rows]: the low 63 bits, and the others. Padding rows sort last.
+// `halvings`. Each of `kinds` is a curve: 2 for Hilbert's, plus 1 to swap x and y. `keys` is
+// [curves, 2, rows]: the low 63 bits, and the others. Padding rows sort last.
 void voxel_curve_keys(const Context& context, Array coords, Array count, Array index,
-                      Array finest_index, int64_t depth, int64_t halvings, bool hilbert,
-                      bool swap_xy, Array keys) {
+                      Array finest_index, int64_t depth, int64_t halvings, Ints kinds, Array keys) {
   const Voxel* voxels = voxels_of(coords);
   const Rows rows(coords.size(0), count);
   const IndexHeader* box = IndexStorage(index, 0).header;
   const IndexHeader* finest = IndexStorage(finest_index, 0).header;
-  int64_t* words = keys.as<int64_t>({2, rows.capacity});
+  int64_t* words = keys.as<int64_t>({kinds.size, 2, rows.capacity});
   TS3D_REQUIRE(depth <= 32 && halvings >= 0 && halvings < 1024);
-  const auto make_key = TS3D_LAMBDA(int64_t row) {
+  int64_t packed_kinds = 0;
+  for (int i = 0; i < kinds.size; ++i) packed_kinds |= (kinds[i] & 3) << 2 * i;
+  const auto make_key = TS3D_LAMBDA(int64_t task) {
+    const int64_t curve = task / rows.capacity, row = task - curve * rows.capacity;
+    const bool hilbert = packed_kinds >> 2 * curve & 2, swap_xy = packed_kinds >> 2 * curve & 1;
     uint64_t low = INT64_MAX, high = INT64_MAX;
     if (row < rows.count()) {
       const Voxel voxel = voxels[row];
@@ -69,10 +73,10 @@ void voxel_curve_keys(const Context& context, Array coords, Array count, Array i
         low &= INT64_MAX;
       }
     }
-    words[row] = int64_t(low);
-    words[rows.capacity + row] = int64_t(high);
+    words[2 * curve * rows.capacity + row] = int64_t(low);
+    words[(2 * curve + 1) * rows.capacity + row] = int64_t(high);
   };
-  for_each(context, rows.capacity, make_key);
+  for_each(context, kinds.size * rows.capacity, make_key);
 }
 TS3D_EXPORT(voxel_curve_keys);
 

@@ -11,19 +11,20 @@
 namespace ts3d {
 
 constexpr int kGridSlots = 4096;
+constexpr int kMostGridRows = 4;  // each `blockIdx.y` is a grid of its own
 
 // A number below kGridSlots that no launch which may run at the same time has.
 int grid_slot(const Context& context);
 
 // The counters of a launch. The last block to leave clears them for the next.
-static __device__ unsigned long long grid_counters[kGridSlots];
+static __device__ unsigned long long grid_counters[kGridSlots][kMostGridRows];
 
 class Grid {
  public:
   static constexpr int kMostBlocks = 4095;
 
   // Every thread must make one, and return at once if `is_late`.
-  __device__ explicit Grid(int slot) : counters_(grid_counters + slot) {
+  __device__ explicit Grid(int slot) : counters_(&grid_counters[slot][blockIdx.y]) {
     if (threadIdx.x == 0) {
       const uint64_t seen = add(kJoined);
       own() = {field(seen, kCrew) ? -1 : field(seen, kJoined), 0, 0, clock64()};
@@ -117,10 +118,10 @@ class Grid {
 
 // The kernel's second parameter is for its `Grid`. It is fastest with at most `resident_blocks`.
 template <typename Parameters>
-void launch_in_steps(const Context& context, void (*kernel)(Parameters, int), int blocks,
+void launch_in_steps(const Context& context, void (*kernel)(Parameters, int), dim3 blocks,
                      int threads, int shared_bytes, const Parameters& parameters) {
-  TS3D_REQUIRE(blocks <= Grid::kMostBlocks);
-  launch(context, kernel, dim3(blocks), threads, shared_bytes, parameters, grid_slot(context));
+  TS3D_REQUIRE(blocks.x <= Grid::kMostBlocks && blocks.y <= kMostGridRows);
+  launch(context, kernel, blocks, threads, shared_bytes, parameters, grid_slot(context));
 }
 
 }  // namespace ts3d
