@@ -157,14 +157,19 @@ def outside_func() -> Iterator[None]:
 _top_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 
 
-def has_saved_tensor_hooks() -> bool:
-    if _top_saved_tensor_hooks is not None:
-        return _top_saved_tensor_hooks(True) is not None
+def _has_saved_tensor_hooks() -> bool:
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):
             return False
     except RuntimeError:
         return True
+
+
+has_saved_tensor_hooks: Callable[[], object] = (
+    functools.partial(_top_saved_tensor_hooks, True)
+    if _top_saved_tensor_hooks
+    else _has_saved_tensor_hooks
+)
 
 
 def quick_apply(function: Any) -> Callable[..., Any]:
@@ -178,7 +183,7 @@ def quick_apply(function: Any) -> Callable[..., Any]:
         if _in_functorch():
             return function.apply(*args)
         # A tensor that has outlived a `torch.func` call would be cut off from its graph.
-        return bare_apply(*[_unwrap_if_dead(x) if isinstance(x, Tensor) else x for x in args])
+        return bare_apply(*[_unwrap_if_dead(x) if type(x) is Tensor else x for x in args])
 
     return apply
 

@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -204,6 +205,14 @@ def hands_a_result_to_a_thread(m, x):
         ).result()
 
 
+def drops_a_result_that_it_holds_weakly(m, x):
+    y = m.a(x)
+    dropped = weakref.ref(m.b(y).feats)
+    z = m.a(y).feats
+    assert dropped() is not z
+    return z, m.block(y)
+
+
 SCRIPTS = [
     *(branches_on_a_value, branches_on_a_row_count, draws_random_numbers, detaches, joins_many),
     *(edits_its_input_afterwards, edits_a_weight_between_calls, edits_a_result, checkpoints),
@@ -212,6 +221,7 @@ SCRIPTS = [
     *(calls_its_own_autograd_function, turns_gradients_off_and_on, differentiates_inside),
     *(catches_an_exception, copies_and_prints, hands_a_result_to_a_thread),
     *(checkpoints_while_layers_wait, compresses_some_saved_tensors, normalizes_in_inference_mode),
+    drops_a_result_that_it_holds_weakly,
 ]
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -273,3 +274,36 @@ def test_autocast_stays_near_float64(dtype, width):
             [run[name].flatten() for name in run if name[0] == "g"] for run in (actual, expected)
         ]
         assert_near(*map(torch.cat, grads), 40 * torch.finfo(dtype).eps)
+
+
+def test_a_hook_that_an_earlier_layer_adds_is_called():
+    calls, handles = [], []
+
+    class Hooking(nn.Module):
+        def forward(self, x):
+            hook = nn.modules.module.register_module_forward_pre_hook
+            handles.append(hook(lambda layer, _: calls.append(type(layer))))
+            return x
+
+    try:
+        spnn.Sequential(*block(4, 4), Hooking(), spnn.Conv3d(4, 4))(random_tensor(20, 4))
+    finally:
+        handles[0].remove()
+    assert calls == [spnn.Conv3d]
+
+
+def test_a_container_that_holds_itself_raises():
+    model = spnn.Sequential()
+    model.append(model)
+    with pytest.raises(RecursionError):
+        model(random_tensor(20, 4))
+
+
+def test_an_unknown_batch_size_ends_no_program(device):
+    """The second sample has only a voxel that the layer drops."""
+    coords = torch.tensor([[0, 0, 0, 0], [0, 1, 1, 1], [1, 4, 4, 4]], device=device)
+    x = ts3.SparseTensor(torch.ones(3, 4, device=device), coords, spatial_shape=5)
+    model = spnn.Sequential(*block(4, 4), *block(4, 4, 2, 2), *block(4, 4, 2, 2))
+    y = model.to(device).eval()(x)
+    assert programs_in(model) == 1 and len(y.feats) == 1
+    assert pickle.loads(pickle.dumps(y)).batch_size == y.batch_size == 2

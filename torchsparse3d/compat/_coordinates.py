@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._eager import is_traced, outside_modes
-from .._pending import Pending
+from .._pending import Pending, unwatched
 from .._torch import edit_mark, is_unedited
 from ..tensor import SparseTensor, on_voxels
 from ._rows import Frame, Rows, index_rows, unchecked_voxels
 
-_is_unedited = outside_modes(is_unedited)
+_is_unedited = unwatched(outside_modes(is_unedited))
 
 
 class Coordinates:

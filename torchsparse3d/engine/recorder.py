@@ -25,20 +25,25 @@ _Result = TypeVar("_Result")
 # records the next. Each later one may have twice as many.
 _FIRST_CONVOLUTIONS = 12
 
-# The kinds of layer that `add_layers` knows. A holder has a BatchNorm1d as its `norm`.
-CONV3D, NORM, NORM_HOLDER, RELU = range(4)
+# The kinds of layer in csrc/engine/layers_cpu.h. A holder has a BatchNorm1d as its `norm`, and
+# TORCH_NORM is one that refuses a single row.
+NORM, TORCH_NORM, NORM_HOLDER, RELU, IDENTITY, CONV3D, SEQUENCE, RESIDUAL = range(8)
 
 
-def _must_run_plainly() -> object:
-    """Checkpointing runs its region again, with no watcher, and needs the same saved tensors."""
-    recorder = state.recorder
-    is_watched = recorder is not None and recorder.watches_torch
-    return _torch.has_dispatch_mode() or (is_watched and _torch.has_saved_tensor_hooks())
+class Interface(NamedTuple):
+    """What `add_container` needs to know of a library's layers and sparse tensors."""
+
+    kinds: dict[type, int]
+    # A tensor's features, level and sites, or None for anything else. The sites may be None.
+    split: Callable[[Any], tuple[Tensor, Any, Sites | None] | None]
+    join: Callable[[Tensor, Any], Any]  # features and a level
+    # Runs a layer that was not recorded. It also tells whether nothing else holds the result.
+    apply: Callable[[Any, Any, "Recorder"], tuple[Any, bool]]
 
 
-# Its ops are in csrc/engine/recorder_cpu_module.cpp: `convolve`, `multiply`, `normalize`,
-# `normalize_as_torch`, `relu`, `activate`, `add` and `concatenate`. Each returns pending features,
-# or None. `add_layers` records a run of a container's layers.
+# Its ops are in csrc/engine/ops_cpu.h: `convolve`, `multiply`, `normalize`, `normalize_as_torch`,
+# `relu`, `activate`, `add` and `concatenate`. Each returns pending features, or None.
+# `add_layer` and `add_container`, in layers_cpu.h, record modules.
 NativeRecorder: Any = cpu.set_up_recorder(
     {
         "tensor_type": Tensor,
@@ -50,7 +55,9 @@ NativeRecorder: Any = cpu.set_up_recorder(
         "is_grad_enabled": torch.is_grad_enabled,
         "is_in_inference": torch.is_inference_mode_enabled,
         "edit_count": _torch.edit_count,
-        "must_run_plainly": _must_run_plainly,
+        "has_dispatch_mode": _torch.has_dispatch_mode,
+        "has_saved_tensor_hooks": _torch.has_saved_tensor_hooks,
+        "weak_reference_count": weakref.getweakrefcount,
         "current_stream": _torch.current_stream_handle,
         "is_autocast_enabled": torch.is_autocast_enabled,
         "autocast_dtype": torch.get_autocast_dtype,
@@ -80,7 +87,7 @@ def record_container(
     outer = state.recorder
     if outer is None:
         reports[container] = Report([], False)
-    elif not _must_run_plainly() and (outer.is_open or outer.may_begin()):
+    elif not outer.must_run_plainly() and (outer.is_open or outer.may_begin()):
         return layers(container, x, outer)
     else:
         outer.flush("a container that is checkpointed or transformed")
@@ -101,7 +108,7 @@ class Recorder(NativeRecorder):
     count_for = staticmethod(count_for)  # for features whose sites are unknown
 
     def __init__(self, report: Report) -> None:
-        super().__init__(_FIRST_CONVOLUTIONS)
+        super().__init__(_FIRST_CONVOLUTIONS, self.watches_torch)
         self.report = report
         self.row_checks: list[RowCheck] = []
         self._errors: dict[int, str] = {}  # by program

@@ -34,6 +34,7 @@ class Recorded(NamedTuple):
     unchecked: list[Sites]
     labels: list[tuple[str, int]]
     edits: list[tuple[int, int]]  # how often real features had been changed when a layer took them
+    batches: list[tuple[int, Tensor | None]]  # for torch's norms on new sets, with their counters
 
 
 def run(recorded: Recorded, checks: list[RowCheck]) -> None:
@@ -71,6 +72,17 @@ def _run(recorded: Recorded, checks: list[RowCheck]) -> None:
         )
     for (number, source), check in checks:
         check(sizes[number][0], sizes[source][0])
+    for number, counter in recorded.batches:
+        if sizes[number][0] < 2:
+            _count_scarce_batch(counter, sizes[number][0])
+
+
+def _count_scarce_batch(counter: Tensor | None, rows: int) -> None:
+    """On so few rows our kernel changes nothing, where torch counts the batch and refuses one."""
+    if counter is not None:
+        counter.add_(1)
+    if rows == 1:
+        raise ValueError("Expected more than 1 value per channel when training, got 1 row")
 
 
 @functools.cache

@@ -115,7 +115,7 @@ def _unless_edited(saved: tuple[Tensor, int]) -> Tensor:
 
 if _torch.dlpack_exchange is None:  # the ops then read tensors through calls that we would see
     _READERS = ("convolve", "multiply", "normalize", "normalize_as_torch", "add", "concatenate")
-    for _name in (*_READERS, "add_layers", "add_derived"):
+    for _name in (*_READERS, "add_layer", "add_derived"):
         _op = functools.partial(_torch.call_without_function_modes, getattr(NativeRecorder, _name))
         setattr(Watcher, _name, functools.partialmethod(_op))
 
@@ -199,28 +199,11 @@ def _batch_norm(
     if training:  # taken first, or else a program that this op ends would count the batch too
         counter, watcher.uncounted = watcher.uncounted, None
     statistics = (running_mean, running_var, counter, momentum, eps, training)
-    out = record_batch_norm(watcher, input, weight, bias, *statistics)
+    out = watcher.normalize_as_torch(input, weight, bias, *statistics)
     if out is None and counter is not None:
         watcher.flush(F.batch_norm)
         counter.add_(1)
     return out
-
-
-def record_batch_norm(watcher: Watcher, *operands: Any) -> Tensor | None:
-    """The operands are those of `normalize_as_torch`."""
-    out = watcher.normalize_as_torch(*operands)
-    *_, counter, _, _, training = operands
-    if out is not None and training and out._value.rows is None:
-        out._value.sites.check_rows(functools.partial(_check_batch, counter))
-    return out
-
-
-def _check_batch(counter: Tensor | None, rows: int, _: int) -> None:
-    """On so few rows our kernel changes nothing, where torch counts the batch and refuses one."""
-    if rows < 2 and counter is not None:
-        counter.add_(1)
-    if rows == 1:
-        raise ValueError("Expected more than 1 value per channel when training, got 1 row")
 
 
 # Their parameters' gradients sum over the rows, so they must not see a captured graph's padding.

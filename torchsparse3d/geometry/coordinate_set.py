@@ -14,7 +14,7 @@ from .._eager import is_traced, never_compiled, outside_modes
 from .._torch import IS_ROCM, edit_mark, is_nvidia, is_unedited
 from .._warn import warn
 from .kernel_map import KernelMap
-from .sites import Sites
+from .sites import PendingSites, Sites
 from .window import Window
 
 Stride = tuple[int | Fraction, ...]
@@ -73,6 +73,11 @@ class CoordinateSet:
     @property
     def rows(self) -> int:
         return self.sites.rows
+
+    @functools.cached_property
+    def known_batch_size(self) -> int | None:
+        """A recorded level asks its parent late, because counting the samples ends the program."""
+        return None if self.parent is None else self.parent.batch_size
 
     @property
     def batch_size(self) -> int:
@@ -232,14 +237,13 @@ class CoordinateSet:
     def _derive(self, window: Window, transposed: bool, output_padding: Triple) -> "CoordinateSet":
         key = (window, transposed, output_padding)
         stride, shape = _next_level(self.stride, self.spatial_shape, *key)
-        out = CoordinateSet(
-            self.sites.reach(window, transposed, shape),
-            self.device,
-            stride,
-            shape,
-            self.batch_size,
-            self._link_after(window, transposed),
-        )
+        sites, link = self.sites.reach(window, transposed, shape), self._link_after(*key[:2])
+        samples = vars(self).get("known_batch_size")
+        out = CoordinateSet(sites, self.device, stride, shape, samples, link)
+        if samples is None and link is self and type(sites) is PendingSites:
+            del out.known_batch_size
+        elif samples is None:
+            out.known_batch_size = self.batch_size
         self._derived[key] = weakref.ref(out)
         return out
 

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._pending import current_recorder
-from ...nn.modules.norm import apply_norm, record_or_normalize
+from ...engine.recorder import NORM, RELU
+from ...engine.shortcuts import recorded
+from ...nn.modules.norm import apply_norm
 from ._rows import Self
 from ._windows import MinkowskiModuleBase
 
@@ -45,6 +46,8 @@ __all__ = [
     "MinkowskiThreshold",
 ]
 
+_KINDS = {nn.BatchNorm1d: NORM, nn.ReLU: RELU}
+
 
 class MinkowskiLinear(nn.Module):
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
@@ -65,10 +68,9 @@ class MinkowskiBatchNorm(nn.Module):
         self.bn = self._NORM(*args, **kwargs)
 
     def forward(self, input: Self) -> Self:
-        norm, recorder = self.bn, current_recorder()
-        if recorder and type(norm) is nn.BatchNorm1d and recorder.may_skip(norm):
-            return input._with(record_or_normalize(norm, input.F))
-        return input._with(apply_norm(norm, input.F))
+        norm: Any = self._modules["bn"]
+        out = recorded(norm, input._F, _KINDS)
+        return input._with(apply_norm(norm, input._F) if out is None else out)
 
 
 class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
@@ -108,12 +110,8 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
 
     def forward(self, input: Self) -> Self:
         layer: Any = self._modules["module"]
-        recorder = current_recorder()
-        if recorder and type(layer) is nn.ReLU and recorder.may_skip(layer):
-            out = recorder.relu(input._F, layer.inplace)
-            if out is not None:
-                return input._with(out)
-        return input._with(layer(input._F))
+        out = recorded(layer, input._F, _KINDS)
+        return input._with(layer(input._F) if out is None else out)
 
 
 def _holding(layer: type[nn.Module]) -> type[MinkowskiNonlinearityBase]:

@@ -112,7 +112,7 @@ class WindowLayer(SparseModule):
         if self.inverse:
             return self._return(out, rows, earlier)
         if earlier is not None:
-            if self.subm and earlier.is_subm and earlier._window == settings.window:
+            if self._shares_map_with(earlier):
                 return rows
             self._refuse_sharing(earlier)
         source = target = (out._coordinates, rows)
@@ -129,6 +129,9 @@ class WindowLayer(SparseModule):
             record = IndiceData(settings.window, self.subm, settings.transposed, source, target)
             out.indice_dict = {**out.indice_dict, key: record}
         return rows
+
+    def _shares_map_with(self, earlier: IndiceData) -> bool:
+        return self.subm and earlier.is_subm and earlier._window == self._settings.window
 
     def _taps(self, x: SparseConvTensor) -> tuple[Window, bool]:
         """The window that links the two sides, and whether the output is the fine one."""

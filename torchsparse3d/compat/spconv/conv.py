@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..._checks import as_int
 from ..._eager import never_compiled
-from ..._pending import unwatched
+from ..._pending import Pending, state, unwatched
 from ...nn.functional.conv import CHANNELS_LAST
 from .._ops import convolve_rows, pointwise
 from .._unsupported import refuse, unsupported
@@ -110,7 +110,7 @@ class SparseConvolution(WindowLayer):
     def forward(
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
     ) -> SparseConvTensor:
-        out = apply_layer(self, checked_input(input))
+        out = apply_layer(self, input if type(input) is SparseConvTensor else checked_input(input))
         return out if add_input is None else out + add_input
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -149,12 +149,28 @@ class SparseConvolution(WindowLayer):
             )
 
 
-@unwatched
 def apply_layer(conv: Any, x: SparseConvTensor) -> SparseConvTensor:
     try:  # a tenth of the time of Module.__getattr__
         weight, bias = conv._parameters["weight"], conv._parameters["bias"]
     except KeyError:
         weight, bias = conv.weight, conv.bias
+    feats, earlier = x._features, x.indice_dict.get(conv.indice_key)
+    # The usual layer needs the fewest steps: it reuses an earlier one's map, in an open program.
+    if type(feats) is Pending and earlier is not None and conv._shares_map_with(earlier):
+        rows, recorder = x._rows(), state.recorder
+        if recorder and rows.spread is None and rows.frame.axes == conv.ndim and not conv.conv1x1:
+            sites = rows.voxels.sites
+            kernel_map = (sites, sites, earlier._window, False, None)
+            out = recorder.convolve(feats, weight, bias, kernel_map, CHANNELS_LAST, 1)
+            if out is not None:
+                return x._with(out)
+    return _apply_any_layer(conv, x, weight, bias)
+
+
+@unwatched
+def _apply_any_layer(
+    conv: Any, x: SparseConvTensor, weight: Tensor, bias: Tensor | None
+) -> SparseConvTensor:
     if conv.conv1x1:  # spconv reads this layer's weight as [in, out], whatever its shape says
         rows, shape = x._coordinates.current(), (conv.in_channels, conv.out_channels)
         return x._with(pointwise(x._features, weight, bias, rows, shape))

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -172,7 +172,7 @@ class SparseConvTensor:
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
         """A tensor with other features that shares the rest."""
-        return self._with(_checked_features(feature))
+        return self._with(feature if type(feature) is Pending else _checked_features(feature))
 
     def shadow_copy(self) -> "SparseConvTensor":
         return self._with(self._features)
@@ -214,6 +214,12 @@ class SparseConvTensor:
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
+    def __dir__(self) -> Iterable[str]:
+        """OpenPCDet calls this after every layer, and `object`'s takes longer than a layer."""
+        if type(self) is not SparseConvTensor:
+            return super().__dir__()
+        return [*_CLASS_NAMES, *self.__dict__]
+
     def __getstate__(self) -> dict[str, Any]:
         state = {k: v for k, v in vars(self).items() if k not in ("_coordinates", "_features")}
         return {**state, "features": self._features, "indices": self.indices}
@@ -224,9 +230,8 @@ class SparseConvTensor:
 
     def _with(self, features: Tensor) -> "SparseConvTensor":
         out = object.__new__(SparseConvTensor)
-        out.__dict__.update(self.__dict__)
-        out._features = features
-        out.spatial_shape = list(self.spatial_shape)
+        out.__dict__ = own = self.__dict__.copy()
+        own["_features"], own["spatial_shape"] = features, [*self.spatial_shape]
         return out
 
     def _rows(self) -> Rows:
@@ -252,6 +257,9 @@ class SparseConvTensor:
         out.spatial_shape, out.batch_size = list(rows.frame.shape or ()), rows.frame.batch_size or 0
         out.indice_dict, out.grid, out.voxel_num = {}, None, None
         return out
+
+
+_CLASS_NAMES = dir(SparseConvTensor)
 
 
 def _checked_shape(shape: Any) -> list[int]:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..._eager import never_compiled
-from ...engine.recorder import NORM, RELU, Recorder, record_container
+from ...engine.recorder import IDENTITY, NORM, RELU, SEQUENCE, Interface, Recorder, record_container
 from ...nn.modules.norm import apply_norm
 from ._base import SparseModule
 from .conv import SparseConvolution, apply_layer
@@ -49,10 +49,6 @@ class SparseReLU(_EitherTensor, nn.ReLU):
 
 class SparseIdentity(_EitherTensor, nn.Identity):
     pass
-
-
-_KINDS = {nn.BatchNorm1d: NORM, SparseBatchNorm: NORM, nn.ReLU: RELU, SparseReLU: RELU}
-_IDENTITIES = (nn.Identity, SparseIdentity)
 
 
 def is_spconv_module(module: nn.Module) -> bool:
@@ -110,33 +106,25 @@ class SparseSequential(SparseModule):
 
 
 def _in_turn(container: nn.Module, x: Any, recorder: Recorder | None) -> Any:
-    """As in `spnn.Sequential`, a layer of ours that no hook watches is recorded and not called."""
-    layers: tuple[Any, ...] = tuple(container._modules.values())
-    position, is_spare = 0, False  # whether nothing else refers to x's features
-    while position < len(layers):
-        layer = layers[position]
-        kind: Any = type(layer)
-        position += 1
-        if recorder is None:
-            x = _call(layer, x)
-            continue
-        if isinstance(x, SparseConvTensor) and recorder.may_skip(layer):
-            if kind.forward is SparseConvolution.forward:
-                x, is_spare = apply_layer(layer, x), True
-                continue
-            if kind is SparseSequential:
-                x, is_spare = _in_turn(layer, x, recorder), False
-                continue
-            run = (layers, position - 1, _KINDS, is_spare)
-            feats, end = recorder.add_layers(x._features, None, *run)
-            if end >= position or kind in _IDENTITIES:
-                x, position = x._with(feats), max(end, position)
-                continue
-        x, is_spare = recorder.call_other(_call, layer, x), False
+    if recorder:
+        return recorder.add_container(container, SEQUENCE, x, _INTERFACE)
+    for layer in tuple(container._modules.values()):
+        x = _call(layer, x)
     return x
 
 
-def _call(layer: nn.Module, x: Any) -> Any:
+def _split(x: Any) -> tuple[Tensor, SparseConvTensor, None] | None:
+    return (x._features, x, None) if isinstance(x, SparseConvTensor) else None
+
+
+def _apply(layer: Any, x: Any, recorder: Recorder) -> tuple[Any, bool]:
+    is_ours = type(layer).forward is SparseConvolution.forward
+    if is_ours and isinstance(x, SparseConvTensor) and recorder.may_skip(layer):
+        return apply_layer(layer, x), True
+    return recorder.call_other(_call, layer, x), False
+
+
+def _call(layer: Any, x: Any) -> Any:
     if is_spconv_module(layer) or not isinstance(x, SparseConvTensor):
         return layer(x)
     if type(layer) is nn.BatchNorm1d:
@@ -144,3 +132,15 @@ def _call(layer: nn.Module, x: Any) -> Any:
     if not isinstance(layer, _NEVER_SKIPPED) and x._features.shape[0] == 0:
         return x
     return x.replace_feature(layer(x._features))
+
+
+_KINDS: dict[type, int] = {
+    nn.BatchNorm1d: NORM,
+    SparseBatchNorm: NORM,
+    nn.ReLU: RELU,
+    SparseReLU: RELU,
+    nn.Identity: IDENTITY,
+    SparseIdentity: IDENTITY,
+    SparseSequential: SEQUENCE,
+}
+_INTERFACE = Interface(_KINDS, _split, lambda feats, x: x._with(feats), _apply)

@@ -2,19 +2,20 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..._checks import Size3, as_triple
 from ..._eager import whole_or_eager
+from ...engine import recorder as kinds
 from ...engine import second_order
-from ...engine.recorder import CONV3D, NORM, NORM_HOLDER, RELU, Recorder, record_container
+from ...engine.recorder import Interface, Recorder, record_container
+from ...geometry import CoordinateSet, Sites
 from ...tensor import SparseTensor, on_rows, on_voxels, voxels_of
 from ..functional.conv import apply_conv
 from .conv import Conv3d
 from .norm import BatchNorm, apply_norm
 from .rowwise import GELU, Linear, ReLU
 
-_KINDS = {Conv3d: CONV3D, BatchNorm: NORM_HOLDER, nn.BatchNorm1d: NORM, ReLU: RELU, nn.ReLU: RELU}
 _ROWWISE_WITH_PARAMETERS = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.PReLU)
 
 
@@ -36,32 +37,23 @@ def _run(sequence: nn.Module, x: Any) -> Any:
 
 
 def _in_turn(sequence: nn.Module, x: Any, recorder: Recorder | None) -> Any:
-    layers = tuple(sequence._modules.values())
-    position, is_spare = 0, False  # whether nothing else refers to x
-    while position < len(layers):
-        if recorder and type(x) is SparseTensor and type(layers[position]) in _KINDS:
-            voxels = x._voxels if is_spare else voxels_of(x)
-            run = (layers, position, _KINDS, is_spare)
-            feats, position = recorder.add_layers(x._feats, voxels.sites, *run)
-            if feats is not x._feats:
-                x, is_spare = on_voxels(feats, voxels), True
-            if position == len(layers):
-                break
-        x, is_spare = _apply(layers[position], x, recorder)
-        position += 1
+    if recorder:
+        return recorder.add_container(sequence, kinds.SEQUENCE, x, _INTERFACE)
+    for layer in tuple(sequence._modules.values()):
+        x = _call(layer, x)
     return x
 
 
-def _apply(layer: Any, x: Any, recorder: Recorder | None) -> tuple[Any, bool]:
-    """A layer's result, and whether nothing else refers to it."""
-    if recorder is None:
-        return _call(layer, x), False
+def _split(x: Any) -> tuple[Tensor, CoordinateSet, Sites] | None:
+    if type(x) is not SparseTensor:
+        return None
+    voxels = voxels_of(x)
+    return x._feats, voxels, voxels.sites
+
+
+def _apply(layer: Any, x: Any, recorder: Recorder) -> tuple[Any, bool]:
     kind = type(layer)
     if type(x) is SparseTensor and recorder.may_skip(layer):
-        if kind is Sequential:
-            return _in_turn(layer, x, recorder), False
-        if kind is ResidualBlock:
-            return _add_branches(layer, x, recorder), False
         if kind is Conv3d:
             return apply_conv(x, *layer._operands()), True
         if kind is Linear:
@@ -84,17 +76,11 @@ def _call(layer: Any, x: Any) -> Any:
 
 
 def _add_branches(block: nn.Module, x: SparseTensor, recorder: Recorder | None) -> SparseTensor:
+    if recorder:
+        return recorder.add_container(block, kinds.RESIDUAL, x, _INTERFACE)
     layers = block._modules
-    # The shortcut comes first, so that the sum joins the body's last kernel.
-    shortcut, _ = _apply(layers["shortcut"], x, recorder)
-    x, _ = _apply(layers["body"], x, recorder)
-    is_aligned = type(x) is type(shortcut) is SparseTensor and x._voxels is shortcut._voxels
-    feats = recorder.add(x._feats, shortcut._feats, False) if recorder and is_aligned else None
-    if recorder is None or feats is None:
-        return _apply(layers["relu"], x + shortcut, recorder)[0]
-    feats, is_done = recorder.add_layers(feats, x._voxels.sites, (layers["relu"],), 0, _KINDS, True)
-    x = on_voxels(feats, x._voxels)
-    return x if is_done else _apply(layers["relu"], x, recorder)[0]
+    shortcut = _call(layers["shortcut"], x)
+    return _call(layers["relu"], _call(layers["body"], x) + shortcut)
 
 
 def _takes_plain_tensors(layer: nn.Module) -> bool:
@@ -153,3 +139,15 @@ class ResidualBlock(nn.Module):
     def _run(self, x: SparseTensor) -> SparseTensor:
         voxels_of(x)
         return record_container(_add_branches, self, x)
+
+
+_KINDS = {
+    Conv3d: kinds.CONV3D,
+    BatchNorm: kinds.NORM_HOLDER,
+    nn.BatchNorm1d: kinds.NORM,
+    ReLU: kinds.RELU,
+    nn.ReLU: kinds.RELU,
+    Sequential: kinds.SEQUENCE,
+    ResidualBlock: kinds.RESIDUAL,
+}
+_INTERFACE = Interface(_KINDS, _split, on_voxels, _apply)

@@ -174,7 +174,7 @@ def normalize(norm: Any, feats: Tensor, count: Tensor | None = None, relu: bool 
 
 def record_or_normalize(norm: Any, feats: Tensor, sites: Sites | None = None) -> Tensor:
     if recorder := current_recorder():
-        if (out := recorder.normalize(feats, norm, sites, False)) is not None:
+        if (out := recorder.normalize(feats, norm, sites)) is not None:
             return out
         recorder.flush("a batch norm that no program can hold")
     return normalize(norm, feats, None if sites is None else sites.count)

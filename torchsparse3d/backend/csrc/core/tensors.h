@@ -109,7 +109,8 @@ inline Array read_tensor(PyObject* tensor, int& device) {
 inline Owned new_tensor(PyObject* like, DType dtype, const Ints& shape, Array& view) {
   static PyObject *const new_empty = interned("new_empty"), *const keyword = interned("dtype");
   const Owned method = owned(PyObject_GetAttr(like, new_empty));
-  const Owned arguments = owned(PyTuple_Pack(1, to_tuple(shape).get()));
+  // torch reads separate sizes in half the time of a tuple of them.
+  const Owned arguments = shape.size ? to_tuple(shape) : owned(Py_BuildValue("(())"));
   const Owned options = owned(PyDict_New());
   checked(
       PyDict_SetItem(options.get(), keyword, checked(PyTuple_GetItem(torch.dtypes, int(dtype)))));

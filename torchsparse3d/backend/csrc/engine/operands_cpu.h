@@ -20,17 +20,23 @@ using namespace engine;
 struct {
   PyObject *tensor_type, *parameter_type, *norm_type, *pending_type, *value_type, *pointwise,
       *global_hooks;
-  PyObject *is_grad_enabled, *is_in_inference, *must_run_plainly, *current_stream;
+  PyObject *is_grad_enabled, *is_in_inference, *has_dispatch_mode, *has_saved_tensor_hooks;
+  PyObject *current_stream, *weak_reference_count;
   PyObject *is_autocast_enabled, *autocast_dtype, *uses_tf32, *has_cuda, *edit_count;
 } given;
 
-// The fields of `Value` in _pending.py.
-enum Field { kRecorder, kGeneration, kSlot, kRows, kChannels, kDType, kSites, kDevice, kFields };
+// What the recorder knows of a pending tensor: `Value` in _pending.py.
+struct ValueObject {
+  PyObject_HEAD PyObject *recorder, *sites;
+  int64_t generation, rows, channels, slot, device;
+  DType dtype;
+};
 
 struct RecorderObject {
   PyObject_HEAD Record* record;  // null between programs
   int64_t generation;            // how many programs have ended
-  int64_t start_after;           // on CUDA, a program runs once it has this many convolutions
+  bool watches_torch;
+  int64_t start_after;  // on CUDA, a program runs once it has this many convolutions
 };
 
 struct Refusal {};  // the op returns None
@@ -84,6 +90,12 @@ SitesFacts read_sites(PyObject* sites) {
 
 PyObject* type_of(PyObject* object) { return reinterpret_cast<PyObject*>(Py_TYPE(object)); }
 
+ValueObject& value_of(PyObject* pending) {
+  const Owned value = owned(PyObject_GenericGetAttr(pending, TS3D_NAME("_value")));
+  TS3D_REQUIRE(type_of(value.get()) == given.value_type);
+  return *reinterpret_cast<ValueObject*>(value.get());  // the tensor holds it
+}
+
 // A real, floating-point tensor that its device's kernels can read.
 struct Operand : Array {
   int device;
@@ -119,20 +131,6 @@ struct Features {
 
   bool is_pending() const { return slot != kNone; }
 };
-
-// Whether no hook, and no `forward` of its own, would notice that a layer is not called.
-bool may_skip(PyObject* layer) {
-  const Owned own = attribute(layer, TS3D_NAME("__dict__"));
-  bool is_watched = checked(PyDict_Contains(own.get(), TS3D_NAME("forward")));
-  for (PyObject* name : {TS3D_NAME("_forward_hooks"), TS3D_NAME("_forward_pre_hooks"),
-                         TS3D_NAME("_backward_hooks"), TS3D_NAME("_backward_pre_hooks")}) {
-    PyObject* hooks = PyDict_GetItem(own.get(), name);
-    is_watched |= !hooks || checked(PyDict_Size(hooks));
-  }
-  for (Py_ssize_t i = 0; i < PyTuple_Size(given.global_hooks); ++i)
-    is_watched |= checked(PyDict_Size(PyTuple_GetItem(given.global_hooks, i))) > 0;
-  return !is_watched;
-}
 
 }  // namespace
 }  // namespace ts3d

@@ -23,22 +23,25 @@ constexpr int64_t kLargestMatrix = 1 << 18;
 // On the CPU, torch's vector code takes more than these faster.
 constexpr int64_t kMostScalarExponentials = 1 << 13;
 
-// Mirrored in engine/recorder.py.
-enum class LayerKind { kConv3d, kNorm, kNormHolder, kRelu };
+// Checkpointing runs its region again, with no watcher, and needs the same saved tensors.
+bool must_run_plainly(const RecorderObject& recorder) {
+  return ask(given.has_dispatch_mode) ||
+         (recorder.watches_torch && ask(given.has_saved_tensor_hooks));
+}
 
 class Op {
  public:
   explicit Op(PyObject* self) : self_(self), recorder_(*reinterpret_cast<RecorderObject*>(self)) {}
 
   // convolve(feats, weight, bias, kernel_map, layout, groups)
-  PyObject* convolve(PyObject* const* args) {
+  Owned convolve(PyObject* const* args) {
     return convolution(args[0], args[1], args[2], args[3], WeightLayout(integer(args[4])),
                        integer(args[5]), false, false);
   }
 
   // multiply(feats, weight, bias, sites, layout): a matrix product, as a convolution of
   // one tap. Real features need their `sites`.
-  PyObject* multiply(PyObject* const* args) {
+  Owned multiply(PyObject* const* args) {
     const Features x = read(args[0]);
     PyObject* sites = x.sites.get() == Py_None ? args[3] : x.sites.get();
     refuse_unless(sites != Py_None);
@@ -48,12 +51,16 @@ class Op {
                        1, false, true);
   }
 
-  // normalize(feats, module, sites, in_place): what `normalize` in nn/modules/norm.py does.
-  PyObject* normalize(PyObject* const* args) {
-    Features x = open_for(args[0]);
-    if (args[2] != Py_None) x.sites = Owned(Py_NewRef(args[2]));
-    const Owned dict = attribute(args[1], TS3D_NAME("__dict__"));
-    PyObject* own = dict.get();
+  // normalize(feats, module, sites): what `normalize` in nn/modules/norm.py does.
+  Owned normalize(PyObject* const* args) {
+    return norm_module(args[0], attribute(args[1], TS3D_NAME("__dict__")).get(), args[2], false,
+                       false);
+  }
+
+  // A BatchNorm1d with the attributes `own`.
+  Owned norm_module(PyObject* feats, PyObject* own, PyObject* sites, bool as_torch, bool in_place) {
+    Features x = open_for(feats);
+    if (sites != Py_None) x.sites = Owned(Py_NewRef(sites));
     PyObject *parameters = item(own, TS3D_NAME("_parameters")),
              *buffers = item(own, TS3D_NAME("_buffers"));
     refuse_unless(real(item(own, TS3D_NAME("num_features"))) == x.channels);
@@ -63,38 +70,38 @@ class Op {
     PyObject* momentum = item(own, TS3D_NAME("momentum"));
     NormOperands norm{{item(parameters, TS3D_NAME("weight")), item(parameters, TS3D_NAME("bias")),
                        buffer(TS3D_NAME("running_mean")), buffer(TS3D_NAME("running_var"))},
-                      buffer(TS3D_NAME("num_batches_tracked")),
+                      training ? buffer(TS3D_NAME("num_batches_tracked")) : Py_None,
                       momentum == Py_None ? -1 : real(momentum),
                       real(item(own, TS3D_NAME("eps")))};
     norm.from_batch = training || norm.vectors[2] == Py_None;
-    return batch_norm(x, norm, false, is_true(args[3]));
+    return batch_norm(x, norm, as_torch, in_place);
   }
 
   // normalize_as_torch(feats, gamma, beta, mean, variance, counter, momentum, epsilon, training)
-  PyObject* normalize_as_torch(PyObject* const* args) {
+  Owned normalize_as_torch(PyObject* const* args) {
     const Features x = open_for(args[0]);
     const NormOperands norm{{args[1], args[2], args[3], args[4]},
                             args[5],
                             real(args[6]),
                             real(args[7]),
                             is_true(args[8])};
-    refuse_unless(norm.momentum >= 0 && norm.epsilon > 0);
-    refuse_unless(norm.from_batch ? x.rows == kNone || x.rows > 1 : args[3] != Py_None);
     return batch_norm(x, norm, true, false);
   }
 
   // relu(feats, in_place)
-  PyObject* relu(PyObject* const* args) {
-    const Features x = open_pending(args[0]);
+  Owned relu(PyObject* const* args) { return rectify(args[0], is_true(args[1])); }
+
+  Owned rectify(PyObject* feats, bool in_place) {
+    const Features x = open_pending(feats);
     Block step;
     step.input = x.slot;
     step.relu = true;
-    const Owned result = result_for(x, is_true(args[1]));
+    const Owned result = result_for(x, in_place);
     return hand_out(result, record().add_step(step, "relu"), x);
   }
 
   // activate(feats, kind, factor, in_place)
-  PyObject* activate(PyObject* const* args) {
+  Owned activate(PyObject* const* args) {
     const Features x = open_pending(args[0]);
     const auto kind = Activation::Kind(integer(args[1]));
     const bool in_place = is_true(args[3]);
@@ -109,9 +116,11 @@ class Op {
   }
 
   // add(feats, other, in_place)
-  PyObject* add(PyObject* const* args) {
-    const std::vector<Features> terms = open_alike(args, 2);
-    const bool in_place = is_true(args[2]);
+  Owned add(PyObject* const* args) { return sum(args[0], args[1], is_true(args[2])); }
+
+  Owned sum(PyObject* first, PyObject* second, bool in_place) {
+    PyObject* const both[] = {first, second};
+    const std::vector<Features> terms = open_alike(both, 2);
     refuse_unless(terms[0].channels == terms[1].channels && (!in_place || terms[0].is_pending()));
     const Features& like = terms[!terms[0].is_pending()];
     const Owned result = result_for(like, in_place);
@@ -122,7 +131,7 @@ class Op {
   }
 
   // concatenate(tuple of features)
-  PyObject* concatenate(PyObject* const* args) {
+  Owned concatenate(PyObject* const* args) {
     const Py_ssize_t count = checked(PyTuple_Size(args[0]));
     refuse_unless(count <= kMostParts);
     PyObject* tensors[kMostParts];
@@ -139,75 +148,87 @@ class Op {
     return hand_out(result, record().add_step(step, "cat"), like);
   }
 
-  // add_layers(feats, sites, layers, position, kinds, is_spare) records as many of a container's
-  // layers as keep their input's voxels and are in `kinds`, a dict from classes to a LayerKind.
-  // It returns their result and the next position. `is_spare`: nothing else refers to `feats`.
-  PyObject* add_layers(PyObject* const* args) {
-    Owned feats(Py_NewRef(args[0]));
-    Py_ssize_t position = integer(args[3]);
-    bool is_spare = is_true(args[5]);
-    try {
-      for (; position < checked(PyTuple_Size(args[2])); ++position) {
-        PyObject* layer = PyTuple_GetItem(args[2], position);
-        PyObject* kind = checked(PyDict_GetItemWithError(args[4], type_of(layer)));
-        if (!kind || !may_skip(layer)) break;
-        Owned out = add_layer(feats.get(), args[1], layer, LayerKind(integer(kind)), is_spare);
-        if (!out) break;
-        is_spare |= out != feats;
-        feats = std::move(out);
-      }
-    } catch (const Refusal&) {
-    }
-    return Py_BuildValue("On", feats.get(), position);
-  }
-
   // derive(pending_sites, source, window, clip) returns the numbers of both sets.
-  PyObject* derive(PyObject* const* args) {
+  Owned derive(PyObject* const* args) {
     const Ints window = read_window(args[2]), clip = read_bounds(args[3]);
     refuse_unless(window[0] * window[1] * window[2] <= kMostTaps);
     const bool is_known = recorder_.record && recorder_.record->find_set(args[1]) != kNone;
     open(is_known ? recorder_.record->modes.device : device_of(args[1]));
     const int source = set_of(args[1]);
-    return Py_BuildValue("ii", record().add_derived_set(args[0], source, window, clip), source);
+    return owned(
+        Py_BuildValue("ii", record().add_derived_set(args[0], source, window, clip), source));
   }
 
+  Owned convolution(PyObject* feats, PyObject* weight_tensor, PyObject* bias_tensor,
+                    PyObject* kernel_map, WeightLayout layout, int64_t groups, bool in_place,
+                    bool is_product) {
+    const auto field = [&](int number) { return checked(PyTuple_GetItem(kernel_map, number)); };
+    PyObject *inputs = field(0), *outputs = field(1);
+    KernelMap map{kNone, kNone, read_window(field(2)), is_true(field(3))};
+    check_window(map, inputs == outputs);
+    const Operand weight(weight_tensor);
+    Features x = read(feats);
+    refuse_unless(weight.is_contiguous && weight.device == x.device && groups > 0);
+    const int64_t channels = out_channels(weight, layout, map, groups, x.channels);
+    const bool is_wide = x.dtype == DType::Float64 || weight.dtype == DType::Float64;
+    const std::optional<DType> cast = is_wide ? std::nullopt : autocast_dtype(x.device);
+    const DType dtype = cast.value_or(weight.dtype);
+    refuse_unless(cast ? x.device >= 0 : x.dtype == dtype);
+    if (bias_tensor != Py_None) {
+      const Operand bias(bias_tensor);
+      refuse_unless(bias.dims == 1 && bias.numel() == channels && bias.is_contiguous &&
+                    bias.device == x.device && (cast || bias.dtype == dtype));
+    }
+    // On CUDA, torch's float32 products have a precision setting of their own.
+    refuse_unless(!is_product || (weight.numel() <= kLargestMatrix &&
+                                  (x.device < 0 || element_bytes(dtype) == 2)));
+    const bool allow_tf32 = x.device >= 0 && dtype == DType::Float32 && ask(given.uses_tf32);
+    Owned input(Py_NewRef(x.tensor.get()));
+    if (x.dtype != dtype) {
+      PyObject* target = PyTuple_GetItem(torch.dtypes, int(dtype));
+      input = owned(PyObject_CallMethodObjArgs(input.get(), TS3D_NAME("to"), target, nullptr));
+    }
+
+    start_gpu_if_due();
+    const Owned table = table_unless_known(kernel_map, map);
+    x = open_for(input.get());
+    map.inputs = set_of(inputs), map.outputs = set_of(outputs);
+    const int64_t input_rows = record().rows_of(map.inputs);
+    refuse_unless(x.rows == input_rows && (x.rows != kNone || x.sites.get() == inputs));
+    const Owned result = result_for(x, in_place);
+
+    Record& open = record();
+    int number = open.find_map(map.inputs, map.outputs, map.window, map.transposed);
+    if (number == kNone) number = open.add_map(map, kernel_map, table.get());
+    Block step;
+    step.input = slot_of(x);
+    step.conv = Convolution{number,
+                            open.add_slot(weight_tensor),
+                            open.add_slot(bias_tensor),
+                            layout,
+                            channels,
+                            groups,
+                            allow_tf32};
+    x.sites = Owned(Py_NewRef(outputs));
+    x.rows = open.rows_of(map.outputs), x.channels = channels;
+    return hand_out(result, open.add_step(step, "convolution", weight_tensor), x);
+  }
+
+  // Call it when anyone's code may have run.
+  void forget_modes() { modes_.reset(), casts_.reset(); }
+
  private:
+  struct Cast {
+    int device;
+    std::optional<DType> dtype;
+  };
+
   struct NormOperands {
     PyObject* vectors[4];  // gamma, beta, mean and variance
     PyObject* batches;
     double momentum, epsilon;
     bool from_batch;
   };
-
-  // Null for a convolution that leaves its input's voxels.
-  Owned add_layer(PyObject* feats, PyObject* sites, PyObject* layer, LayerKind kind,
-                  bool is_spare) {
-    const Owned own = attribute(layer, TS3D_NAME("__dict__"));
-    if (kind == LayerKind::kRelu) {
-      const bool in_place = is_spare || is_true(item(own.get(), TS3D_NAME("inplace")));
-      PyObject* args[] = {feats, in_place ? Py_True : Py_False};
-      return Owned(relu(args));
-    }
-    if (kind == LayerKind::kConv3d) {
-      PyObject* settings = item(own.get(), TS3D_NAME("_settings"));
-      const auto setting = [&](PyObject* name) { return attribute(settings, name); };
-      if (!is_true(setting(TS3D_NAME("keeps_voxels")).get())) return nullptr;
-      PyObject* parameters = item(own.get(), TS3D_NAME("_parameters"));
-      const Owned kernel_map =
-          owned(PyTuple_Pack(5, sites, sites, setting(TS3D_NAME("window")).get(),
-                             setting(TS3D_NAME("transposed")).get(), Py_None));
-      return Owned(convolution(feats, item(parameters, TS3D_NAME("weight")),
-                               item(parameters, TS3D_NAME("bias")), kernel_map.get(),
-                               WeightLayout::kTorch, integer(setting(TS3D_NAME("groups")).get()),
-                               is_spare, false));
-    }
-    if (kind == LayerKind::kNormHolder) {
-      layer = item(item(own.get(), TS3D_NAME("_modules")), TS3D_NAME("norm"));
-      refuse_unless(type_of(layer) == given.norm_type && may_skip(layer));
-    }
-    PyObject* args[] = {feats, layer, sites, is_spare ? Py_True : Py_False};
-    return Owned(normalize(args));
-  }
 
   Record& record() const {
     refuse_unless(recorder_.record && recorder_.generation == generation_);
@@ -228,8 +249,8 @@ class Op {
     return coords.is_cuda ? coords.device : -1;
   }
 
-  static Modes current_modes(int device) {
-    refuse_unless(!ask(given.must_run_plainly));
+  Modes current_modes(int device) const {
+    refuse_unless(!must_run_plainly(recorder_));
     Modes modes{device, ask(given.is_grad_enabled), ask(given.is_in_inference), nullptr};
     if (device >= 0) {
       const Owned handle = owned(PyObject_CallFunction(given.current_stream, "i", device));
@@ -253,15 +274,11 @@ class Op {
   Features read(PyObject* tensor) const {
     Features x{Owned(Py_NewRef(tensor)), Owned(Py_NewRef(Py_None))};
     if (type_of(tensor) == given.pending_type) {
-      const Owned value = owned(PyObject_GenericGetAttr(tensor, TS3D_NAME("_value")));
-      const auto field = [&](Field number) { return PyTuple_GetItem(value.get(), number); };
-      if (field(kRecorder) == self_ && integer(field(kGeneration)) == recorder_.generation) {
-        x.sites = Owned(Py_NewRef(field(kSites)));
-        x.slot = int(integer(field(kSlot)));
-        x.rows = field(kRows) == Py_None ? kNone : integer(field(kRows));
-        x.channels = integer(field(kChannels));
-        x.dtype = DType(checked(PySequence_Index(torch.dtypes, field(kDType))));
-        x.device = int(integer(field(kDevice)));
+      const ValueObject& value = value_of(tensor);
+      if (value.recorder == self_ && value.generation == recorder_.generation) {
+        x.sites = Owned(Py_NewRef(value.sites));
+        x.slot = int(value.slot), x.device = int(value.device);
+        x.rows = value.rows, x.channels = value.channels, x.dtype = value.dtype;
         return x;
       }
       checked(PyObject_IsInstance(tensor, given.tensor_type));  // which computes it
@@ -322,38 +339,43 @@ class Op {
   // The object that will stand for a result. A pending tensor has no views, so it can be reused.
   Owned result_for(const Features& x, bool in_place) const {
     if (in_place && x.is_pending()) return Owned(Py_NewRef(x.tensor.get()));
+    // So can one that its user has dropped, which is quicker than making another.
+    if (Owned dropped = record().dropped_result()) {
+      PyObject* const count = given.weak_reference_count;
+      if (!is_true(owned(PyObject_CallFunctionObjArgs(count, dropped.get(), nullptr)).get()))
+        return dropped;
+    }
     return owned(PyObject_CallNoArgs(given.tensor_type));
   }
 
-  PyObject* hand_out(const Owned& result, int slot, const Features& like) const {
-    const Owned value =
-        owned(PyStructSequence_New(reinterpret_cast<PyTypeObject*>(given.value_type)));
-    PyObject* fields[kFields] = {
-        Py_NewRef(self_),
-        PyLong_FromLongLong(generation_),
-        PyLong_FromLong(slot),
-        like.rows == kNone ? Py_NewRef(Py_None) : PyLong_FromLongLong(like.rows),
-        PyLong_FromLongLong(like.channels),
-        Py_NewRef(PyTuple_GetItem(torch.dtypes, int(like.dtype))),
-        Py_NewRef(like.sites.get()),
-        PyLong_FromLong(like.device)};
-    for (int i = 0; i < kFields; ++i) PyStructSequence_SetItem(value.get(), i, checked(fields[i]));
-    checked(PyObject_GenericSetAttr(result.get(), TS3D_NAME("_value"), value.get()));
+  Owned hand_out(const Owned& result, int slot, const Features& like) const {
     if (type_of(result.get()) != given.pending_type) {
+      const Owned value =
+          owned(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(given.value_type), 0));
+      reinterpret_cast<ValueObject*>(value.get())->recorder = Py_NewRef(self_);
+      checked(PyObject_GenericSetAttr(result.get(), TS3D_NAME("_value"), value.get()));
       checked(PyObject_SetAttr(result.get(), TS3D_NAME("__class__"), given.pending_type));
       record().add_result(result.get());
     }
-    return Py_NewRef(result.get());
+    ValueObject& value = value_of(result.get());
+    value.generation = generation_, value.slot = slot, value.device = like.device;
+    value.rows = like.rows, value.channels = like.channels, value.dtype = like.dtype;
+    Py_XDECREF(std::exchange(value.sites, Py_NewRef(like.sites.get())));
+    return Owned(Py_NewRef(result.get()));
   }
 
   // Of a weight or a bias that autocast may round.
-  static std::optional<DType> autocast_dtype(int device) {
+  std::optional<DType> autocast_dtype(int device) {
+    if (casts_ && casts_->device == device) return casts_->dtype;
     PyObject* kind = device < 0 ? TS3D_NAME("cpu") : TS3D_NAME("cuda");
     const auto call = [&](PyObject* f) {
       return owned(PyObject_CallFunctionObjArgs(f, kind, nullptr));
     };
-    if (!is_true(call(given.is_autocast_enabled).get())) return std::nullopt;
-    return DType(checked(PySequence_Index(torch.dtypes, call(given.autocast_dtype).get())));
+    casts_ = Cast{device};
+    if (is_true(call(given.is_autocast_enabled).get()))
+      casts_->dtype =
+          DType(checked(PySequence_Index(torch.dtypes, call(given.autocast_dtype).get())));
+    return casts_->dtype;
   }
 
   static int64_t out_channels(const Array& weight, WeightLayout layout, const KernelMap& map,
@@ -386,61 +408,6 @@ class Op {
                     w[9 + axis] * (w[axis] - 1) == 2 * w[6 + axis]);
   }
 
-  PyObject* convolution(PyObject* feats, PyObject* weight_tensor, PyObject* bias_tensor,
-                        PyObject* kernel_map, WeightLayout layout, int64_t groups, bool in_place,
-                        bool is_product) {
-    const auto field = [&](int number) { return checked(PyTuple_GetItem(kernel_map, number)); };
-    PyObject *inputs = field(0), *outputs = field(1);
-    KernelMap map{kNone, kNone, read_window(field(2)), is_true(field(3))};
-    check_window(map, inputs == outputs);
-    const Operand weight(weight_tensor);
-    Features x = read(feats);
-    refuse_unless(weight.is_contiguous && weight.device == x.device && groups > 0);
-    const int64_t channels = out_channels(weight, layout, map, groups, x.channels);
-    const bool is_wide = x.dtype == DType::Float64 || weight.dtype == DType::Float64;
-    const std::optional<DType> cast = is_wide ? std::nullopt : autocast_dtype(x.device);
-    const DType dtype = cast.value_or(weight.dtype);
-    refuse_unless(cast ? x.device >= 0 : x.dtype == dtype);
-    if (bias_tensor != Py_None) {
-      const Operand bias(bias_tensor);
-      refuse_unless(bias.dims == 1 && bias.numel() == channels && bias.is_contiguous &&
-                    bias.device == x.device && (cast || bias.dtype == dtype));
-    }
-    // On CUDA, torch's float32 products have a precision setting of their own.
-    refuse_unless(!is_product || (weight.numel() <= kLargestMatrix &&
-                                  (x.device < 0 || element_bytes(dtype) == 2)));
-    const bool allow_tf32 = x.device >= 0 && dtype == DType::Float32 && ask(given.uses_tf32);
-    Owned input(Py_NewRef(x.tensor.get()));
-    if (x.dtype != dtype) {
-      PyObject* target = PyTuple_GetItem(torch.dtypes, int(dtype));
-      input = owned(PyObject_CallMethodObjArgs(input.get(), TS3D_NAME("to"), target, nullptr));
-    }
-
-    start_gpu_if_due();
-    const Owned table = table_unless_known(kernel_map, map);
-    x = open_for(input.get());
-    map.inputs = set_of(inputs), map.outputs = set_of(outputs);
-    const int64_t input_rows = record().rows_of(map.inputs);
-    refuse_unless(x.rows == input_rows && (x.rows != kNone || x.sites.get() == inputs));
-    const Owned result = result_for(x, in_place);
-
-    Record& open = record();
-    int number = open.find_map(map.inputs, map.outputs, map.window, map.transposed);
-    if (number == kNone) number = open.add_map(map, kernel_map, table.get());
-    Block step;
-    step.input = slot_of(x);
-    step.conv = Convolution{number,
-                            open.add_slot(weight_tensor),
-                            open.add_slot(bias_tensor),
-                            layout,
-                            channels,
-                            groups,
-                            allow_tf32};
-    x.sites = Owned(Py_NewRef(outputs));
-    x.rows = open.rows_of(map.outputs), x.channels = channels;
-    return hand_out(result, open.add_step(step, "convolution", weight_tensor), x);
-  }
-
   // The GPU then works while Python records on.
   void start_gpu_if_due() {
     const Record* open = recorder_.record;
@@ -465,7 +432,11 @@ class Op {
   }
 
   // With `as_torch`, it takes only what `torch.nn.functional.batch_norm` would.
-  PyObject* batch_norm(const Features& x, const NormOperands& norm, bool as_torch, bool in_place) {
+  Owned batch_norm(const Features& x, const NormOperands& norm, bool as_torch, bool in_place) {
+    if (as_torch) {
+      refuse_unless(norm.momentum >= 0 && norm.epsilon > 0);
+      refuse_unless(norm.from_batch ? x.rows == kNone || x.rows > 1 : norm.vectors[2] != Py_None);
+    }
     std::optional<DType> common;
     for (PyObject* tensor : norm.vectors) {
       if (tensor == Py_None) continue;
@@ -499,12 +470,14 @@ class Op {
         BatchNorm{open.add_slot(gamma),    open.add_slot(beta),    open.add_slot(mean),
                   open.add_slot(variance), open.add_slot(batches), open.count_slot(count.get()),
                   norm.momentum,           norm.epsilon,           norm.from_batch};
+    if (as_torch && norm.from_batch && x.rows == kNone) open.check_batch(x.sites.get(), batches);
     return hand_out(result, open.add_step(step, "batch norm", gamma == Py_None ? mean : gamma), x);
   }
 
   PyObject* self_;
   RecorderObject& recorder_;
-  std::optional<Modes> modes_;  // none of the user's code runs between a container's layers
+  std::optional<Modes> modes_;
+  std::optional<Cast> casts_;
   int64_t generation_ = kNone;  // of the program that `open` has opened
 };
 

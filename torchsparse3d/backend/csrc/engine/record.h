@@ -1,6 +1,6 @@
 // A program while it is being recorded, with the Python objects that it stands for.
 //
-// It holds results and voxel sets weakly, so that the executor keeps only what is still in use.
+// The executor keeps only the results and voxel sets that something else still refers to.
 // Nothing here runs Python code or lets go of the GIL, except `finish`.
 #pragma once
 
@@ -89,7 +89,19 @@ class Record {
     return !modes.with_grad || steps[steps.size() - 2].residual != kNone;
   }
 
-  void add_result(PyObject* pending) { results_.emplace_back(pending); }
+  void add_result(PyObject* pending) { results_.emplace_back(Py_NewRef(pending)); }
+
+  // One of the latest results that nothing else holds, or null.
+  Owned dropped_result() const {
+    const auto end = results_.rbegin() + std::min<size_t>(results_.size(), 8);
+    const auto found = std::find_if(results_.rbegin(), end, is_dropped);
+    return Owned(found == end ? nullptr : Py_NewRef(found->get()));
+  }
+
+  // For a norm of torch's on sites whose rows are not known yet. `counter` may be None.
+  void check_batch(PyObject* sites, PyObject* counter) {
+    batch_checks_.emplace_back(find_set(sites), Py_NewRef(counter));
+  }
 
   int find_set(PyObject* sites) const {
     for (int set = int(sets_.size()) - 1; set >= 0; --set) {
@@ -143,11 +155,12 @@ class Record {
     program_->needs_grad.resize(slots_.size());
     if (modes.with_grad) mark_gradients();
     const Owned results = new_list();
-    for (const WeakObject& result : results_) {
-      const Owned pending = result.get();
-      if (pending.get() != Py_None)
-        append(results, "Oi", pending.get(), want(slot_of(pending.get())));
+    for (const Owned& result : results_) {
+      if (!is_dropped(result)) append(results, "Oi", result.get(), want(slot_of(result.get())));
     }
+    results_.clear();  // the dropped ones hold their sites
+    const Owned batches = new_list();
+    for (const auto& [set, counter] : batch_checks_) append(batches, "iO", set, counter.get());
     const Owned sets = new_sets(), tables = new_tables(), maps = backward_maps();
     const Owned labels = to_list(labels_, [](const Label& label) {
       return Py_BuildValue("sN", label.kind, PyLong_FromVoidPtr(label.tensor));
@@ -156,11 +169,11 @@ class Record {
     for (const auto& [slot, count] : edits_) append(edits, "iL", slot, (long long)count);
     const auto hand_over = [](Owned& object) { return object.release(); };
     return owned(Py_BuildValue(
-        "N(iNNN)NOOOONNOO", to_capsule(std::move(program_)).release(), modes.device,
+        "N(iNNN)NOOOONNOOO", to_capsule(std::move(program_)).release(), modes.device,
         PyBool_FromLong(modes.with_grad), PyBool_FromLong(modes.in_inference),
         PyLong_FromVoidPtr(modes.stream), to_list(slots_, hand_over).release(), results.get(),
         sets.get(), tables.get(), maps.get(), to_list(counts_, PyLong_FromLong).release(),
-        to_list(unchecked_, hand_over).release(), labels.get(), edits.get()));
+        to_list(unchecked_, hand_over).release(), labels.get(), edits.get(), batches.get()));
   }
 
  private:
@@ -176,6 +189,7 @@ class Record {
     PyObject* tensor;  // only its address is used
   };
 
+  static bool is_dropped(const Owned& result) { return Py_REFCNT(result.get()) == 1; }
   static Owned new_list() { return owned(PyList_New(0)); }
 
   template <typename... Values>
@@ -235,13 +249,13 @@ class Record {
   }
 
   std::unique_ptr<Program> program_;
-  std::vector<Owned> slots_, unchecked_;
+  std::vector<Owned> slots_, unchecked_, results_;
   std::unordered_map<PyObject*, int> inputs_;
   std::vector<std::pair<int, int64_t>> edits_;
   std::vector<int> counts_;
   std::vector<Set> sets_;
   std::vector<Map> maps_;
-  std::vector<WeakObject> results_;
+  std::vector<std::pair<int, Owned>> batch_checks_;
   std::vector<Label> labels_;
 };
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from ...._pending import current_recorder
-from ....engine.recorder import NORM, Recorder
+from ....engine.recorder import Recorder
 from .._rowwise import MinkowskiBatchNorm, MinkowskiReLU
 from .._tensors import SparseTensor
 from .._windows import MinkowskiConvolution
@@ -13,7 +13,6 @@ from .._windows import MinkowskiConvolution
 __all__ = ["BasicBlock", "Bottleneck"]
 
 _PLAIN = (SparseTensor, MinkowskiConvolution, MinkowskiBatchNorm)
-_NORMS = {nn.BatchNorm1d: NORM}
 
 
 class _Residual(nn.Module):
@@ -65,9 +64,7 @@ def _conv_and_norm(conv: Any, norm: Any, x: SparseTensor, recorder: Recorder | N
     if recorder and kinds == _PLAIN and recorder.may_skip(conv) and recorder.may_skip(norm):
         feats = conv._record_in_block(x._F, x._level(), recorder)
         if feats is not None:
-            held = norm._modules["bn"]
-            feats, is_done = recorder.add_layers(feats, None, (held,), 0, _NORMS, True)
-            return x._with(feats) if is_done else norm(x._with(feats))
+            return norm.forward(x._with(feats))
     return norm(conv(x))
 
 

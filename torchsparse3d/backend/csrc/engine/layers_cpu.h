@@ -1,0 +1,237 @@
+// Records modules without calling them: single layers, and containers to any depth.
+#pragma once
+
+#include "core/cpython.h"  // before any system header
+
+#include "engine/ops_cpu.h"
+
+namespace ts3d {
+namespace {
+
+// Mirrored in engine/recorder.py.
+enum class LayerKind {
+  kNorm,
+  kTorchNorm,
+  kNormHolder,
+  kRelu,
+  kIdentity,
+  kConv3d,
+  kSequence,
+  kResidual,
+  kOther
+};
+
+// Whether no hook, and no `forward` of its own, would notice that a layer is not called.
+bool may_skip(PyObject* own) {
+  if (checked(PyDict_Contains(own, TS3D_NAME("forward")))) return false;
+  for (PyObject* name : {TS3D_NAME("_forward_hooks"), TS3D_NAME("_forward_pre_hooks"),
+                         TS3D_NAME("_backward_hooks"), TS3D_NAME("_backward_pre_hooks")}) {
+    PyObject* hooks = PyDict_GetItemWithError(own, name);
+    if (!hooks || PyDict_Size(hooks)) return checked(false);
+  }
+  return true;
+}
+
+bool has_global_hooks() {
+  for (Py_ssize_t i = PyTuple_Size(given.global_hooks); i-- > 0;) {
+    if (PyDict_Size(PyTuple_GetItem(given.global_hooks, i))) return checked(true);
+  }
+  return false;
+}
+
+Owned attributes_of(PyObject* layer) { return attribute(layer, TS3D_NAME("__dict__")); }
+
+// `kinds` is a dict from classes to a LayerKind.
+LayerKind kind_of(PyObject* layer, PyObject* kinds) {
+  PyObject* kind = checked(PyDict_GetItemWithError(kinds, type_of(layer)));
+  return kind ? LayerKind(integer(kind)) : LayerKind::kOther;
+}
+
+// The result of a layer that keeps its input's voxels, or null if it must be called after all.
+// `own` is its attributes, and `is_spare` says that nothing else refers to `feats`.
+Owned record_layer(Op& op, LayerKind kind, PyObject* own, PyObject* feats, PyObject* sites,
+                   bool is_spare) try {
+  switch (kind) {
+    case LayerKind::kNorm:
+    case LayerKind::kTorchNorm:
+      return op.norm_module(feats, own, sites, kind == LayerKind::kTorchNorm, is_spare);
+    case LayerKind::kNormHolder: {
+      PyObject* norm = item(item(own, TS3D_NAME("_modules")), TS3D_NAME("norm"));
+      const Owned inner = attributes_of(norm);
+      if (type_of(norm) != given.norm_type || !may_skip(inner.get())) return nullptr;
+      return op.norm_module(feats, inner.get(), sites, false, is_spare);
+    }
+    case LayerKind::kRelu:
+      return op.rectify(feats, is_spare || is_true(item(own, TS3D_NAME("inplace"))));
+    case LayerKind::kIdentity:
+      return Owned(Py_NewRef(feats));
+    case LayerKind::kConv3d: {
+      PyObject* settings = item(own, TS3D_NAME("_settings"));
+      const auto setting = [&](PyObject* name) { return attribute(settings, name); };
+      if (!is_true(setting(TS3D_NAME("keeps_voxels")).get())) return nullptr;
+      PyObject* parameters = item(own, TS3D_NAME("_parameters"));
+      const Owned kernel_map =
+          owned(PyTuple_Pack(5, sites, sites, setting(TS3D_NAME("window")).get(),
+                             setting(TS3D_NAME("transposed")).get(), Py_None));
+      return op.convolution(feats, item(parameters, TS3D_NAME("weight")),
+                            item(parameters, TS3D_NAME("bias")), kernel_map.get(),
+                            WeightLayout::kTorch, integer(setting(TS3D_NAME("groups")).get()),
+                            is_spare, false);
+    }
+    default:
+      return nullptr;
+  }
+} catch (const Refusal&) {
+  return nullptr;
+}
+
+// Goes through a container. `interface` has the fields of `Interface` in engine/recorder.py.
+class Walk {
+ public:
+  Walk(PyObject* recorder, PyObject* interface)
+      : recorder_(recorder), interface_(interface), op_(recorder) {}
+
+  Owned run(PyObject* container, LayerKind kind, PyObject* x) {
+    Flow flow = opened(Owned(Py_NewRef(x)), false);
+    enter(attributes_of(container).get(), kind, flow);
+    return Owned(Py_NewRef(whole(flow)));
+  }
+
+ private:
+  enum Field { kKinds, kSplit, kJoin, kApply };
+
+  // What goes from layer to layer. `x` is null once the features have moved on without it, and
+  // `feats` is null if it is no sparse tensor.
+  struct Flow {
+    Owned x, feats, level, sites;
+    bool is_spare = false;  // nothing else refers to the features
+
+    Flow shared() {
+      const auto share = [](const Owned& object) { return Owned(Py_XNewRef(object.get())); };
+      is_spare = false;
+      return {share(x), share(feats), share(level), share(sites)};
+    }
+
+    void move_on(Owned result) {
+      if (result == feats) return;
+      x.reset();
+      feats = std::move(result);
+      is_spare = true;
+    }
+  };
+
+  template <typename... Objects>
+  Owned call(Field field, Objects... arguments) const {
+    return owned(PyObject_CallFunctionObjArgs(checked(PyTuple_GetItem(interface_, field)),
+                                              arguments..., nullptr));
+  }
+
+  PyObject* kinds() const { return checked(PyTuple_GetItem(interface_, kKinds)); }
+
+  Flow opened(Owned x, bool is_spare) {
+    op_.forget_modes();
+    is_hooked_ = has_global_hooks();
+    const Owned parts = call(kSplit, x.get());
+    if (parts.get() == Py_None) return {std::move(x)};
+    const auto part = [&](int i) {
+      return Owned(Py_NewRef(checked(PyTuple_GetItem(parts.get(), i))));
+    };
+    return {std::move(x), part(0), part(1), part(2), is_spare};
+  }
+
+  PyObject* whole(Flow& flow) const {
+    if (!flow.x) flow.x = call(kJoin, flow.feats.get(), flow.level.get());
+    return flow.x.get();
+  }
+
+  void enter(PyObject* own, LayerKind kind, Flow& flow) {
+    if (Py_EnterRecursiveCall(" in a container")) throw PythonError();
+    const struct Leave {
+      ~Leave() { Py_LeaveRecursiveCall(); }
+    } leave;
+    const Owned layers = owned(PyObject_GetItem(own, TS3D_NAME("_modules")));
+    if (kind == LayerKind::kResidual) return add_branches(layers.get(), flow);
+    const Owned list = owned(PyMapping_Values(layers.get()));
+    for (Py_ssize_t i = 0; i < PyList_Size(list.get()); ++i)
+      step(PyList_GetItem(list.get(), i), flow);
+  }
+
+  void step(PyObject* layer, Flow& flow) {
+    const LayerKind kind = kind_of(layer, kinds());
+    if (flow.feats && !is_hooked_ && kind != LayerKind::kOther) {
+      const Owned own = attributes_of(layer);
+      if (may_skip(own.get())) {
+        if (kind >= LayerKind::kSequence) return enter(own.get(), kind, flow);
+        if (Owned out = recorded_layer(layer, kind, own.get(), flow))
+          return flow.move_on(std::move(out));
+      }
+    }
+    const Owned x(Py_NewRef(whole(flow)));
+    flow = {};  // its level may hold earlier features
+    const Owned result = call(kApply, layer, x.get(), recorder_);
+    flow = opened(Owned(Py_NewRef(checked(PyTuple_GetItem(result.get(), 0)))),
+                  is_true(checked(PyTuple_GetItem(result.get(), 1))));
+  }
+
+  void add_branches(PyObject* layers, Flow& flow) {
+    const auto child = [&](PyObject* name) { return owned(PyObject_GetItem(layers, name)); };
+    // The shortcut comes first, so that the sum joins the body's last kernel.
+    Flow shortcut = flow.shared();
+    step(child(TS3D_NAME("shortcut")).get(), shortcut);
+    step(child(TS3D_NAME("body")).get(), flow);
+    if (Owned sum = recorded_sum(flow, shortcut)) {
+      flow.move_on(std::move(sum));
+    } else {
+      flow = opened(owned(PyNumber_Add(whole(flow), whole(shortcut))), false);
+    }
+    shortcut = {};
+    step(child(TS3D_NAME("relu")).get(), flow);
+  }
+
+  // Without the exchange, ops read tensors by torch calls. The recorder's methods hide those from
+  // it.
+  template <typename... Objects>
+  Owned through_method(PyObject* name, Objects... arguments) const {
+    Owned out = owned(PyObject_CallMethodObjArgs(recorder_, name, arguments..., nullptr));
+    return out.get() == Py_None ? nullptr : std::move(out);
+  }
+
+  Owned recorded_layer(PyObject* layer, LayerKind kind, PyObject* own, const Flow& flow) {
+    PyObject *feats = flow.feats.get(), *sites = flow.sites.get();
+    if (torch.exchange) return record_layer(op_, kind, own, feats, sites, flow.is_spare);
+    return through_method(TS3D_NAME("add_layer"), layer, feats, sites, kinds(),
+                          flow.is_spare ? Py_True : Py_False);
+  }
+
+  Owned recorded_sum(const Flow& body, const Flow& shortcut) try {
+    if (!body.feats || body.level != shortcut.level) return nullptr;
+    PyObject *first = body.feats.get(), *second = shortcut.feats.get();
+    return torch.exchange ? op_.sum(first, second, false)
+                          : through_method(TS3D_NAME("add"), first, second, Py_False);
+  } catch (const Refusal&) {
+    return nullptr;
+  }
+
+  PyObject *recorder_, *interface_;
+  Op op_;
+  bool is_hooked_ = false;
+};
+
+// add_layer(layer, feats, sites, kinds, is_spare)
+Owned add_layer(PyObject* recorder, PyObject* const* args) {
+  const Owned own = attributes_of(args[0]);
+  refuse_unless(may_skip(own.get()) && !has_global_hooks());
+  Op op(recorder);
+  Owned out =
+      record_layer(op, kind_of(args[0], args[3]), own.get(), args[1], args[2], is_true(args[4]));
+  refuse_unless(bool(out));
+  return out;
+}
+
+// add_container(container, kind, x, interface) returns its result, and calls what it must.
+Owned add_container(PyObject* recorder, PyObject* const* args) {
+  return Walk(recorder, args[3]).run(args[0], LayerKind(integer(args[1])), args[2]);
+}
+
+}  // namespace
+}  // namespace ts3d
