@@ -40,9 +40,9 @@ struct Problem {
   }
 };
 
-// [group, tap, panel, input, column], zero-padded to whole panels of `columns` outputs.
+// [group, tap in use, panel, input, column], zero-padded to whole panels of `columns` outputs.
 template <typename T>
-void pack(const Weight& weight, int panels, int columns, T* packed) {
+void pack(const Weight& weight, const std::vector<int>& taps, int panels, int columns, T* packed) {
   constexpr int kStrip = 16;  // outputs lie far apart, and more at once would evict each other
   const int64_t grain = 1 + 16384 / (columns * weight.taps);
   const int output_step = weight.output_step();
@@ -50,9 +50,9 @@ void pack(const Weight& weight, int panels, int columns, T* packed) {
     const int group = block / panels, panel = block % panels, output = panel * columns + first;
     const int width = smaller(kStrip, columns - first);
     const int present = std::clamp(weight.outputs - output, 0, width);
-    for (int tap = 0; tap < weight.taps; ++tap) {
-      const int offset = weight.offset(group, tap, input, output);
-      const int64_t piece = (int64_t(group) * weight.taps + tap) * panels + panel;
+    for (size_t i = 0; i < taps.size(); ++i) {
+      const int offset = weight.offset(group, taps[i], input, output);
+      const int64_t piece = (group * taps.size() + i) * panels + panel;
       T* target = packed + (piece * weight.inputs + input) * columns + first;
       for (int c = 0; c < present; ++c) target[c] = T(elements[offset + c * output_step]);
       std::fill(target + present, target + width, T(0));
@@ -88,9 +88,10 @@ void run_tiled(const Problem<T>& p) {
   const Tile<T> tile = skipping ? skipping->tile : choose_tile<T>(weight.outputs);
   const int panels = int(ceil_div(weight.outputs, tile.columns));
   const int64_t panel_weights = int64_t(weight.inputs) * tile.columns;
-  const int64_t packed_size = int64_t(weight.groups) * panels * weight.taps * panel_weights;
+  const std::vector<int> taps = taps_in_use(p.neighbors, weight.taps, p.rows);
+  const int64_t used = taps.size(), packed_size = weight.groups * used * panels * panel_weights;
   const Buffer<T> packed(packed_size);
-  pack<T>(weight, panels, tile.columns, packed);
+  pack<T>(weight, taps, panels, tile.columns, packed);
 
   // Zero times a weight that is not finite is NaN, so then nothing is skipped.
   const bool skips = skipping && are_finite<T>(packed, packed_size);
@@ -115,10 +116,10 @@ void run_tiled(const Problem<T>& p) {
       const int64_t first = task / weight.groups * height;
       const int count = int(smaller<int64_t>(height, p.rows - first));
       std::fill_n(static_cast<T*>(sums), panels * panel_size, T(0));
-      for (int tap = 0; tap < weight.taps; ++tap) {
-        const int32_t* neighbors = p.neighbors + tap * p.rows + first;
+      for (int tap = 0; tap < used; ++tap) {
+        const int32_t* neighbors = p.neighbors + taps[tap] * p.rows + first;
         const int pairs = list_present(neighbors, count, present.data());
-        if (tap + 1 < weight.taps) prefetch(neighbors + p.rows, count);
+        if (tap + 1 < used) prefetch(neighbors + p.rows, count);
         if (pairs == 0) continue;
         const int padded = pairs + Tile<T>::kMaxRows;
         for (int i = 0; i < padded; ++i) {
@@ -126,9 +127,9 @@ void run_tiled(const Problem<T>& p) {
           sources[i] = p.x + source * weight.in_channels() + group * weight.inputs;
           targets[i] = sums + (i < pairs ? present[i] : height) * tile.columns;
         }
-        const T* factors = packed + (int64_t(group) * weight.taps + tap) * panels * panel_weights;
+        const T* factors = packed + (group * used + tap) * panels * panel_weights;
         for (int panel = 0; panel < panels; ++panel, factors += panel_weights) {
-          const bool is_last = tap + 1 == weight.taps && panel + 1 == panels;
+          const bool is_last = tap + 1 == used && panel + 1 == panels;
           tile.multiply({sources.data(), 1, factors, weight.inputs, targets.data(), pairs,
                          panel == 0, is_last ? nullptr : factors + panel_weights, p.x, nonzero});
           for (int i = 0; i < padded && panel + 1 < panels; ++i) targets[i] += panel_size;

@@ -1,6 +1,9 @@
 // The register tile behind the CPU convolutions, written once for every instruction set.
 #pragma once
 
+#include <algorithm>
+#include <vector>
+
 #include "core/memory.h"
 #include "core/parallel.h"
 #include "core/scalar.h"
@@ -106,6 +109,16 @@ Tile<T> choose_tile(int columns) {
   if (vectors % 4 == 0) return avx512_tile<T, 4, 6>();
   return vectors % 3 == 0 ? avx512_tile<T, 3, 8>() : avx512_tile<T, 2, 8>();
 #endif
+}
+
+// On a few voxels most taps have no pair, and their weights would be most of the work.
+inline std::vector<int> taps_in_use(const int32_t* table, int taps, int64_t rows) {
+  std::vector<int> used;
+  used.reserve(taps);
+  for (int tap = 0; tap < taps; ++tap, table += rows) {
+    if (std::any_of(table, table + rows, [](int32_t row) { return row >= 0; })) used.push_back(tap);
+  }
+  return used;
 }
 
 // Writes the positions of the non-negative entries, without branching on them.

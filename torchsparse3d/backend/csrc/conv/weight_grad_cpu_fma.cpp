@@ -113,13 +113,15 @@ void run(const T* x, const T* out_grad, const int32_t* table, int64_t rows, cons
   const int64_t spans = larger<int64_t>(1, smaller(rows / kScan, (1 << 22) / (size * weight.taps)));
   const int64_t span = ceil_div(rows, spans);
   const Buffer<T> partials(spans * weight.taps * size);  // [span, tap, size]
+  const std::vector<int> taps = taps_in_use(table, weight.taps, rows);
 
-  parallel_tasks(spans * weight.taps, [&](auto next) {
+  parallel_tasks(spans * taps.size(), [&](auto next) {
     Accumulation<T> accumulation(x, out_grad, weight, tile);
     int32_t present[kScan], input_rows[kChunk];
     int64_t output_rows[kChunk];
     for (int64_t task; (task = next()) >= 0;) {
-      T* partial = partials + task * size;
+      const int64_t own_span = task / taps.size(), tap = taps[task % taps.size()];
+      T* partial = partials + (own_span * weight.taps + tap) * size;
       std::fill_n(partial, size, T(0));
       int pairs = 0;
       const auto flush = [&] {
@@ -127,8 +129,8 @@ void run(const T* x, const T* out_grad, const int32_t* table, int64_t rows, cons
                   : accumulation.add(input_rows, output_rows, pairs, partial);
         pairs = 0;
       };
-      const int32_t* neighbors = table + task % weight.taps * rows;
-      const int64_t begin = task / weight.taps * span, end = smaller(begin + span, rows);
+      const int32_t* neighbors = table + tap * rows;
+      const int64_t begin = own_span * span, end = smaller(begin + span, rows);
       for (int64_t first = begin; first < end; first += kScan) {
         check_interrupt();
         const int found =
@@ -143,10 +145,12 @@ void run(const T* x, const T* out_grad, const int32_t* table, int64_t rows, cons
     }
   });
 
+  if (int(taps.size()) < weight.taps)
+    std::fill_n(weight_grad, int64_t(weight.taps) * weight.in_channels() * weight.outputs, T(0));
   parallel_for(weight.in_channels(), 16, [&](int64_t begin, int64_t end) {
     for (int64_t channel = begin; channel < end; ++channel) {
       const int group = int(channel / weight.inputs), input = channel % weight.inputs;
-      for (int tap = 0; tap < weight.taps; ++tap) {
+      for (int tap : taps) {
         T* sums = partials + tap * size + (group * height + input) * width;
         for (int64_t s = 1; s < spans; ++s) {
           const T* more = sums + s * weight.taps * size;
