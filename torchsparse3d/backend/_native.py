@@ -10,7 +10,7 @@ from .. import _torch
 from .._torch import has_dispatch_mode, is_recording
 from ._fingerprint import SOURCES, source_fingerprint
 
-_DTYPES = (  # as in csrc/core/array.h
+DTYPES = (  # as in csrc/core/array.h
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.int32, torch.int64, torch.uint8, torch.bool),
 )
@@ -37,7 +37,7 @@ def _load_cpu() -> Any:
             "installed copy, start Python outside the checkout."
         ) from error
     threads = (torch.get_num_threads, *_torch.thread_pool_addresses())
-    module.initialize(_torch.dlpack_exchange, _DTYPES, *threads)
+    module.initialize(_torch.dlpack_exchange, DTYPES, *threads)
     return module
 
 
@@ -67,7 +67,7 @@ def _load_cuda() -> Any:
     except ImportError as error:
         return _MissingCuda(f"the CUDA module did not load: {error}")
     module.initialize(
-        _torch.dlpack_exchange, _DTYPES, _torch.current_stream_handle, _LARGEST_KEPT_SCRATCH
+        _torch.dlpack_exchange, DTYPES, _torch.current_stream_handle, _LARGEST_KEPT_SCRATCH
     )
     return module
 

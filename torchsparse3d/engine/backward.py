@@ -15,7 +15,7 @@ class Program(NamedTuple):
     """What the nodes of one program share. It holds no features."""
 
     native: object
-    like: Tensor  # empty, on the program's device
+    empties: tuple[Tensor, ...]  # one of each dtype, on the program's device
     slot_count: int
     counts: dict[int, Any]  # the row counts of a captured graph, by slot
     maps: list[tuple[KernelMap, int, int]]  # with the slots of their table and reverse table
@@ -69,8 +69,8 @@ class _Segment(torch.autograd.Function):
             budget = kernel_map.outputs.budget
         side_streams = [stream.cuda_stream for stream in budget.gradient_streams] if budget else ()
         given = [None if grad is None else grad.contiguous() for grad in grads]
-        return None, *kernels(program.like).run_segment_backward(
-            program.like, program.native, ctx.number, slots, given, is_last_pass, side_streams
+        return None, *kernels(program.empties[0]).run_segment_backward(
+            program.empties, program.native, ctx.number, slots, given, is_last_pass, side_streams
         )
 
 
@@ -82,7 +82,7 @@ def _saved_slots(ctx: Any) -> list[Any]:
     for slot, count in ctx.program.counts.items():
         slots[slot] = count
     for slot, tensor in zip(ctx.segment.saved, ctx.saved_tensors):
-        slots[slot] = None if tensor is None else tensor.contiguous()  # a hook may unpack any way
+        slots[slot] = tensor
     return slots
 
 
@@ -99,7 +99,7 @@ def _differentiable_grads(ctx: Any, slots: list[Any], grads: Any) -> tuple[Tenso
     inputs = [slots[slot].view_as(slots[slot]) for slot in segment.inputs]
     for slot, tensor in zip(segment.inputs, inputs):
         slots[slot] = tensor
-    blocks = kernels(program.like).describe_segment(program.native, ctx.number)
+    blocks = kernels(program.empties[0]).describe_segment(program.native, ctx.number)
     with _torch.without_autocast():
         run_plainly(blocks, slots, [kernel_map for kernel_map, _, _ in program.maps])
     pairs = [(slots[slot], grad) for slot, grad in zip(segment.outputs, grads) if grad is not None]

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._pending import fulfil
 from .._torch import current_stream_handle, edit_count
 from ..backend import kernels
+from ..backend._native import DTYPES
 from ..backend.index import Index
 from ..geometry import KernelMap, Sites, Window
 from ..geometry.kernel_map import stream_at
@@ -50,10 +51,12 @@ def _run(recorded: Recorded, checks: list[RowCheck]) -> None:
             "a layer's input was changed before the layer had run, by `set_` or TorchScript, which "
             "`optimize` cannot see coming. Change a clone of it"
         )
-    like = _empty_on(recorded.modes[0])
+    empties = _empties_on(recorded.modes[0])
     try:
         counts = {slot: recorded.slots[slot] for slot in recorded.counts}
-        slots, sizes, segments = kernels(like).run_program(like, recorded.program, recorded.slots)
+        slots, sizes, segments = kernels(empties[0]).run_program(
+            empties, recorded.program, recorded.slots
+        )
     except ValueError:
         for sites in recorded.unchecked:
             sites.index()  # raises, if it can, an error that names the row
@@ -68,7 +71,7 @@ def _run(recorded: Recorded, checks: list[RowCheck]) -> None:
     if segments:
         maps = [(KernelMap._make(fields), table, back) for fields, table, back in recorded.maps]
         attach_to_autograd(
-            Program(recorded.program, like, len(slots), counts, maps), slots, segments
+            Program(recorded.program, empties, len(slots), counts, maps), slots, segments
         )
     for (number, source), check in checks:
         check(sizes[number][0], sizes[source][0])
@@ -86,9 +89,10 @@ def _count_scarce_batch(counter: Tensor | None, rows: int) -> None:
 
 
 @functools.cache
-def _empty_on(device: int) -> Tensor:
+def _empties_on(device: int) -> tuple[Tensor, ...]:
     with torch.inference_mode(False):
-        return torch.empty(0, dtype=torch.uint8, device="cpu" if device < 0 else f"cuda:{device}")
+        place = "cpu" if device < 0 else f"cuda:{device}"
+        return tuple(torch.empty(0, dtype=dtype, device=place) for dtype in DTYPES)
 
 
 def _current_modes(device: int) -> tuple[int, bool, bool, int]:

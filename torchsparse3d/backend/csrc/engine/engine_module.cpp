@@ -34,7 +34,7 @@ struct HeldTensor : Storage {
 // just freed. Other spares go back first, so that the peak of memory is the same.
 class TorchAllocator : public Allocator {
  public:
-  explicit TorchAllocator(PyObject* like) : like_(like) {}
+  explicit TorchAllocator(PyObject* empties) : empties_(empties) {}
   ~TorchAllocator() { drop_spares(); }
 
   Buffer allocate(DType dtype, const Ints& shape) override {
@@ -51,7 +51,9 @@ class TorchAllocator : public Allocator {
     } else {
       const WithGil gil;
       drop_spares();
-      held->tensor = new_tensor(like_, dtype, shape, held->whole).release();
+      held->tensor = make(dtype, shape).release();
+      int device = kNoDevice;
+      held->whole = read_tensor(held->tensor, device);
     }
     held->array = held->whole;
     held->is_own = true;
@@ -60,12 +62,23 @@ class TorchAllocator : public Allocator {
   }
 
  private:
+  // `new` takes two thirds of the time of `new_empty`.
+  Owned make(DType dtype, const Ints& shape) {
+    static PyObject* const name = interned("new");
+    TS3D_REQUIRE(shape.size > 0);
+    Owned& maker = makers_[int(dtype)];
+    if (!maker)
+      maker = owned(PyObject_GetAttr(checked(PyTuple_GetItem(empties_, int(dtype))), name));
+    return owned(PyObject_Call(maker.get(), to_tuple(shape).get(), nullptr));
+  }
+
   void drop_spares() {
     for (const auto& spare : *spares_) Py_DECREF(spare.second);
     spares_->clear();
   }
 
-  PyObject* like_;
+  PyObject* empties_;
+  Owned makers_[int(DType::Unknown)];
   const std::shared_ptr<Spares> spares_ = std::make_shared<Spares>();
 };
 
@@ -76,8 +89,13 @@ Slots take_slots(PyObject* list, int& device) {
     PyObject* tensor = checked(PyList_GetItem(list, i));
     if (tensor == Py_None) continue;
     const auto held = std::make_shared<HeldTensor>();
-    held->array = read_tensor(tensor, device);
-    held->tensor = Py_NewRef(tensor);
+    try {
+      held->array = read_tensor(tensor, device);
+      held->tensor = Py_NewRef(tensor);
+    } catch (const std::invalid_argument&) {  // a hook may unpack a saved tensor with any strides
+      held->tensor = owned(PyObject_CallMethod(tensor, "contiguous", nullptr)).release();
+      held->array = read_tensor(held->tensor, device);
+    }
     slots[i] = held;
   }
   checked(PyList_SetSlice(list, 0, PY_SSIZE_T_MAX, nullptr));
@@ -123,26 +141,27 @@ PyObject* describe(const Block& b) {
                        new_list(b.parts), activation);
 }
 
-// Runs `body(context, allocator)` on the device of `like`, without the GIL.
+// Runs `body(context, allocator)` without the GIL. `empties` has a tensor of each DType on the
+// device.
 template <typename Body>
-void execute(PyObject* like, int device, Body&& body) {
-  read_tensor(like, device);
-  TorchAllocator allocator(like);
+void execute(PyObject* empties, int device, Body&& body) {
+  read_tensor(checked(PyTuple_GetItem(empties, 0)), device);
+  TorchAllocator allocator(empties);
   const Context context = current_context(device);
   const WithoutGil released;
   run_on_device(context, [&](const Context& on_device) { body(on_device, allocator); });
 }
 
 PyObject* forward(PyObject* args) {
-  PyObject *like, *capsule, *slot_list;
-  if (!PyArg_ParseTuple(args, "OOO", &like, &capsule, &slot_list)) return nullptr;
+  PyObject *empties, *capsule, *slot_list;
+  if (!PyArg_ParseTuple(args, "OOO", &empties, &capsule, &slot_list)) return nullptr;
   Program& program = program_in(capsule);
   int device = kNoDevice;
   Slots slots = take_slots(slot_list, device);
   TS3D_REQUIRE(int(slots.size()) == program.slot_count());
   plan(program, slots);
   std::vector<SetSize> sizes;
-  execute(like, device, [&](const Context& context, Allocator& allocator) {
+  execute(empties, device, [&](const Context& context, Allocator& allocator) {
     sizes = run_forward(context, allocator, program, slots);
   });
   const auto pair = [](const SetSize& size) {
@@ -154,9 +173,9 @@ PyObject* forward(PyObject* args) {
 }
 
 PyObject* backward(PyObject* args) {
-  PyObject *like, *capsule, *slot_list, *grad_list, *streams;
+  PyObject *empties, *capsule, *slot_list, *grad_list, *streams;
   int number, may_overwrite;
-  if (!PyArg_ParseTuple(args, "OOiOOpO", &like, &capsule, &number, &slot_list, &grad_list,
+  if (!PyArg_ParseTuple(args, "OOiOOpO", &empties, &capsule, &number, &slot_list, &grad_list,
                         &may_overwrite, &streams))
     return nullptr;
   const Program& program = program_in(capsule);
@@ -168,7 +187,7 @@ PyObject* backward(PyObject* args) {
   TS3D_REQUIRE(int(slots.size()) == program.slot_count() && given.size() == segment.outputs.size());
   Slots grads(slots.size()), results;
   for (size_t i = 0; i < given.size(); ++i) grads[segment.outputs[i]] = std::move(given[i]);
-  execute(like, device, [&](const Context& context, Allocator& allocator) {
+  execute(empties, device, [&](const Context& context, Allocator& allocator) {
     run_backward(context, allocator, program, segment, options, slots, grads);
   });
   for (int slot : segment.inputs) results.push_back(grads[slot]);
@@ -177,8 +196,8 @@ PyObject* backward(PyObject* args) {
 
 }  // namespace
 
-// run_program(like, program, slots) empties `slots`. It returns the slots after the run, the rows
-// and samples of each set, and the segments.
+// run_program(empties, program, slots) empties `slots`. It returns the slots after the run, the
+// rows and samples of each set, and the segments.
 PyObject* run_program(PyObject*, PyObject* args) {
   return with_python_errors("run_program", [&] { return forward(args); });
 }
@@ -199,8 +218,8 @@ PyObject* describe_segment(PyObject*, PyObject* args) {
   });
 }
 
-// run_segment_backward(like, program, segment, slots, grads, may_overwrite, side_streams) empties
-// `slots` and `grads`, and returns the gradients of the segment's inputs.
+// run_segment_backward(empties, program, segment, slots, grads, may_overwrite, side_streams)
+// empties `slots` and `grads`, and returns the gradients of the segment's inputs.
 PyObject* run_segment_backward(PyObject*, PyObject* args) {
   return with_python_errors("run_segment_backward", [&] { return backward(args); });
 }
