@@ -29,7 +29,7 @@ LIDAR_OPTIONS: dict[str, Any] = {
 KERNEL_KINDS = {
     "attention": "attend|patch_grads",
     "fused row layers": "before_attention|after_attention",
-    "maps and curves": "sort_rows|curve_keys|patch_starts|_table_|build_index|neighbors|parents",
+    "maps and curves": "sort_rows|curve_keys|patch_starts|_table_|build_index|fill_table",
     "convolutions": r"conv_\w+_kernel|weight_grad_|pack_kernel|sum_partials",
     "torch's products": "nvjet|cutlass|gemm|splitK",
     "layer norms": "normalize_rows|differentiate_rows",

@@ -77,6 +77,8 @@ def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
 
 
 def as_int(name: str, value: Any, lowest: int = 1, highest: int = 2**31 - 1) -> int:
+    if type(value) is int and lowest <= value <= highest:
+        return value
     if isinstance(value, Tensor) and value.dim() == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -126,6 +128,10 @@ def per_axis(name: str, value: Any) -> tuple[Any, ...]:
 def as_triple(name: str, value: Any, lowest: int = 1, highest: int = 2**31 - 1) -> Triple:
     if type(value) is int and lowest <= value <= highest:
         return value, value, value
+    if type(value) is tuple and len(value) == 3:
+        x, y, z = value
+        if type(x) is type(y) is type(z) is int and lowest <= min(value) <= max(value) <= highest:
+            return value
     x, y, z = [
         v if type(v) is int and lowest <= v <= highest else as_int(name, v, lowest, highest)
         for v in per_axis(name, value)

@@ -66,6 +66,11 @@ NETWORKS = {
         *(spnn.Linear(4, 6), spnn.BatchNorm(6), spnn.GELU(), spnn.Linear(6, 6, False)),
         *(spnn.GELU("tanh"), spnn.GELU(), spnn.Linear(6, 3), spnn.ReLU(True)),
     ),
+    "pooling": lambda: spnn.Sequential(
+        *(spnn.Conv3d(4, 6), spnn.MaxPool3d(2), spnn.BatchNorm(6), spnn.MaxPool3d(3, 1)),
+        *(spnn.ReLU(), spnn.MaxPool3d(3, 2), *block(6, 4, 3, 2, transposed=True)),
+        *(spnn.MaxPool3d(7, 1), spnn.MaxPool3d(2)),
+    ),
     "a layer used twice": lambda: spnn.Sequential(*block(4, 4) * 2),
 }
 
@@ -76,6 +81,13 @@ def test_equals_separate_layers(device, name, optimize):
     model = randomised(NETWORKS[name]()).to(device, torch.float64)
     fast = assert_like_separate_layers(model, inputs(4, device), optimize=optimize)
     assert programs_in(fast)
+
+
+def test_pooling_without_a_gradient_stays_in_its_program(device):
+    model = NETWORKS["pooling"]()[:6].to(device, torch.float64)
+    with torch.no_grad():
+        model(inputs(4, device)())
+    assert ts3.explain(model).count("Program") == 1 and ts3.explain(model).count("max pool") == 3
 
 
 @pytest.mark.parametrize("channels", [3, 8])

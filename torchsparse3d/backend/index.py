@@ -110,17 +110,25 @@ def neighbor_table(
     return table
 
 
-def _empty_parents(queries: Tensor, *_: Any) -> Tensor:
-    return queries.new_empty(queries.shape[0], 1, dtype=torch.int64)
+def _empty_links(queries: Tensor, count: Any, width: int, *_: Any) -> Tensor:
+    return queries.new_empty(queries.shape[0], width, dtype=torch.int64)
 
 
-@operator(fake=_empty_parents)
-def parents(
-    queries: Tensor, count: Tensor | None, window: Sequence[int], words: Tensor, permuted_rows: int
+@operator(fake=_empty_links)
+def linked_rows(
+    queries: Tensor,
+    count: Tensor | None,
+    width: int,
+    window: Sequence[int],
+    toward_fine: bool,
+    words: Tensor,
+    permuted_rows: int,
 ) -> Tensor:
-    rows = _empty_parents(queries)
-    kernels(queries).parents(queries.contiguous(), count, tuple(window), words, permuted_rows, rows)
-    return rows
+    """The same by query, in int64. `width` is the taps, or 1 if no query has more links."""
+    table = _empty_links(queries, count, width)
+    lookup = (tuple(window), toward_fine, words, permuted_rows)
+    kernels(queries).neighbors(queries.contiguous(), count, *lookup, table)
+    return table
 
 
 def conv_table(

@@ -27,7 +27,7 @@ _FIRST_CONVOLUTIONS = 12
 
 # The kinds of layer in csrc/engine/layers_cpu.h. A holder has a BatchNorm1d as its `norm`, and
 # TORCH_NORM is one that refuses a single row.
-NORM, TORCH_NORM, NORM_HOLDER, RELU, IDENTITY, CONV3D, SEQUENCE, RESIDUAL = range(8)
+NORM, TORCH_NORM, NORM_HOLDER, RELU, IDENTITY, CONV3D, LINEAR, GELU, SEQUENCE, RESIDUAL = range(10)
 
 
 class Interface(NamedTuple):
@@ -42,7 +42,7 @@ class Interface(NamedTuple):
 
 
 # Its ops are in csrc/engine/ops_cpu.h: `convolve`, `multiply`, `normalize`, `normalize_as_torch`,
-# `relu`, `activate`, `add` and `concatenate`. Each returns pending features, or None.
+# `relu`, `activate`, `max_pool`, `add` and `concatenate`. Each returns pending features, or None.
 # `add_layer` and `add_container`, in layers_cpu.h, record modules.
 NativeRecorder: Any = cpu.set_up_recorder(
     {

@@ -115,7 +115,7 @@ def _unless_edited(saved: tuple[Tensor, int]) -> Tensor:
 
 if _torch.dlpack_exchange is None:  # the ops then read tensors through calls that we would see
     _READERS = ("convolve", "multiply", "normalize", "normalize_as_torch", "add", "concatenate")
-    for _name in (*_READERS, "add_layer", "add_derived"):
+    for _name in (*_READERS, "max_pool", "add_layer", "add_derived"):
         _op = functools.partial(_torch.call_without_function_modes, getattr(NativeRecorder, _name))
         setattr(Watcher, _name, functools.partialmethod(_op))
 

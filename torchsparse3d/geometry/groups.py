@@ -46,18 +46,17 @@ def curve_order(voxels: CoordinateSet, curve: Curve, finest: CoordinateSet | Non
     """int64 [N]: the rows by sample, and then along the curve."""
     finest, sites = finest or voxels, voxels.sites
     names = curve.among if curve.among and sites.coords.is_cuda else (curve.order,)
-    curves = (names, curve.depth, curve.halvings)
 
     def build() -> tuple[Tensor, ...]:
-        indexes = (sites.index(), finest.sites.index())
+        operands = (sites.coords, sites.count, sites.index(), finest.sites.index())
         _check_depth(voxels, curve, finest)
 
         def sort() -> Tensor:
-            return sort_along_curves(sites.coords, sites.count, *indexes, *curves)
+            return sort_along_curves(*operands, names, curve.depth, curve.halvings)
 
         return (sort() if sites.budget is None else sites.budget.build_table(sort)).unbind()
 
-    return cached(voxels, curves, build)[names.index(curve.order)]
+    return cached(voxels, (names, curve.depth, curve.halvings), build)[names.index(curve.order)]
 
 
 def _check_depth(voxels: CoordinateSet, curve: Curve, finest: CoordinateSet) -> None:

@@ -73,18 +73,17 @@ class KernelMap(NamedTuple):
 
     def parents(self) -> Tensor:
         """int64 [outputs, 1]: the input row that holds each fine voxel, or -1."""
-        outputs, index = self.outputs, self.inputs.index()
-        outputs.index()
-        return native.parents(outputs.coords, outputs.count, self.window.flat(), *index)
+        return self._linked_rows(1)
 
     def neighbors(self) -> Tensor:
         """int64 [outputs, taps]: the input row of each tap, or -1."""
+        return self._linked_rows(math.prod(self.window.kernel))
+
+    def _linked_rows(self, width: int) -> Tensor:
         outputs, index = self.outputs, self.inputs.index()
         outputs.index()
-        table = native.neighbors(
-            outputs.coords, outputs.count, self.window.flat(), not self.transposed, index
-        )
-        return table.t().to(torch.int64, memory_format=torch.contiguous_format)
+        lookup = (self.window.flat(), not self.transposed, *index)
+        return native.linked_rows(outputs.coords, outputs.count, width, *lookup)
 
     def _is_left_to_graph(self) -> bool:
         """In a trace: an eager pass has run, but kept no table for this direction."""

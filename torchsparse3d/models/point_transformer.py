@@ -118,12 +118,12 @@ class PointTransformerV3(nn.Module):
         x = narrow = self.stem(x)
         skips: list[tuple[SparseTensor, Any]] = []
         orders: Any = self.order
-        for stage in self.enc.children():
-            parts = dict(stage.named_children())
+        parts: Any
+        for parts in self.enc:
             if "down" in parts:
                 x = narrow = parts["down"](narrow)
             orders = F.curve_orders(x, orders, shuffle=self.shuffle_orders)
-            for block, order in zip(parts["blocks"].children(), itertools.cycle(orders)):
+            for block, order in zip(parts["blocks"], itertools.cycle(orders)):
                 x, narrow = block(x, order, narrow, with_cast=True)
             skips.append((narrow if self.dec else x, orders))
         del coarsest
@@ -133,11 +133,11 @@ class PointTransformerV3(nn.Module):
             if not self.dec:
                 x = cat([skip, F.upsample(x, self.stride[level], target=skip)])
                 continue
-            parts = dict(self.dec[level].named_children())
+            parts = self.dec[level]
             unpooled = F.upsample(parts["up"](narrow), self.stride[level], target=skip)
             context = parts["skip"](skip)
             x = narrow = context + unpooled
-            for block, order in zip(parts["blocks"].children(), itertools.cycle(orders)):
+            for block, order in zip(parts["blocks"], itertools.cycle(orders)):
                 # As in Pointcept, the first convolution reads the skip alone.
                 x, narrow = block(x, order, context, with_cast=True)
                 context = narrow

@@ -61,11 +61,11 @@ def transformer_block(
 
 
 def _cast(parameters: Sequence[Any], dtype: torch.dtype) -> list[Any]:
-    """Casts those of the linear layers, all in two launches."""
+    """Under autocast, casts those of the linear layers, all in two launches."""
+    if not torch.is_autocast_enabled("cuda"):
+        return list(parameters)
     own, others = parameters[: 2 * len(LINEARS)], parameters[2 * len(LINEARS) :]
     present = [tensor for tensor in own if tensor is not None]
-    if {tensor.dtype for tensor in present} == {dtype}:
-        return list(parameters)
     joined = torch.cat([tensor.flatten() for tensor in present]).to(dtype)
     pieces = iter(joined.split([tensor.numel() for tensor in present]))
     return [*(None if each is None else next(pieces).view_as(each) for each in own), *others]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._checks import Size3, check_fits_in_memory, check_same_device, check_tensor
 from ..._eager import whole_or_eager
+from ..._pending import Pending, current_recorder
 from ...geometry import CoordinateSet, Window
 from ...tensor import SparseTensor, on_voxels, voxels_of
 from ._amp import wants_grad
@@ -31,6 +32,10 @@ def max_pool3d(
     Returns:
         `[M, C]` features on the voxels that `conv3d` would give.
     """
+    if (recorder := current_recorder()) and (voxels := voxels_of(x)) and type(x.feats) is Pending:
+        out, kernel_map = _settings(kernel_size, stride, padding, dilation).route(voxels, None)
+        if (feats := recorder.max_pool(x.feats, kernel_map)) is not None:
+            return on_voxels(feats, out)
     out, rows, overlap = _windows(x, kernel_size, stride, padding, dilation)
     # A captured graph's padding rows are empty windows, which must hand back no gradient.
     is_partition = not (wants_grad(x.feats) and out.sites.count is not None) and not overlap
@@ -111,6 +116,15 @@ def _floating_voxels(x: SparseTensor) -> CoordinateSet:
     return voxels
 
 
+def _settings(
+    kernel_size: Size3, stride: Size3 | None, padding: Size3 | None, dilation: Size3
+) -> ConvSettings:
+    window = Window.checked(
+        kernel_size, kernel_size if stride is None else stride, padding, dilation
+    )
+    return ConvSettings.checked(window, 1, False, False, 0, padding is None)
+
+
 @whole_or_eager
 def _windows(
     x: SparseTensor,
@@ -120,10 +134,8 @@ def _windows(
     dilation: Size3,
 ) -> tuple[CoordinateSet, Tensor, bool]:
     """The output voxels, the rows in the window of each, and whether windows can overlap."""
-    window = Window.checked(
-        kernel_size, kernel_size if stride is None else stride, padding, dilation
-    )
-    settings = ConvSettings.checked(window, 1, False, False, 0, padding is None)
+    settings = _settings(kernel_size, stride, padding, dilation)
+    window = settings.window
     out, kernel_map = settings.route(_floating_voxels(x), None)
     check_fits_in_memory("these windows", 12 * out.rows * math.prod(window.kernel), x.device)
     if not x.feats.shape[1]:  # only the voxels are wanted

@@ -2,18 +2,19 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..._checks import Size3, as_triple
 from ..._eager import whole_or_eager
 from ...engine import recorder as kinds
-from ...engine import second_order
 from ...engine.recorder import Interface, Recorder, record_container
 from ...geometry import CoordinateSet, Sites
 from ...tensor import SparseTensor, on_rows, on_voxels, voxels_of
 from ..functional.conv import apply_conv
 from .conv import Conv3d
 from .norm import BatchNorm, apply_norm
+from .pool import MaxPool3d
 from .rowwise import GELU, Linear, ReLU
 
 _ROWWISE_WITH_PARAMETERS = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.PReLU)
@@ -56,12 +57,8 @@ def _apply(layer: Any, x: Any, recorder: Recorder) -> tuple[Any, bool]:
     if type(x) is SparseTensor and recorder.may_skip(layer):
         if kind is Conv3d:
             return apply_conv(x, *layer._operands()), True
-        if kind is Linear:
+        if kind is MaxPool3d and not torch.is_grad_enabled():
             return layer.forward(x), True
-        if kind is GELU and layer.approximate == "none":
-            feats = recorder.activate(x._feats, second_order.GELU, 1, False)
-            if feats is not None:
-                return on_voxels(feats, x._voxels), True
     return recorder.call_other(_call, layer, x), False
 
 
@@ -143,6 +140,8 @@ class ResidualBlock(nn.Module):
 
 _KINDS = {
     Conv3d: kinds.CONV3D,
+    Linear: kinds.LINEAR,
+    GELU: kinds.GELU,
     BatchNorm: kinds.NORM_HOLDER,
     nn.BatchNorm1d: kinds.NORM,
     ReLU: kinds.RELU,

@@ -19,7 +19,11 @@ from .conv import Conv3d
 from .norm import LayerNorm
 from .rowwise import Dropout, Linear
 
-_KINDS = {**dict.fromkeys(LINEARS, Linear), **dict.fromkeys(NORMS, LayerNorm), "conv": Conv3d}
+_KINDS: dict[str, Any] = {
+    **dict.fromkeys(LINEARS, Linear),
+    **dict.fromkeys(NORMS, LayerNorm),
+    "conv": Conv3d,
+}
 _CONV = ConvSettings.checked(Window.checked(3, 1, None, 1), 1, False, False, 0, True)
 
 

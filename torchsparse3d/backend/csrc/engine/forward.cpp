@@ -22,7 +22,9 @@ class Forward {
     for (const Block& block : program_.blocks) {
       if (block.conv) convolve(block);
       if (block.norm_input != kNone) normalize(block);
-      if (!block.conv && !block.norm) block.parts.empty() ? elementwise(block) : concatenate(block);
+      if (block.pool) pool(block);
+      if (!block.conv && !block.norm && !block.pool)
+        block.parts.empty() ? elementwise(block) : concatenate(block);
       if (program_.needs_grad[block.output]) note_shapes(block);
       for (int slot : block.release) slots_[slot].reset();
     }
@@ -66,6 +68,13 @@ class Forward {
                at(norm.variance), at(norm.batches), norm.momentum, norm.epsilon, norm.from_batch,
                at(block.residual), block.relu, at(block.output), at(block.statistics));
     scratch_.trim();
+  }
+
+  void pool(const Block& block) {
+    const Buffer windows = geometry_.linked_rows(*block.pool);
+    const Array& x = at(block.input);
+    slots_[block.output] = allocator_.allocate(x.dtype, {view(windows).size(0), x.size(1)});
+    segment_max(context_, x, view(windows), {}, at(block.output));
   }
 
   void elementwise(const Block& block) {

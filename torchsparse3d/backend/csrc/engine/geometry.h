@@ -10,6 +10,7 @@
 #include "core/device_memory.h"
 #include "engine/executor.h"
 #include "index/index_build.h"
+#include "index/kernels.h"
 
 namespace ts3d::engine {
 
@@ -33,6 +34,16 @@ class Geometry {
     finish(map.outputs);
     if (!slots_[map.table]) build_table(map);
     return view(slots_[map.table]);
+  }
+
+  // int64 [outputs, taps]: the input row of each tap, or -1.
+  Buffer linked_rows(const KernelMap& map) {
+    const VoxelSet &inputs = program_.sets[map.inputs], &outputs = program_.sets[map.outputs];
+    const int64_t input_rows = rows(map.inputs), taps = Window(map.window, true).taps();
+    const Buffer links = allocator_.allocate(DType::Int64, {rows(map.outputs), taps});
+    neighbors(context_, view(slots_[outputs.coords]), view(slots_[outputs.count]), map.window, true,
+              view(slots_[inputs.index]), inputs.is_sorted ? 0 : input_rows, view(links));
+    return links;
   }
 
   const std::vector<SetSize>& finish_all() {

@@ -16,6 +16,8 @@ enum class LayerKind {
   kRelu,
   kIdentity,
   kConv3d,
+  kLinear,
+  kGelu,
   kSequence,
   kResidual,
   kOther
@@ -78,6 +80,15 @@ Owned record_layer(Op& op, LayerKind kind, PyObject* own, PyObject* feats, PyObj
                             WeightLayout::kTorch, integer(setting(TS3D_NAME("groups")).get()),
                             is_spare, false);
     }
+    case LayerKind::kLinear: {
+      PyObject* parameters = item(own, TS3D_NAME("_parameters"));
+      return op.product(feats, item(parameters, TS3D_NAME("weight")),
+                        item(parameters, TS3D_NAME("bias")), sites, WeightLayout::kChannelsLast,
+                        is_spare);
+    }
+    case LayerKind::kGelu:
+      if (PyUnicode_Compare(item(own, TS3D_NAME("approximate")), TS3D_NAME("none"))) return nullptr;
+      return op.activation(feats, Activation::kGelu, 1, is_spare);
     default:
       return nullptr;
   }

@@ -42,13 +42,33 @@ class Op {
   // multiply(feats, weight, bias, sites, layout): a matrix product, as a convolution of
   // one tap. Real features need their `sites`.
   Owned multiply(PyObject* const* args) {
-    const Features x = read(args[0]);
-    PyObject* sites = x.sites.get() == Py_None ? args[3] : x.sites.get();
+    return product(args[0], args[1], args[2], args[3], WeightLayout(integer(args[4])), false);
+  }
+
+  Owned product(PyObject* feats, PyObject* weight, PyObject* bias, PyObject* sites,
+                WeightLayout layout, bool in_place) {
+    const Features x = read(feats);
+    if (x.sites.get() != Py_None) sites = x.sites.get();
     refuse_unless(sites != Py_None);
     const Owned kernel_map =
         owned(PyTuple_Pack(5, sites, sites, given.pointwise, Py_False, Py_None));
-    return convolution(args[0], args[1], args[2], kernel_map.get(), WeightLayout(integer(args[4])),
-                       1, false, true);
+    return convolution(feats, weight, bias, kernel_map.get(), layout, 1, in_place, true);
+  }
+
+  // max_pool(feats, kernel_map), where no gradient is recorded.
+  Owned max_pool(PyObject* const* args) {
+    const auto field = [&](int number) { return checked(PyTuple_GetItem(args[1], number)); };
+    const Ints window = read_window(field(2));
+    Features x = open_pending(args[0]);
+    refuse_unless(!record().modes.with_grad && window[0] * window[1] * window[2] <= kMostTaps);
+    refuse_unless(x.sites.get() == field(0));
+    Block step;
+    step.input = x.slot;
+    step.pool = KernelMap{set_of(field(0)), set_of(field(1)), window, false, kNone, kNone};
+    const Owned result = result_for(x, false);
+    x.sites = Owned(Py_NewRef(field(1)));
+    x.rows = record().rows_of(step.pool->outputs);
+    return hand_out(result, record().add_step(step, "max pool"), x);
   }
 
   // normalize(feats, module, sites): what `normalize` in nn/modules/norm.py does.
@@ -102,12 +122,14 @@ class Op {
 
   // activate(feats, kind, factor, in_place)
   Owned activate(PyObject* const* args) {
-    const Features x = open_pending(args[0]);
-    const auto kind = Activation::Kind(integer(args[1]));
-    const bool in_place = is_true(args[3]);
+    return activation(args[0], Activation::Kind(integer(args[1])), real(args[2]), is_true(args[3]));
+  }
+
+  Owned activation(PyObject* feats, Activation::Kind kind, double factor, bool in_place) {
+    const Features x = open_pending(feats);
     Block step;
     step.input = x.slot;
-    step.activation = Activation{kind, real(args[2]), in_place && kind <= Activation::kElu};
+    step.activation = Activation{kind, factor, in_place && kind <= Activation::kElu};
     const bool is_small = x.rows != kNone && x.rows * x.channels <= kMostScalarExponentials;
     refuse_unless(step.activation->factor > 0 &&
                   (x.device >= 0 || kind == Activation::kLeakyRelu || is_small));

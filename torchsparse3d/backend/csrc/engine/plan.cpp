@@ -21,7 +21,7 @@ std::vector<int> count_readers(const Program& program) {
 // Makes `step`, which reads the block's output, the block's next part, if their order allows it.
 bool absorb(Block& block, const Block& step) {
   if (!block.parts.empty() || !step.parts.empty() || step.conv || block.relu) return false;
-  if (block.activation || step.activation) return false;
+  if (block.activation || step.activation || block.pool || step.pool) return false;
   const bool reads_input = step.input == block.output;
   if (step.relu) {
     block.relu = reads_input;
@@ -182,8 +182,8 @@ void schedule_releases(Program& program) {
     };
     block->for_each_feature_read(use);
     for (int slot : {block->output, block->norm_input, block->statistics}) use(slot);
-    if (!block->conv) continue;
-    const KernelMap& map = program.maps[block->conv->map];
+    if (!block->conv && !block->pool) continue;
+    const KernelMap& map = block->pool ? *block->pool : program.maps[block->conv->map];
     use(map.table);
     for (int set : {map.inputs, map.outputs})
       use(program.sets[set].coords), use(program.sets[set].index);

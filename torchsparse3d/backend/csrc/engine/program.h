@@ -59,7 +59,8 @@ struct Activation {
 };
 
 // relu(norm(conv(input)) + residual), where each part may be absent; or else an `activation` of the
-// input, or the concatenation of `parts`. As recorded, a block has one part; `plan` fuses them.
+// input, its maxima over the windows of `pool`, or the concatenation of `parts`. As recorded, a
+// block has one part; `plan` fuses them.
 struct Block {
   int output = kNone, input = kNone;
   std::optional<Convolution> conv;
@@ -67,6 +68,7 @@ struct Block {
   int residual = kNone;
   bool relu = false;
   std::optional<Activation> activation;
+  std::optional<KernelMap> pool;  // it has no tables, and no gradient
   std::vector<int> parts;
 
   // Set by `plan`.

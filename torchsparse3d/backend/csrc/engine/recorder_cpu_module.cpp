@@ -87,6 +87,7 @@ void destroy(PyObject* self) {
 Owned make_recorder_type() {
   static PyMethodDef methods[] = {op<&Op::convolve, 6>("convolve"),
                                   op<&Op::multiply, 5>("multiply"),
+                                  op<&Op::max_pool, 2>("max_pool"),
                                   op<&Op::normalize, 3>("normalize"),
                                   op<&Op::normalize_as_torch, 9>("normalize_as_torch"),
                                   method<add_layer, 5>("add_layer"),

@@ -4,6 +4,7 @@
 // run of channels and adds in list order, so results repeat bit for bit.
 #include "core/channel_runs.h"
 #include "core/for_each.h"
+#include "index/kernels.h"
 
 namespace ts3d {
 
@@ -120,8 +121,6 @@ void find_maxima(const Context& context, Segments segments, Runs runs, const T* 
   for_each(context, segments.count * runs.count, find, 512);
 }
 
-// Each segment's largest value: the first on ties, a NaN before all, and 0 if it is empty. An int64
-// `out` gets that value's row instead, or -1.
 void segment_max(const Context& context, Array values, Array members, Array offsets, Array out) {
   const Segments segments(values, members, offsets, out);
   dispatch_floating(values.dtype, [&](auto type) {
