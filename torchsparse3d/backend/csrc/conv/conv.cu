@@ -34,48 +34,87 @@ ConvKernel choose_kernel(const Context& context, const ConvShape& p, bool allow_
   return wide && suits_stages(context, p) ? staged_conv() : mma_conv();
 }
 
-// The kernel for a problem, and its parts of the workspace.
+// The kernel for a layer.
 struct Plan {
+  ConvShape shape;
   ConvKernel kernel;
-  PaddedFeatures features;
-  void *packed, *affine;
-  int* tile_counter;
 
-  Plan(const Context& context, const ConvShape& shape, const Array& x, bool allow_tf32,
-       Workspace& space)
-      : kernel(choose_kernel(context, shape, allow_tf32)),
-        features(space, x, shape.weight.groups, kernel.channels_per_load),
-        packed(space.take<uint8_t>(kernel.packed_bytes(context, shape))),
-        affine(space.take<double>(2 * round_up(shape.weight.out_channels(), 8))),
-        tile_counter(space.take<int>(1)) {}
+  Plan(const Context& context, const ConvLayer& layer)
+      : shape{layer.dtype, Weight(layer.weight, layer.groups, layer.transposed, layer.mirrored),
+              round_up(layer.rows, kSlotMultiple)},
+        kernel(choose_kernel(context, shape, layer.allow_tf32)) {}
+
+  Packing lay_out(const Context& context, const ConvLayer& layer, Workspace& space) const {
+    const int channels = shape.weight.out_channels();
+    const OutputAffine affine(channels, layer.bias, layer.gamma, layer.beta, layer.mean,
+                              layer.variance, layer.epsilon);
+    void* folded = space.take<double>(2 * round_up(channels, 8));
+    return {shape, affine, affine.is_identity() ? nullptr : folded,
+            space.take<uint8_t>(kernel.packed_bytes(context, shape)), space.take<int>(1)};
+  }
 };
 
 }  // namespace
 
-void conv(const Context& context, Array x, Array weight_array, Array table, int64_t groups,
-          bool transposed, bool mirrored, bool allow_tf32, Array bias, Array gamma, Array beta,
-          Array mean, Array variance, double epsilon, Array residual, bool relu, Array out) {
-  const Weight weight(weight_array, groups, transposed, mirrored);
-  const int64_t rows = out.size(0);
+void conv_packed(const Context& context, const PackedLayer& given, Array x, Array table,
+                 Array residual, bool relu, Array out) {
+  const auto& [layer, memory] = given;
+  const Plan plan(context, layer);
+  const Weight& weight = plan.shape.weight;
   const int channels = weight.out_channels();
-  dispatch_floating(x.dtype, [&](auto type) {
+  dispatch_floating(layer.dtype, [&, rows = layer.rows](auto type) {
     using T = typename decltype(type)::type;
     x.as<T>({x.size(0), weight.in_channels()});
     out.as<T>({rows, channels});
     residual.optional<T>({rows, channels});
   });
-  if (rows == 0) return;
-  const ConvShape shape{x.dtype, weight, round_up(rows, kSlotMultiple)};
-  const Plan plan = in_scratch(
-      context, [&](Workspace& space) { return Plan(context, shape, x, allow_tf32, space); });
-  const OutputAffine affine(channels, bias, gamma, beta, mean, variance, epsilon);
+  if (layer.rows == 0) return;
+  const auto [packing, features] = in_scratch(context, [&](Workspace& space) {
+    Workspace own = given.memory ? Workspace(given.memory) : Workspace();
+    const Packing packing = plan.lay_out(context, given.layer, given.memory ? own : space);
+    return std::pair{packing,
+                     PaddedFeatures(space, x, weight.groups, plan.kernel.channels_per_load)};
+  });
   const bool aligned = weight.outputs % 8 == 0 && is_aligned(out.data) && is_aligned(residual.data);
-  const Epilogue epilogue{out.data, residual.data,  affine.is_identity() ? nullptr : plan.affine,
-                          channels, weight.outputs, relu,
-                          aligned};
-  plan.kernel.run(context, {shape, plan.features.prepare(context), affine,
-                            ConvTable::view(table, rows, weight.taps), epilogue, plan.packed,
-                            plan.tile_counter});
+  const Epilogue epilogue{out.data,       residual.data, packing.folded, channels,
+                          weight.outputs, relu,          aligned};
+  plan.kernel.run(
+      context, {packing, features.prepare(context), ConvTable::view(table, layer.rows, weight.taps),
+                epilogue, bool(memory)});
+}
+
+bool PackedBatch::add(const ConvLayer& layer) {
+  const Plan plan(context_, layer);
+  if (layer.rows == 0 || !plan.kernel.pack_many || size() == kMostPackings) return false;
+  if (size() && (layer.dtype != layers_[0].layer.dtype ||
+                 plan.kernel.pack_many != Plan(context_, layers_[0].layer).kernel.pack_many))
+    return false;
+  Workspace measured;
+  plan.lay_out(context_, layer, measured);
+  if (bytes_ + measured.used() > most_bytes_) return false;
+  bytes_ += measured.used();
+  layers_.push_back({layer, Array{nullptr, DType::UInt8, 1, {measured.used()}}});
+  return true;
+}
+
+const std::vector<PackedLayer>& PackedBatch::pack(const Array& memory) {
+  Workspace all(memory);
+  std::vector<Packing> packings;
+  for (PackedLayer& each : layers_) {
+    each.memory.data = all.take<uint8_t>(each.memory.numel());
+    Workspace own(each.memory);
+    packings.push_back(Plan(context_, each.layer).lay_out(context_, each.layer, own));
+  }
+  Plan(context_, layers_[0].layer).kernel.pack_many(context_, packings);
+  return layers_;
+}
+
+void conv(const Context& context, Array x, Array weight, Array table, int64_t groups,
+          bool transposed, bool mirrored, bool allow_tf32, Array bias, Array gamma, Array beta,
+          Array mean, Array variance, double epsilon, Array residual, bool relu, Array out) {
+  const ConvLayer layer{x.dtype, out.size(0), weight, groups, transposed, mirrored, allow_tf32,
+                        bias,    gamma,       beta,   mean,   variance,   epsilon};
+  conv_packed(context, {layer}, x, table, residual, relu, out);
 }
 TS3D_EXPORT(conv);
 

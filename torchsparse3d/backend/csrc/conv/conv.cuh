@@ -5,6 +5,8 @@
 // gradient is the same computation on the reverse table.
 #pragma once
 
+#include <vector>
+
 #include "conv/conv.h"
 #include "conv/conv_table.cuh"
 #include "core/mma.cuh"
@@ -93,43 +95,110 @@ struct ConvShape {
   int64_t slots;
 };
 
-struct ConvProblem : ConvShape {
-  Features x;
+// A layer's parameters, and where packing puts them.
+struct Packing : ConvShape {
   OutputAffine affine;
-  ConvTable table;
-  Epilogue epilogue;
+  void* folded;       // the epilogue's `affine`
   void* packed;       // the weight, laid out for the kernel
   int* tile_counter;  // zeroed by packing, for kernels that hand out tiles as they go
 };
 
-// Casts and packs the weight; the first blocks fold the affine instead. `layout.vectors(weight)`
-// counts the pieces of one tap, and `layout.pack(weight, tap, i, out)` writes piece i of that tap.
-template <typename Sum, typename Layout>
-__global__ void pack_kernel(ConvProblem p, Layout layout, int first, int count) {
-  allow_next_kernel();
-  const int thread = blockIdx.x * blockDim.x + threadIdx.x, i = thread - first;
-  if (thread == 0) *p.tile_counter = 0;
-  if (i < 0 && thread < p.epilogue.channels) {
-    Sum* scale = static_cast<Sum*>(p.epilogue.affine) + thread;
-    p.affine.fold(thread, *scale, scale[round_up(p.epilogue.channels, 8)]);
+struct ConvProblem : Packing {
+  Features x;
+  ConvTable table;
+  Epilogue epilogue;
+  bool is_packed;  // by an earlier launch
+};
+
+constexpr int kMostPackings = 12;  // a launch has 4 KB of parameters
+
+// `layout.vectors(weight)` counts the pieces of one tap, and `layout.pack(weight, tap, i, out)`
+// writes piece i of that tap.
+template <typename Layout>
+struct PackJob {
+  Packing p;
+  Layout layout;
+  int first, count;  // the threads that pack; those before them fold the affine
+
+  PackJob(const Packing& p, Layout layout) : p(p), layout(layout) {
+    const int64_t pieces = layout.vectors(p.weight) * p.weight.taps;
+    require(pieces <= INT32_MAX / 2, "the weight is too large");
+    first = p.folded ? int(round_up(p.weight.out_channels(), 256)) : 0;
+    count = int(pieces);
   }
-  // Taps vary fastest, as they do in the source.
-  if (i >= 0 && i < count) layout.pack(p.weight, i % p.weight.taps, i / p.weight.taps, p.packed);
-}
+
+  int blocks() const { return int(ceil_div(first + count, 256)); }
+
+  template <typename Sum>
+  __device__ __forceinline__ void run(int block) const {
+    const int thread = block * 256 + threadIdx.x, i = thread - first;
+    const int channels = p.weight.out_channels();
+    if (thread == 0) *p.tile_counter = 0;
+    if (i < 0 && thread < channels) {
+      Sum* scale = static_cast<Sum*>(p.folded) + thread;
+      p.affine.fold(thread, *scale, scale[round_up(channels, 8)]);
+    }
+    // Taps vary fastest, as they do in the source.
+    if (i >= 0 && i < count) layout.pack(p.weight, i % p.weight.taps, i / p.weight.taps, p.packed);
+  }
+};
 
 template <typename Sum, typename Layout>
+__global__ void pack_kernel(PackJob<Layout> job) {
+  allow_next_kernel();
+  job.template run<Sum>(blockIdx.x);
+}
+
+// Casts and packs the weight, unless that has been done.
+template <typename Sum, typename Layout>
 void pack_weight(const Context& context, const ConvProblem& p, Layout layout) {
-  const int64_t count = layout.vectors(p.weight) * p.weight.taps;
-  require(count <= INT32_MAX / 2, "the weight is too large");
-  const int first = p.epilogue.affine ? int(round_up(p.epilogue.channels, 256)) : 0;
-  launch(context, pack_kernel<Sum, Layout>, dim3(ceil_div(first + count, 256)), 256, 0, p, layout,
-         first, int(count));
+  if (p.is_packed) return;
+  const PackJob<Layout> job(p, layout);
+  launch(context, pack_kernel<Sum, Layout>, dim3(job.blocks()), 256, 0, job);
+}
+
+template <typename Layout>
+struct PackJobs {
+  int ends[kMostPackings];  // of each job's blocks
+  union {
+    PackJob<Layout> at[kMostPackings];
+  };
+
+  PackJobs() {}
+};
+
+template <typename Layout>
+__global__ void pack_many_kernel(const __grid_constant__ PackJobs<Layout> jobs) {
+  int job = 0, begin = 0;
+  while (blockIdx.x >= jobs.ends[job]) begin = jobs.ends[job++];
+  jobs.at[job].template run<float>(blockIdx.x - begin);
+}
+
+template <typename LayoutOf>
+void pack_weights(const Context& context, const std::vector<Packing>& all, LayoutOf&& layout_of) {
+  using Layout = decltype(layout_of(all[0]));
+  PackJobs<Layout> jobs;
+  int blocks = 0;
+  for (size_t i = 0; i < all.size(); ++i)
+    jobs.ends[i] = blocks +=
+        (new (jobs.at + i) PackJob<Layout>(all[i], layout_of(all[i])))->blocks();
+  launch(context, pack_many_kernel<Layout>, dim3(blocks), 256, 0, jobs);
+}
+
+// A kernel may start beside its own packing, but not beside whatever else is before it.
+template <typename Parameters>
+void launch_after_packing(const Context& context, const ConvProblem& p, void (*kernel)(Parameters),
+                          dim3 grid, dim3 block, int shared_bytes, Parameters parameters) {
+  p.is_packed ? launch(context, kernel, grid, block, shared_bytes, parameters)
+              : launch_early(context, kernel, grid, block, shared_bytes, parameters);
 }
 
 struct ConvKernel {
   int channels_per_load;  // a group's input channels are padded to a multiple of this
   int64_t (*packed_bytes)(const Context&, const ConvShape&);
   void (*run)(const Context&, const ConvProblem&);
+  // For layers of one dtype. A kernel that has this must use `launch_after_packing`.
+  void (*pack_many)(const Context&, const std::vector<Packing>&) = nullptr;
 };
 
 ConvKernel scalar_conv();                        // any dtype and shape, without tensor cores

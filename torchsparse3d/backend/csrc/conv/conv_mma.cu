@@ -89,8 +89,9 @@ void launch_tiles(const Context& context, const ConvProblem& p, FragmentLayout<T
   const int64_t warps = p.table.bundles * layout.blocks * p.weight.groups;
   const bool paired = warps >= 18 * context.multiprocessors;
   const dim3 grid(p.table.bundles / (kWarps * (paired ? 2 : 1)) * layout.blocks, p.weight.groups);
-  launch_early(context, paired ? conv_mma_kernel<T, kTiles, 2> : conv_mma_kernel<T, kTiles, 1>,
-               grid, 32 * kWarps, 0, FragmentProblem(p, layout));
+  launch_after_packing(context, p,
+                       paired ? conv_mma_kernel<T, kTiles, 2> : conv_mma_kernel<T, kTiles, 1>, grid,
+                       32 * kWarps, 0, FragmentProblem(p, layout));
 }
 
 int64_t packed_bytes(const Context&, const ConvShape& p) {
@@ -108,8 +109,16 @@ void run(const Context& context, const ConvProblem& p) {
   });
 }
 
+void pack_many(const Context& context, const std::vector<Packing>& all) {
+  dispatch_tensor_core(all[0].dtype, [&](auto type) {
+    using Layout = FragmentLayout<typename decltype(type)::type>;
+    pack_weights(context, all,
+                 [](const Packing& p) { return Layout(p.weight, tiles_of(p.weight)); });
+  });
+}
+
 }  // namespace
 
-ConvKernel mma_conv() { return {8, packed_bytes, run}; }
+ConvKernel mma_conv() { return {8, packed_bytes, run, pack_many}; }
 
 }  // namespace ts3d

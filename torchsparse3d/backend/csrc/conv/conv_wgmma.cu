@@ -278,14 +278,21 @@ void run(const Context& context, const ConvProblem& p) {
     pack_weight<float>(context, p, PanelLayout<T>{tiling});
     const auto kernel =
         tiling.panels == 2 ? conv_wgmma_kernel<T, kTiles, 2> : conv_wgmma_kernel<T, kTiles, 3>;
-    launch_early(context, kernel, grid,
-                 (Pipeline::producer_warpgroups(stages) + tiling.consumers) * kWarpgroup,
-                 stages * tiling.stage_bytes() + Pipeline::kOverhead, parameters);
+    launch_after_packing(context, p, kernel, grid,
+                         (Pipeline::producer_warpgroups(stages) + tiling.consumers) * kWarpgroup,
+                         stages * tiling.stage_bytes() + Pipeline::kOverhead, parameters);
+  });
+}
+
+void pack_many(const Context& context, const std::vector<Packing>& all) {
+  dispatch_tensor_core(all[0].dtype, [&](auto type) {
+    using Layout = PanelLayout<typename decltype(type)::type>;
+    pack_weights(context, all, [&](const Packing& p) { return Layout{Tiling(context, p)}; });
   });
 }
 
 }  // namespace
 
-ConvKernel hopper_conv() { return {8, packed_bytes, run}; }
+ConvKernel hopper_conv() { return {8, packed_bytes, run, pack_many}; }
 
 }  // namespace ts3d
