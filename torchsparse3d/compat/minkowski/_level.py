@@ -68,6 +68,7 @@ class Level:
 
     def __init__(self, voxels: CoordinateSet, stride: Stride, unit: Stride) -> None:
         self.voxels, self.stride, self.unit = voxels, stride, unit
+        self._own_maps: dict[tuple[int, ...], KernelMap] = {}
 
     @staticmethod
     def of(coordinates: Tensor, stride: Stride, merged: bool = False) -> "Level":
@@ -126,6 +127,14 @@ class Level:
     def window_toward(self, coarse: "Level", kernel: KernelGenerator) -> Window:
         sizes = tuple(kernel.kernel_size), tuple(kernel.kernel_dilation)
         return _window(*sizes, self.stride, self.unit, coarse.unit)
+
+    def own_map(self, kernel: KernelGenerator) -> KernelMap:
+        """For a layer that stays on this level."""
+        key = (*kernel.kernel_size, *kernel.kernel_dilation)
+        if (found := self._own_maps.get(key)) is None:
+            sites, window = self.voxels.sites, self.window_toward(self, kernel)
+            found = self._own_maps[key] = KernelMap(sites, sites, window, False)
+        return found
 
     def kept(self, rows: Tensor) -> "Level":
         coords = self.voxels.sites.coords

@@ -88,9 +88,14 @@ class CoordinateManager:
         self, coordinate_map_key: CoordinateMapKey, stride: Sizes, string_id: str = ""
     ) -> CoordinateMapKey:
         """The map of the rounded-down coordinates. One of that stride and label is used again."""
-        level = self._level(coordinate_map_key)
-        wider = tuple([own * step for own, step in zip(level.stride, self._stride(stride))])
-        name = (wider, string_id or coordinate_map_key._name[1])
+        return self._strided(coordinate_map_key, self._stride(stride), string_id)
+
+    def _strided(
+        self, key: CoordinateMapKey, stride: Sequence[int], label: str = ""
+    ) -> CoordinateMapKey:
+        level = self._level(key)
+        wider = tuple([own * step for own, step in zip(level.stride, stride)])
+        name = (wider, label or key._name[1])
         if name not in self._levels:
             self._levels[name] = level.coarser(wider)
         return CoordinateMapKey(*name)
@@ -188,7 +193,8 @@ class CoordinateManager:
     ) -> CoordinateMapKey:
         """A transposed layer returns to the unlabelled map of its stride, if there is one."""
         if not transposed and not kernel.expand_coordinates:
-            return key if max(kernel.kernel_stride) == 1 else self.stride(key, kernel.kernel_stride)
+            steps = kernel.kernel_stride
+            return key if max(steps) == 1 else self._strided(key, steps)
         level = self._level(key)
         stride = output_stride(level.stride, kernel, transposed)
         if not kernel.expand_coordinates and (stride, "") in self._levels:

@@ -46,11 +46,8 @@ class FeatureRows:
 
     def _with(self: Self, features: Tensor, key: CoordinateMapKey | None = None) -> Self:
         out: Self = object.__new__(self._kind())
-        out._F, out._manager, out.coordinate_key = (
-            features,
-            self._manager,
-            key or self.coordinate_key,
-        )
+        out._F, out._manager = features, self._manager
+        out.coordinate_key = key or self.coordinate_key
         return out
 
     def _kind(self) -> type:
@@ -152,7 +149,7 @@ class FeatureRows:
         if not isinstance(other, FeatureRows):
             return other
         self._check_manager(other)
-        if other.coordinate_key != self.coordinate_key:
+        if other.coordinate_key._name != self.coordinate_key._name:
             keys = f"{self.coordinate_key} and {other.coordinate_key}"
             raise ValueError(f"the tensors must have the same coordinate map key, got {keys}")
         return other._F

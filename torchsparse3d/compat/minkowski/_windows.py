@@ -130,9 +130,7 @@ class MinkowskiConvolutionBase(_WindowLayer):
             return None
         if (self.in_channels, self.dimension) != (channels_of(feats), len(level.stride)):
             return None
-        sites, window = level.voxels.sites, level.window_toward(level, kernel)
-        kernel_map = KernelMap(sites, sites, window, False)
-        return recorder.convolve(feats, own.get("kernel"), None, kernel_map, MATRIX, 1)
+        return recorder.convolve(feats, own.get("kernel"), None, level.own_map(kernel), MATRIX, 1)
 
     @never_compiled
     @unwatched

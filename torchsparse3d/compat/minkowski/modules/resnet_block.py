@@ -13,6 +13,7 @@ from .._windows import MinkowskiConvolution
 __all__ = ["BasicBlock", "Bottleneck"]
 
 _PLAIN = (SparseTensor, MinkowskiConvolution, MinkowskiBatchNorm)
+_NAMES = [(f"conv{i}", f"norm{i}") for i in (1, 2, 3)]
 
 
 class _Residual(nn.Module):
@@ -47,14 +48,17 @@ class _Residual(nn.Module):
         self.downsample = downsample
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        layers, recorder = self._modules, current_recorder()
+        layers: Any = self._modules
+        recorder, downsample, last = current_recorder(), self.downsample, len(self._KERNELS) - 1
         # The shortcut comes first, so that in a program the sum joins the last convolution.
-        out, shortcut = x, x if self.downsample is None else self.downsample(x)
-        for i in range(1, len(self._KERNELS) + 1):
-            out = _conv_and_norm(layers[f"conv{i}"], layers[f"norm{i}"], out, recorder)
-            if i == len(self._KERNELS):
+        out, shortcut = x, x if downsample is None else downsample(x)
+        for i, (conv, norm) in enumerate(_NAMES[: last + 1]):
+            out = _conv_and_norm(layers[conv], layers[norm], out, recorder)
+            if i == last:
                 out += shortcut
-            out = self.relu(out)
+            relu = layers.get("relu") or self.relu
+            is_plain = recorder and type(relu) is MinkowskiReLU and recorder.may_skip(relu)
+            out = relu.forward(out) if is_plain else relu(out)
         return out
 
 
