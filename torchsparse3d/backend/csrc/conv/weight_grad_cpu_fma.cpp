@@ -17,6 +17,8 @@ namespace {
 constexpr int kChunk = 96;   // pairs
 constexpr int kAhead = 6;    // pairs between the prefetch of a row and its copy
 constexpr int kScan = 2048;  // table entries listed at a time
+// Fewer products take less time than waking a thread.
+constexpr int64_t kLeastShared = 1 << 20;
 
 template <typename T>
 class Accumulation {
@@ -115,7 +117,7 @@ void run(const T* x, const T* out_grad, const int32_t* table, int64_t rows, cons
   const Buffer<T> partials(spans * weight.taps * size);  // [span, tap, size]
   const std::vector<int> taps = taps_in_use(table, weight.taps, rows);
 
-  parallel_tasks(spans * taps.size(), [&](auto next) {
+  const auto work = [&](auto next) {
     Accumulation<T> accumulation(x, out_grad, weight, tile);
     int32_t present[kScan], input_rows[kChunk];
     int64_t output_rows[kChunk];
@@ -143,11 +145,18 @@ void run(const T* x, const T* out_grad, const int32_t* table, int64_t rows, cons
       }
       if (pairs) flush();
     }
-  });
+  };
+  const int64_t tasks = spans * taps.size();
+  if (span * tasks * size < kLeastShared) {
+    work([tasks, task = int64_t(0)]() mutable { return task < tasks ? task++ : -1; });
+  } else {
+    parallel_tasks(tasks, work);
+  }
 
+  const int64_t grain = 16 + 32768 / (1 + tasks * weight.outputs);
   if (int(taps.size()) < weight.taps)
     std::fill_n(weight_grad, int64_t(weight.taps) * weight.in_channels() * weight.outputs, T(0));
-  parallel_for(weight.in_channels(), 16, [&](int64_t begin, int64_t end) {
+  parallel_for(weight.in_channels(), grain, [&](int64_t begin, int64_t end) {
     for (int64_t channel = begin; channel < end; ++channel) {
       const int group = int(channel / weight.inputs), input = channel % weight.inputs;
       for (int tap : taps) {
