@@ -14,10 +14,7 @@ from _command import Command, at_least, one_line_errors, positive, task_parser
 
 import torchsparse3d as ts3
 
-SETTINGS = (
-    *("resolution", "width", "refine", "points", "emd_points"),
-    *("up", "align", "tilt", "flaws", "variants"),
-)
+SETTINGS = ("resolution", "width", "refine", "points", "emd_points", "up", "align", "tilt", "flaws")
 PROCEDURAL_VAL_SHAPES, SMALL_VAL_SHAPES = 240, 48
 
 
@@ -45,9 +42,6 @@ def make_parser() -> argparse.ArgumentParser:
         action="store_true",
         default=None,
         help="give training scans a real camera's holes and strays",
-    )
-    add(
-        "--variants", type=at_least(1), metavar="N", help="merge the answers for N copies of a scan"
     )
     add("--points", type=at_least(1), help="in a prediction and in a complete shape")
     add("--emd-points", type=at_least(1), help="the EMD loss and score use so many of them")

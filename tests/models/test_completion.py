@@ -166,8 +166,7 @@ def test_a_run_for_real_scans_scores_a_folder_afterwards(tmp_path, capsys, monke
     options, own = [*TINY, "--out", tmp_path / "run"], ["--data", tmp_path]
     call_main("complete", *options, "--varied", "--flaws", "--tilt", 40, "--steps", 1)
     trained = ["--checkpoint", tmp_path / "run/checkpoint.pt"]
-    for variants in (1, 2):
-        call_main("complete", *options, *own, *trained, "--variants", variants)
-    assert len(set(re.findall(r"prediction +([\d.]+)", capsys.readouterr().out))) == 3
+    call_main("complete", *options, *own, *trained)
+    assert len(set(re.findall(r"partial input +([\d.]+)", capsys.readouterr().out))) == 2
     with pytest.raises(SystemExit, match="--varied is for the procedural shapes"):
         call_main("complete", *options, *own, "--varied")

@@ -9,7 +9,6 @@ from torchsparse3d.tasks import Completer
 from torchsparse3d.tasks._flaws import flawed
 from torchsparse3d.tasks._poses import aligned_pose, levelled_pose, tilted_pose
 from torchsparse3d.tasks._training import _orthogonalised
-from torchsparse3d.tasks._variants import _merged, merged_completion
 
 pytestmark = pytest.mark.no_sanitizer
 TINY = {"preset": "small", "resolution": 16, "width": 0.125, "points": 256, "emd_points": 32}
@@ -131,31 +130,15 @@ def test_flaws_take_parts_away_and_move_the_rest_little(device):
     assert lost.max() < 0.5 and 30 < (lost > 0.01).sum() < 150
 
 
-def test_variants_are_turned_back_before_they_are_merged(device):
-    scans, seen = torch.rand(2, 200, 3, device=device, dtype=torch.float64), []
-    merged = merged_completion(lambda one: seen.append(one) or one, scans, 4)
-    assert seen[0].equal(scans) and all((one - scans).abs().max() > 0.02 for one in seen[1:])
-    nearest = F.nn_distance(merged, scans)
-    assert merged.shape == scans.shape and nearest.dist1.max() < 1e-20
-    assert (nearest.dist2 < 1e-20).float().mean() > 0.9
-
-
-def test_a_merge_gives_fewer_points_to_what_one_answer_alone_claims(device):
-    answers = torch.rand(4, 2, 1000, 3, device=device) * torch.tensor([1, 1, 0], device=device)
-    answers[0, 1, :, 2] = 0.5
-    claimed = (_merged(list(answers))[..., 2] > 0).float().mean(1)
-    assert claimed[0] == 0 and 0.02 < claimed[1] < 0.2
-
-
-def test_a_checkpoint_predicts_with_any_number_of_variants(tmp_path, device):
-    task, scan = Completer(tilt=30, flaws=True, **TINY), SHAPES[0].partial
+def test_a_checkpoint_stands_a_scan_up_and_answers_in_its_frame(tmp_path, device):
+    task, scan = Completer(tilt=40, flaws=True, **TINY), box_faces(300)
     task.fit(SHAPES, steps=2, batch_size=2, device=device, workers=0, out=tmp_path)
-    merging = ts3.tasks.load(tmp_path / "checkpoint.pt", device, variants=3)
-    one, merged = task.predict(scan), merging.predict(scan)
-    assert (
-        merged.shape == one.shape
-        and 0 < F.chamfer_distance(one[None], merged[None], kind="l1") < 0.1
+    loaded, (cos, sin) = ts3.tasks.load(tmp_path / "checkpoint.pt", device), (0.9, 0.19**0.5)
+    tilt = torch.tensor([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]], dtype=torch.float64)
+    # The network's own answer changes with the slightest turn, so it is made to echo its input.
+    seen = []
+    loaded.network.register_forward_hook(
+        lambda _, inputs, output: seen.append(inputs[0]) or output._replace(points=inputs[0])
     )
-    assert merging.predict(scan[:1]).isfinite().all()
-    with pytest.raises(ValueError, match="variants must be"):
-        Completer(variants=0, **TINY)
+    assert F.nn_distance(loaded.predict(scan @ tilt.T), scan @ tilt.T).dist1.max() < 1e-10
+    assert (seen[0].amax(1) - seen[0].amin(1))[0, 1] < 1.2  # tilted, it is 2.2 high

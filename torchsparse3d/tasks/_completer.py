@@ -23,7 +23,6 @@ from ._loading import Items, batches, parts_of, to_device
 from ._poses import Pose, aligned_pose, levelled_pose, tilted_pose
 from ._run import Device, PathLike, Run, choose_device
 from ._task import PRESETS, Data, Scores, Settings, Task, initialising, without_none
-from ._variants import merged_completion
 
 _SETTINGS: dict[str, Settings] = {
     "full": {"resolution": 64, "width": 1.0, "refine": 3, "points": 16384, "emd_points": 1024},
@@ -57,8 +56,6 @@ class Completer(Task):
         tilt: the most, in degrees, by which training tips a shape over; for scans that come in a
             depth camera's frame. With `align`, a scan is also stood up by at most so much.
         flaws: training gives scans the holes, cut edges, waves and stray points of real cameras.
-        variants: a prediction merges the answers for so many stretched and mirrored copies of the
-            scan. It takes so many times as long, and can be changed after training.
         seed: of the first weights.
 
     Example:
@@ -87,15 +84,13 @@ class Completer(Task):
         align: bool = True,
         tilt: float = 0.0,
         flaws: bool = False,
-        variants: int = 1,
         seed: int = 0,
     ) -> None:
         check_choice("preset", preset, PRESETS)
         given = {"resolution": resolution, "width": width, "refine": refine, "points": points}
         own = _SETTINGS[preset] | without_none(given | {"emd_points": emd_points})
-        own |= {"up": up, "align": align, "tilt": tilt, "flaws": flaws, "variants": variants}
+        own |= {"up": up, "align": align, "tilt": tilt, "flaws": flaws}
         super().__init__(preset=preset, seed=seed, **own)
-        self._variants = as_int("variants", variants)
         self.up, self._turn = up, _turn_for(up)
         self._emd_points = as_int("emd_points", own["emd_points"])
         self._align, self._most_tilt = align, as_real("tilt", tilt, 0, 180)
@@ -237,13 +232,10 @@ class Completer(Task):
         _draw({"input": partial, "prediction": prediction, "truth": complete}, names, path, "y")
 
     def _completed(self, partial: Tensor) -> Tensor:
-        def complete(scans: Tensor) -> Tensor:
-            return merged_completion(lambda one: self.network(one).points, scans, self._variants)
-
         if not self._align:
-            return complete(partial)
+            return self.network(partial).points
         pose = self._pose(partial)
-        return pose.out_of(complete(pose.into(partial)))
+        return pose.out_of(self.network(pose.into(partial)).points)
 
     def _pose(self, partial: Tensor) -> Pose:
         if not self._most_tilt:
