@@ -36,8 +36,16 @@ def _find(path: str, root: object = torch) -> Any:
 # What the compiled modules are given; see csrc/core/tensors.h.
 
 dlpack_exchange = _find("Tensor.__dlpack_c_exchange_api__")
-current_stream_handle: Callable[[int], int] = _find("_C._cuda_getCurrentRawStream") or (
-    lambda device: torch.cuda.current_stream(device).cuda_stream
+
+
+def _public_stream_handle(device: int) -> int:
+    if torch.compiler.is_dynamo_compiling():  # whose streams have no handle
+        return torch.compiler.disable(_public_stream_handle)(device)
+    return torch.cuda.current_stream(device).cuda_stream
+
+
+current_stream_handle: Callable[[int], int] = (
+    _find("_C._cuda_getCurrentRawStream") or _public_stream_handle
 )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -101,7 +102,8 @@ def _refusing_host_reads() -> Iterator[None]:
     own_thread, found = threading.get_ident(), []
 
     def note(message: Any, _: Any, file: str, line: int, *__: Any) -> None:
-        if file == _torch.__file__:  # a fallback's check for edits, which no recording makes
+        callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+        if _torch.is_unedited.__code__ in callers:  # a fallback's check, which no recording makes
             return
         if threading.get_ident() == own_thread and "called a synchronizing" in str(message):
             found.append(f"{file}:{line}")
