@@ -17,6 +17,7 @@ from reference.point_transformer import NaiveNetwork
 from torch.utils.checkpoint import checkpoint
 
 import torchsparse3d as ts3
+from torchsparse3d.backend.attention import can_attend
 
 SMALL = {
     "order": ("z", "hilbert", "hilbert-trans"),
@@ -231,7 +232,7 @@ def test_a_block_whose_parameters_are_views_of_a_flat_buffer():
 
 @pytest.mark.gpu
 def test_fused_blocks_save_about_half_of_what_their_layers_do():
-    if torch.cuda.get_device_capability() < (8, 0):
+    if not can_attend(0):
         pytest.skip("the kernels need sm_80")
     model, x = one_level(), scan(2000, "cuda")
     with torch.autocast("cuda", torch.float16):

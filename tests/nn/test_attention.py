@@ -25,6 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import torchsparse3d as ts3
 import torchsparse3d.nn as spnn
 import torchsparse3d.nn.functional as F
+from torchsparse3d.backend.attention import can_attend
 
 ORDERS = ["z", "z-trans", "hilbert", "hilbert-trans"]
 SCOPES = [
@@ -134,7 +135,9 @@ def test_long_patches_of_narrow_heads(dtype, patch, scale):
     """They have their own kernels. With a large scale, later scores dwarf the first ones."""
     qkv = uneven(3 * 2 * 16, "cuda", dtype, (1700, 1030, 1024, 605))
     outs = [F.attention(qkv, 2, patch=patch, scale=scale).feats for _ in range(3)]
-    assert torch.equal(*(torch.autograd.grad(out.square().sum(), qkv.feats)[0] for out in outs[1:]))
+    if can_attend(0):  # torch's kernels add in any order
+        grads = (torch.autograd.grad(out.square().sum(), qkv.feats)[0] for out in outs[1:])
+        assert torch.equal(*grads)
     allowed = allowed_pairs(qkv.coords, patch=patch)
     reference = functools.partial(dense_attention, heads=2, allowed=allowed, scale=scale)
     assert_matches(outs[0], [qkv.feats], reference, (5 if scale else 2) * TOLERANCE[dtype])
