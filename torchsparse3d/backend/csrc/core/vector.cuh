@@ -21,6 +21,25 @@ __device__ __forceinline__ Vector<T, kCount> load_vector(const T* source) {
   return reinterpret_cast<const Vector<T, kCount>&>(words);
 }
 
+enum class Reads { Plain, Constant, LastTime };  // which tells the caches what to keep
+
+// 16 bytes, or zeros. As one predicated instruction, a run of these is in flight together.
+template <Reads kReads>
+__device__ __forceinline__ uint4 load_piece(const void* source, bool present) {
+  uint4 piece = {};
+#define TS3D_LOAD(kind)                                                     \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global" kind    \
+               ".v4.b32 {%0, %1, %2, %3}, [%4]; }"                          \
+               : "+r"(piece.x), "+r"(piece.y), "+r"(piece.z), "+r"(piece.w) \
+               : "l"(source), "r"(int(present))                             \
+               : "memory")
+  if constexpr (kReads == Reads::Plain) TS3D_LOAD("");
+  if constexpr (kReads == Reads::Constant) TS3D_LOAD(".nc");
+  if constexpr (kReads == Reads::LastTime) TS3D_LOAD(".cs");
+#undef TS3D_LOAD
+  return piece;
+}
+
 template <int kCount, typename T>
 __device__ __forceinline__ void load_widened(const T* source, Accumulator<T> (&values)[kCount]) {
   const auto vector = load_vector<kCount>(source);

@@ -58,6 +58,9 @@ TS3D_HD int64_t blocks_wanted(int64_t rows, int channels) {
   return rows * channels / (16 * kThreads) + 1;
 }
 
+// The last pass runs backwards, and leaves L2 to the rows that it has yet to read.
+enum class Pass { First, Last };
+
 // A thread's share of one band of columns: kWidth channels of every `row_step`-th row.
 template <int kWidth>
 struct Share {
@@ -77,8 +80,34 @@ struct Share {
     rows = busy ? uint32_t(count - 1 - first_row) / uint32_t(row_step) + 1 : 0;
   }
 
-  __device__ int64_t offset(int64_t i, int channels) const {
-    return (first_row + i * row_step) * channels + channel;
+  // Calls `use(offset, rows)` with the thread's part of each row of some tensors, or zeros for one
+  // that is null. A batch's loads are all in flight together: a branch between them, or unpacking
+  // a load before the next is issued, would make each wait for the one before.
+  template <Pass kPass, int kBatch, typename T, int kCount, typename Use>
+  __device__ __forceinline__ void for_each_row(const T* const (&tensors)[kCount], int channels,
+                                               Use&& use) const {
+    using Words = WordsOf<T, kWidth>;
+    const int64_t step = (kPass == Pass::Last ? -row_step : row_step) * channels;
+    int64_t offset = first_row * channels + channel - (kPass == Pass::Last ? (rows - 1) * step : 0);
+    for (int left = int(rows); left > 0; left -= kBatch, offset += kBatch * step) {
+      Words words[kBatch][kCount] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch * kCount; ++i) {
+        const T* source = tensors[i % kCount] + offset + i / kCount * step;
+        const bool present = i / kCount < left && tensors[i % kCount];
+        Words& own = words[i / kCount][i % kCount];
+        if constexpr (sizeof(Words) == 16) {
+          constexpr Reads kReads = kPass == Pass::Last ? Reads::LastTime : Reads::Plain;
+          reinterpret_cast<uint4&>(own) = load_piece<kReads>(source, present);
+        } else if (present) {
+          own = *reinterpret_cast<const Words*>(source);
+        }
+      }
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        if (b < left) use(offset + b * step, reinterpret_cast<const Vector<T, kWidth>*>(words[b]));
+      }
+    }
   }
 
   // Merges the block's sums of each channel into partials[channel][block].
@@ -151,7 +180,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(const Parameters<NormForward<T>, Spread<Accumulator<T>>> all, int slot) {
   using Sum = Accumulator<T>;
   using Values = Vector<T, kWidth>;
-  constexpr int kBatch = 8;  // loads in flight
   const NormForward<T>& p = all.problem;
   const int64_t count = p.rows.count();
   const int channels = p.channels;
@@ -166,24 +194,17 @@ __global__ void __launch_bounds__(kThreads, 1)
     // A thread sums about its own first row, which keeps its few squares from cancelling.
     Sum origin[kWidth] = {}, sums[kWidth] = {}, squares[kWidth] = {};
     const Values common = share.rows ? load_vector<kWidth>(p.x + share.channel) : Values{};
-    for (int64_t i = 0; i < share.rows; i += kBatch) {
-      Values x[kBatch];
+    bool is_first = true;
+    share.template for_each_row<Pass::First, 8>({p.x}, channels, [&](int64_t, const Values* x) {
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        if (i + b < share.rows) x[b] = load_vector<kWidth>(p.x + share.offset(i + b, channels));
+      for (int c = 0; c < kWidth; ++c) {
+        if (is_first) origin[c] = Sum(x->at[c]);
+        const Sum value = Sum(x->at[c]) - origin[c];
+        sums[c] += value;
+        squares[c] = fma(value, value, squares[c]);
       }
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        if (i + b >= share.rows) break;
-#pragma unroll
-        for (int c = 0; c < kWidth; ++c) {
-          if (b == 0 && i == 0) origin[c] = Sum(x[0].at[c]);
-          const Sum value = Sum(x[b].at[c]) - origin[c];
-          sums[c] += value;
-          squares[c] = fma(value, value, squares[c]);
-        }
-      }
-    }
+      is_first = false;
+    });
     Spread<Sum> totals[kWidth];
     const Sum rows = Sum(share.rows), per_row = share.rows ? 1 / rows : 0;
 #pragma unroll
@@ -214,69 +235,43 @@ __global__ void __launch_bounds__(kThreads, 1)
     load_widened(p.saved.mean + share.channel, mean);
     load_widened(p.saved.scale + share.channel, scale);
     load_widened(p.saved.beta + share.channel, beta);
-    for (int64_t i = share.rows - 1; i >= 0; i -= kBatch / 2) {
-      Values x[kBatch / 2], residual[kBatch / 2] = {};
+    const auto write_row = [&](int64_t offset, const Values* row) {
+      Sum out[kWidth];
 #pragma unroll
-      for (int b = 0; b < kBatch / 2; ++b) {
-        if (b > i) break;
-        x[b] = load_vector<kWidth>(p.x + share.offset(i - b, channels));
-        if (p.residual)
-          residual[b] = load_vector<kWidth>(p.residual + share.offset(i - b, channels));
+      for (int c = 0; c < kWidth; ++c) {
+        out[c] = fma(Sum(row[0].at[c]) - mean[c], scale[c], beta[c]) + Sum(row[1].at[c]);
+        if (p.relu) out[c] = relu(out[c]);
       }
-#pragma unroll
-      for (int b = 0; b < kBatch / 2; ++b) {
-        if (b > i) break;
-        Sum out[kWidth];
-#pragma unroll
-        for (int c = 0; c < kWidth; ++c) {
-          out[c] = fma(Sum(x[b].at[c]) - mean[c], scale[c], beta[c]) + Sum(residual[b].at[c]);
-          if (p.relu) out[c] = relu(out[c]);
-        }
-        store_narrowed(p.out + share.offset(i - b, channels), out);
-      }
-    }
+      store_narrowed(p.out + offset, out);
+    };
+    share.template for_each_row<Pass::Last, 4>({p.x, p.residual}, channels, write_row);
   };
   grid.finish(for_each_band<kWidth>(channels, count, write_band));
 }
 
 // Calls `use(offset, gradient before the ReLU, x - mean)` for each row of a share.
-template <typename T, int kWidth, typename Use>
+template <Pass kPass, typename T, int kWidth, typename Use>
 __device__ __forceinline__ void for_each_gated_row(const NormBackward<T>& p,
-                                                   const Share<kWidth>& share, bool backwards,
-                                                   Use&& use) {
+                                                   const Share<kWidth>& share, Use&& use) {
   using Sum = Accumulator<T>;
-  constexpr int kBatch = 3;
   Sum mean[kWidth], scale[kWidth], beta[kWidth];
   load_widened(p.saved.mean + share.channel, mean);
   load_widened(p.saved.scale + share.channel, scale);
   load_widened(p.saved.beta + share.channel, beta);
-  const auto offset = [&](int64_t i) {
-    return share.offset(backwards ? share.rows - 1 - i : i, p.channels);
+  const auto gate_row = [&](int64_t offset, const Vector<T, kWidth>* row) {
+    const auto &grad = row[0], &x = row[1], &out = row[2];
+    Sum gated[kWidth], centred[kWidth], outputs[kWidth];
+#pragma unroll
+    for (int c = 0; c < kWidth; ++c) {
+      centred[c] = Sum(x.at[c]) - mean[c];
+      const Sum output = p.out ? Sum(out.at[c]) : fma(centred[c], scale[c], beta[c]);
+      gated[c] = p.relu && output <= 0 ? Sum(0) : Sum(grad.at[c]);
+      outputs[c] = p.relu ? relu(output) : output;
+    }
+    if (kPass == Pass::Last && p.out_again) store_narrowed(p.out_again + offset, outputs);
+    use(offset, gated, centred, scale);
   };
-  for (int64_t i = 0; i < share.rows; i += kBatch) {
-    Vector<T, kWidth> grad[kBatch], x[kBatch], out[kBatch] = {};
-#pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-      if (i + b >= share.rows) break;
-      grad[b] = load_vector<kWidth>(p.out_grad + offset(i + b));
-      x[b] = load_vector<kWidth>(p.x + offset(i + b));
-      if (p.out) out[b] = load_vector<kWidth>(p.out + offset(i + b));
-    }
-#pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-      if (i + b >= share.rows) break;
-      Sum gated[kWidth], centred[kWidth], outputs[kWidth];
-#pragma unroll
-      for (int c = 0; c < kWidth; ++c) {
-        centred[c] = Sum(x[b].at[c]) - mean[c];
-        const Sum output = p.out ? Sum(out[b].at[c]) : fma(centred[c], scale[c], beta[c]);
-        gated[c] = p.relu && output <= 0 ? Sum(0) : Sum(grad[b].at[c]);
-        outputs[c] = p.relu ? relu(output) : output;
-      }
-      if (backwards && p.out_again) store_narrowed(p.out_again + offset(i + b), outputs);
-      use(offset(i + b), gated, centred, scale);
-    }
-  }
+  share.template for_each_row<kPass, 3>({p.out_grad, p.x, p.out}, p.channels, gate_row);
 }
 
 template <typename T, int kWidth>
@@ -292,7 +287,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const auto sum_band = [&](const Share<kWidth>& share) {
     Sum sums[kWidth] = {}, products[kWidth] = {};
-    for_each_gated_row(p, share, false, [&](int64_t, auto& gated, auto& centred, auto&) {
+    for_each_gated_row<Pass::First>(p, share, [&](int64_t, auto& gated, auto& centred, auto&) {
 #pragma unroll
       for (int c = 0; c < kWidth; ++c) {
         sums[c] += gated[c];
@@ -315,14 +310,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     Sum offset[kWidth], slope[kWidth];
     load_widened(constants + share.channel, offset);
     load_widened(constants + channels + share.channel, slope);
-    for_each_gated_row(p, share, true, [&](int64_t at, auto& gated, auto& centred, auto& scale) {
-      if (p.residual_grad) store_narrowed(p.residual_grad + at, gated);
+    for_each_gated_row<Pass::Last>(
+        p, share, [&](int64_t at, auto& gated, auto& centred, auto& scale) {
+          if (p.residual_grad) store_narrowed(p.residual_grad + at, gated);
 #pragma unroll
-      for (int c = 0; c < kWidth; ++c) {
-        gated[c] = scale[c] * fma(-slope[c], centred[c], gated[c] - offset[c]);
-      }
-      store_narrowed(p.x_grad + at, gated);
-    });
+          for (int c = 0; c < kWidth; ++c) {
+            gated[c] = scale[c] * fma(-slope[c], centred[c], gated[c] - offset[c]);
+          }
+          store_narrowed(p.x_grad + at, gated);
+        });
   };
   grid.finish(for_each_band<kWidth>(channels, count, write_band));
 }
