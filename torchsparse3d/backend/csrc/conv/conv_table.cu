@@ -20,16 +20,18 @@ constexpr int kSegmentRows = 96 * 1024;
 static_assert(kDigits == kThreads);
 
 struct Scratch {
-  int32_t* found;       // [rows, taps]: each row's neighbours, packed to the front
-  uint32_t* row_masks;  // [mask_words, rows]
-  int2* items[2];       // [rows]: (sort key, row)
-  int32_t* histograms;  // [blocks, digits]
+  int4* found;             // [rows, taps / 4]: each row's neighbours, packed to the front
+  uint32_t* row_masks;     // [mask_words, rows]
+  int2* items[2];          // [rows]: (sort key, row)
+  int32_t* histograms;     // [blocks, digits]
+  int32_t* bundle_counts;  // [taps, blocks]
 
   Scratch(Workspace& space, int64_t rows, int taps)
-      : found(space.take<int32_t>(rows * taps)),
+      : found(space.take<int4>(rows * ceil_div(taps, 4))),
         row_masks(space.take<uint32_t>(rows * ceil_div(taps, 32))),
         items{space.take<int2>(rows), space.take<int2>(rows)},
-        histograms(space.take<int32_t>(kMaxBlocks * kDigits)) {}
+        histograms(space.take<int32_t>(kMaxBlocks * kDigits)),
+        bundle_counts(space.take<int32_t>(taps * kMaxBlocks)) {}
 };
 
 struct Parameters {
@@ -82,7 +84,13 @@ __device__ void find_neighbors(const Parameters& p, int begin, int end, int key_
   IndexReader reader(*p.index.header, p.index);
   for (int row = begin + threadIdx.x; row < end; row += kThreads) {
     const Voxel voxel = p.queries[row];
-    int32_t* found = p.scratch.found + int64_t(row) * p.table.taps;
+    // Scattered stores cost more than the look-ups, so four neighbours go in one.
+    int4 *found = p.scratch.found + int64_t(row) * ((p.table.taps + 3) / 4), queue = {};
+    int queued = 0;
+    const auto push = [&](int32_t neighbor) {
+      queue = {queue.y, queue.z, queue.w, neighbor};
+      if (++queued == 4) *found++ = queue, queued = 0;
+    };
     uint32_t signature = 0, mask = 0;
     int word = 0;
     const auto store_masks_before = [&](int limit) {
@@ -90,11 +98,12 @@ __device__ void find_neighbors(const Parameters& p, int begin, int end, int key_
         p.scratch.row_masks[word * p.rows.capacity + row] = mask;
     };
     reader.for_each_neighbor(voxel, p.window, [&](unsigned tap, int32_t neighbor) {
-      *found++ = neighbor;
+      push(neighbor);
       if (kManyTaps) store_masks_before(tap / 32);
       mask |= 1u << tap % 32;
       signature |= !kManyTaps || tap < 128 ? signatures[tap] : tap_signature(p.window, tap);
     });
+    while (queued) push(-1);
     store_masks_before(p.table.mask_words);
     p.scratch.items[0][row] = {sort_key(signature, key_bits), row};
   }
@@ -106,6 +115,7 @@ __shared__ int32_t cursors[kWarps][kDigits];
 // One stable counting-sort pass over a segment, in two steps. Each warp takes a contiguous part of
 // the block's rows, and thread d keeps the books for digit d.
 struct SortPass {
+  static constexpr int kAhead = 4;  // loads in flight
   const Parameters& p;
   int2 *from, *to;
   int shift, share, count;
@@ -119,8 +129,14 @@ struct SortPass {
     const int warp = threadIdx.x / 32, digit = threadIdx.x;
     for (int w = 0; w < kWarps; ++w) cursors[w][digit] = 0;
     __syncthreads();
-    for (int64_t i = begin_in(block) + lane_id(), end = end_in(block); i < end; i += 32) {
-      atomicAdd(&cursors[warp][from[i].x >> shift & (kDigits - 1)], 1);
+    for (int64_t i = begin_in(block) + lane_id(), end = end_in(block); i < end; i += 32 * kAhead) {
+      int keys[kAhead];
+#pragma unroll
+      for (int j = 0; j < kAhead; ++j) keys[j] = i + 32 * j < end ? from[i + 32 * j].x : -1;
+#pragma unroll
+      for (int key : keys) {
+        if (key >= 0) atomicAdd(&cursors[warp][key >> shift & (kDigits - 1)], 1);
+      }
     }
     __syncthreads();
     int32_t in_block = 0;
@@ -144,20 +160,27 @@ struct SortPass {
     const int first_block = own_block / p.segment_blocks * p.segment_blocks;
     const int last_block = smaller<int>(first_block + p.segment_blocks, gridDim.x);
     int32_t in_segment = 0, in_earlier_blocks = 0, total;
-#pragma unroll 16
-    for (int block = first_block; block < last_block; ++block) {
-      const int32_t amount = p.scratch.histograms[block * kDigits + digit];
-      in_segment += amount;
-      in_earlier_blocks += block < own_block ? amount : 0;
+    for (int first = first_block; first < last_block; first += kSegmentBlocks / 2) {
+      const int32_t* amounts = p.scratch.histograms + first * kDigits + digit;
+#pragma unroll
+      for (int i = 0; i < kSegmentBlocks / 2; ++i) {
+        const int32_t amount = i < last_block - first ? amounts[i * kDigits] : 0;
+        in_segment += amount;
+        in_earlier_blocks += i < own_block - first ? amount : 0;
+      }
     }
     const int32_t start = block_exclusive_scan(in_segment, total) + in_earlier_blocks;
     for (int w = 0; w < kWarps; ++w) cursors[w][digit] += start;
     __syncthreads();
 
     int2* segment = to + int64_t(first_block) * share;
-    for (int64_t base = begin_in(own_block), end = end_in(own_block); base < end; base += 32) {
-      const bool present = base + lane_id() < end;
-      const int2 item = present ? from[base + lane_id()] : int2{};
+    const int64_t end = end_in(own_block);
+    const auto item_at = [&](int64_t i) { return i < end ? from[i] : int2{-1, 0}; };
+    int2 next = item_at(begin_in(own_block) + lane_id());
+    for (int64_t base = begin_in(own_block); base < end; base += 32) {
+      const int2 item = next;
+      const bool present = item.x >= 0;
+      next = item_at(base + 32 + lane_id());
       const int own_digit = present ? item.x >> shift & (kDigits - 1) : -1;
       const unsigned peers = __match_any_sync(kFullWarp, own_digit);
       const int ahead = __popc(peers & ((1u << lane_id()) - 1));
@@ -169,22 +192,41 @@ struct SortPass {
   }
 };
 
+// The slots that a block writes and lists.
+struct SlotShare {
+  int64_t begin, end;
+
+  __device__ SlotShare(const ConvTable& table, int block) {
+    const int64_t warps = (uint32_t(table.slots / 32) + gridDim.x - 1) / gridDim.x;
+    begin = smaller(block * warps * 32, table.slots);
+    end = smaller(begin + warps * 32, table.slots);
+  }
+};
+
 __device__ void write_slots(const Parameters& p, int block, const int2* sorted, int count) {
+  constexpr int kBatch = 9;  // loads in flight
   const ConvTable& table = p.table;
-  const int64_t threads = gridDim.x * kThreads;
-  for (int64_t slot = block * kThreads + threadIdx.x; slot < table.slots; slot += threads) {
-    const int32_t row = slot < count ? sorted[slot].y : -1;
+  const SlotShare share(table, block);
+  const auto row_in = [&](int64_t slot) { return slot < count ? sorted[slot].y : -1; };
+  int64_t slot = share.begin + threadIdx.x;
+  for (int32_t row = row_in(slot), next; slot < share.end; slot += kThreads, row = next) {
+    next = row_in(slot + kThreads);
     table.rows[slot] = row;
-    const int32_t* found = p.scratch.found + int64_t(row) * table.taps;
-    for (int word = 0; word < table.mask_words; ++word) {
+    const int32_t* found = &p.scratch.found[int64_t(row) * ((table.taps + 3) / 4)].x;
+    int32_t* column = table.neighbors + slot;
+    if (row >= 0) asm volatile("prefetch.global.L1 [%0];" ::"l"(found));
+    for (int word = 0, position = 0; word < table.mask_words; ++word) {
       uint32_t mask = row >= 0 ? p.scratch.row_masks[word * p.rows.capacity + row] : 0;
-      int32_t neighbors[32];
+      uint32_t pending = mask;
+      for (int left = smaller(table.taps - 32 * word, 32); left > 0; left -= kBatch) {
+        int32_t neighbors[kBatch];
 #pragma unroll
-      for (int bit = 0; bit < 32; ++bit) neighbors[bit] = mask >> bit & 1 ? *found++ : -1;
-      int32_t* column = table.neighbors + word * 32 * table.slots + slot;
+        for (int i = 0; i < kBatch; ++i, position += pending & 1, pending >>= 1)
+          neighbors[i] = pending & 1 ? found[position] : -1;
 #pragma unroll
-      for (int bit = 0; bit < 32; ++bit, column += table.slots) {
-        if (word * 32 + bit < table.taps) *column = neighbors[bit];
+        for (int i = 0; i < kBatch; ++i) {
+          if (i < left) *column = neighbors[i], column += table.slots;
+        }
       }
       for (int offset = kBundle / 2; offset; offset >>= 1) {
         mask |= __shfl_xor_sync(kFullWarp, mask, offset);
@@ -194,37 +236,65 @@ __device__ void write_slots(const Parameters& p, int block, const int2* sorted, 
   }
 }
 
-// A block lists one part of one tap's bundles, after counting everything that comes before it.
-__device__ void list_bundles(const ConvTable& table, int block) {
-  const int parts = larger<int>(1, gridDim.x / table.taps), bundles = int(table.bundles);
-  const int share = (bundles + parts - 1) / parts;
-  for (int task = block; task < table.taps * parts; task += gridDim.x) {
-    const int tap = task / parts, begin = task % parts * share;
-    const uint32_t* masks = table.masks + tap / 32 * table.bundles;
-    const uint32_t bit = 1u << tap % 32;
-    int32_t earlier = 0;
-    for (const uint32_t* m = table.masks + threadIdx.x; m < masks; m += kThreads)
-      earlier += __popc(*m);
-#pragma unroll 8
-    for (int i = threadIdx.x; i < bundles; i += kThreads) {
-      earlier += __popc(masks[i] & (i < begin ? bit | (bit - 1) : bit - 1));
-    }
-    int32_t position = block_sum(earlier);
-    if (threadIdx.x == 0 && task % parts == 0) table.tap_starts[tap] = position;
-    const int end = smaller(begin + share, bundles);
-    for (int base = begin; base < end; base += kThreads) {
-      const int i = base + threadIdx.x;
-      const int32_t used = i < end && (masks[i] & bit);
-      int32_t total;
-      const int32_t offset = block_exclusive_scan(used, total);
-      if (used) table.tap_bundles[position + offset] = i;
-      position += total;
-    }
-    if (threadIdx.x == 0 && task + 1 == table.taps * parts) table.tap_starts[table.taps] = position;
+// Calls `visit(bundle, users)` with the lanes whose bundle, of 32 of the block's, uses the tap.
+template <typename Visit>
+__device__ void for_each_ballot(const ConvTable& table, int block, int tap, Visit&& visit) {
+  const SlotShare share(table, block);
+  const uint32_t* masks = table.masks + tap / 32 * table.bundles;
+  const int end = int(share.end / kBundle);
+#pragma unroll 4
+  for (int first = int(share.begin / kBundle); first < end; first += 32) {
+    const int bundle = first + lane_id();
+    visit(bundle, __ballot_sync(kFullWarp, bundle < end && masks[bundle] >> tap % 32 & 1));
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 2) conv_table_kernel(const Parameters p, int slot) {
+__device__ void count_bundles(const Parameters& p, int block) {
+  for (int tap = threadIdx.x / 32; tap < p.table.taps; tap += kWarps) {
+    int32_t count = 0;
+    for_each_ballot(p.table, block, tap, [&](int, uint32_t users) { count += __popc(users); });
+    if (lane_id() == 0) p.scratch.bundle_counts[tap * gridDim.x + block] = count;
+  }
+}
+
+// Half a warp adds up each tap's counts, and a whole one lists the block's part of it.
+__device__ void list_bundles(const Parameters& p, int block) {
+  __shared__ int32_t totals[32], earlier[32];
+  const ConvTable& table = p.table;
+  int32_t start = 0;
+  for (int first = 0; first < table.taps; first += 32) {
+    const int own_tap = first + threadIdx.x / 16;
+    int32_t total = 0, before = 0;
+#pragma unroll
+    for (int i = 0; i < kMaxBlocks; i += 16) {
+      const int other = i + threadIdx.x % 16;
+      const bool present = other < gridDim.x && own_tap < table.taps;
+      const int32_t count = present ? p.scratch.bundle_counts[own_tap * gridDim.x + other] : 0;
+      total += count, before += other < block ? count : 0;
+    }
+    for (int offset = 8; offset; offset >>= 1) {
+      total += __shfl_xor_sync(kFullWarp, total, offset);
+      before += __shfl_xor_sync(kFullWarp, before, offset);
+    }
+    if (first) __syncthreads();
+    if (threadIdx.x % 16 == 0) totals[threadIdx.x / 16] = total, earlier[threadIdx.x / 16] = before;
+    __syncthreads();
+    const int32_t end = start + warp_inclusive_scan(totals[lane_id()]);
+    for (int i = threadIdx.x / 32; i < 32 && first + i < table.taps; i += kWarps) {
+      const int32_t tap_start = __shfl_sync(kFullWarp, end, i) - totals[i];
+      if (block == 0 && lane_id() == 0) table.tap_starts[first + i] = tap_start;
+      int32_t* list = table.tap_bundles + tap_start + earlier[i];
+      for_each_ballot(table, block, first + i, [&](int bundle, uint32_t users) {
+        if (users >> lane_id() & 1) list[__popc(users & ((1u << lane_id()) - 1))] = bundle;
+        list += __popc(users);
+      });
+    }
+    start = __shfl_sync(kFullWarp, end, 31);
+  }
+  if (block == 0 && threadIdx.x == 0) table.tap_starts[table.taps] = start;
+}
+
+__global__ void __launch_bounds__(kThreads, 1) conv_table_kernel(const Parameters p, int slot) {
   const Grid grid(slot);
   if (grid.is_late()) return;
   const int count = int(p.rows.count());
@@ -251,8 +321,12 @@ __global__ void __launch_bounds__(kThreads, 2) conv_table_kernel(const Parameter
     pass.from = sorted;
   }
 
-  grid.step([&](int block) { write_slots(p, block, pass.from, count); });
-  grid.finish([&](int block) { list_bundles(p.table, block); });
+  grid.step([&](int block) {
+    write_slots(p, block, pass.from, count);
+    __syncthreads();
+    count_bundles(p, block);
+  });
+  grid.finish([&](int block) { list_bundles(p, block); });
 }
 
 __global__ void identity_table_kernel(ConvTable table, Rows rows) {
@@ -283,7 +357,7 @@ void conv_table(const Context& context, Array queries, Array count, Ints window_
                 bool toward_fine, Array index, int64_t permuted_rows, Array table) {
   const Window window(window_values, toward_fine);
   const int64_t rows = queries.size(0);
-  // A block a multiprocessor leaves room for an index or a second table beside this one.
+  // A second block a multiprocessor costs the sort what it saves the look-ups.
   const int most = smaller(int(kMaxBlocks), context.multiprocessors);
   const int blocks = int(smaller<int64_t>(most, larger<int64_t>(2 * rows / kThreads + 1, 32)));
   const int64_t segments = larger(ceil_div(blocks, kSegmentBlocks), ceil_div(rows, kSegmentRows));
