@@ -28,12 +28,14 @@ CHANNELS = [
     (16, 32, 1),
     (24, 12, 1),
     (32, 19, 1),
+    (72, 28, 1),
     (40, 72, 1),
     (64, 64, 1),
     (96, 96, 1),
     (50, 130, 1),
     (128, 96, 1),
     (192, 128, 1),
+    (264, 60, 1),
     (6, 9, 3),
     (32, 48, 2),
     (20, 36, 2),
@@ -131,28 +133,45 @@ def test_every_kernel_equals_dense(kernel_device, channels, exact_float32):
             check_random_layer(seed, kind, channels, kernel_device, dtype, TOLERANCE[dtype])
 
 
-@pytest.mark.gpu
+on_both_cuda_paths = pytest.mark.parametrize(
+    "kernel_device",
+    [pytest.param(path, marks=pytest.mark.gpu) for path in ("cuda", "sm80")],
+    indirect=True,
+)
+
+
+@on_both_cuda_paths
 @pytest.mark.parametrize("channels", CHANNELS, ids=str)
-def test_tf32_equals_dense(channels):
+def test_tf32_equals_dense(kernel_device, channels):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
         for seed, kind in enumerate(("submanifold", "strided", "transposed")):
             check_random_layer(seed, kind, channels, "cuda", torch.float32, TOLERANCE["tf32"])
 
 
-@pytest.mark.gpu
+@on_both_cuda_paths
 @pytest.mark.no_sanitizer
-@pytest.mark.parametrize(("inputs", "outputs"), [(64, 64), (128, 96), (100, 250)])
-def test_tf32_on_many_rows(inputs, outputs):
-    coords = random_coords(50_000, (160, 160, 5)).cuda()
-    feats = torch.randn(50_000, inputs, device="cuda", requires_grad=True)
-    weight = torch.randn(outputs, inputs, 3, 3, 3, device="cuda", requires_grad=True)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=short_name)
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), [(48, 64), (64, 28), (96, 96), (128, 64), (32, 128), (100, 250)]
+)
+def test_tall_tiles_are_right_and_change_no_bit(kernel_device, inputs, outputs, dtype):
+    """The rows choose the tiles, but a row's result depends on its own neighbours alone."""
+    coords = random_coords(110_000, (240, 240, 5)).cuda()
+    feats = torch.randn(len(coords), inputs, device="cuda", dtype=dtype, requires_grad=True)
+    weight = torch.randn(outputs, inputs, 3, 3, 3, device="cuda", dtype=dtype, requires_grad=True)
 
     def reference(feats, weight):
         return gather_conv(feats.cuda(), coords, coords, weight.cuda(), 1, 1).cpu()
 
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
         out = F.conv3d(ts3.SparseTensor(feats, coords), weight).feats
-        compare(out, (feats, weight), reference, TOLERANCE["tf32"])
+        tolerance = TOLERANCE["tf32" if dtype == torch.float32 else dtype]
+        compare(out, (feats, weight), reference, tolerance)
+        for width in (4, 50):
+            rows = (coords[:, 1] <= width).nonzero()[:, 0].flip(0)
+            part = F.conv3d(ts3.SparseTensor(feats[rows], coords[rows]), weight).feats
+            whole = coords[rows, 1] < width
+            assert torch.equal(part[whole], out[rows[whole]])
 
 
 @pytest.mark.parametrize(

@@ -69,8 +69,8 @@ def _convolution(device: str, dtype: torch.dtype) -> None:
 
 def _large_convolution(device: str) -> None:
     """Some kernels are chosen only for enough rows to fill the card."""
-    side = _SIDE if device == "cpu" else 44
-    for outputs, dtype in ((96, torch.float16), (96, torch.float32), (128, torch.float32)):
+    side = _SIDE if device == "cpu" else 72
+    for outputs, dtype in ((96, torch.float16), (128, torch.float16), (128, torch.float32)):
         inputs = [_feats(48, side), random(outputs, 48, 3, 3, 1, seed=2) - 0.5]
         agree(
             lambda f, w: F.conv3d(_voxels(f, side), w).feats, inputs, device, dtype, tolerance=3e-3

@@ -29,9 +29,12 @@ ConvKernel choose_kernel(const Context& context, const ConvShape& p, bool allow_
   if (!suits_tensor_cores(context, p.dtype, allow_tf32, p.weight)) return scalar_conv();
   if (is_narrow(p)) return narrow_conv(p);
 
-  const bool wide = p.weight.inputs >= 48 && p.weight.outputs >= 48 && p.weight.groups == 1;
-  if (wide && use_hopper(context) && element_bytes(p.dtype) == 2) return hopper_conv();
-  return wide && suits_stages(context, p) ? staged_conv() : mma_conv();
+  const Weight& weight = p.weight;
+  if (weight.groups > 1 || architecture(context) < 80) return mma_conv();
+  const int row_bytes = weight.inputs * element_bytes(p.dtype);
+  const bool hopper = use_hopper(context) && weight.inputs <= 1 << 15;
+  if (hopper && row_bytes >= 96 && weight.outputs >= 24) return hopper_conv();
+  return row_bytes >= 96 && weight.outputs >= 48 ? staged_conv() : mma_conv();
 }
 
 // The kernel for a layer.

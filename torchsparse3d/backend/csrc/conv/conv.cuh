@@ -19,6 +19,43 @@ struct Features {
   const void* data;
   int width;
   int stride;
+
+  // Starts to load 16 bytes in every 64 of a row, from byte `first`. What is absent reads as zeros.
+  template <typename T, int kCount>
+  __device__ __forceinline__ void gather(int32_t row, int first, uint4 (&pieces)[kCount]) const {
+    const char* source =
+        static_cast<const char*>(data) + int64_t(row) * int(stride * sizeof(T)) + first;
+    asm volatile("" : "+l"(source));  // or each piece would work out its own address
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      pieces[i] = load_piece<Reads::Constant>(source + 64 * i,
+                                              row >= 0 && first + 64 * i < int(width * sizeof(T)));
+    }
+  }
+};
+
+// 64 bytes of each row of a bundle, as A fragments.
+template <typename T>
+struct RowFragments {
+  uint32_t words[2][4];
+
+  RowFragments() = default;
+  // From a lane's pieces of rows g and g + 8. The compiler makes plain copies right after a load,
+  // and so waits for it there. A `zero` that it cannot see through keeps them here.
+  __device__ RowFragments(uint4 upper, uint4 lower, uint32_t zero)
+      : words{{upper.x, lower.x, upper.y, lower.y}, {upper.z, lower.z, upper.w, lower.w}} {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      uint32_t& word = words[i / 4][i % 4];
+      word = sizeof(T) == 4 ? as_operand<T>(word) : word ^ zero;
+      asm volatile("" : "+r"(word));
+    }
+  }
+
+  __device__ __forceinline__ void multiply(uint4 b, float (&sums)[4]) const {
+    mma<T>(sums, words[0][0], words[0][1], words[0][2], words[0][3], b.x, b.y);
+    mma<T>(sums, words[1][0], words[1][1], words[1][2], words[1][3], b.z, b.w);
+  }
 };
 
 struct Epilogue {
@@ -205,9 +242,8 @@ ConvKernel scalar_conv();                        // any dtype and shape, without
 ConvKernel mma_conv();                           // if suits_tensor_cores
 ConvKernel narrow_conv(const ConvShape& shape);  // if is_narrow
 bool is_narrow(const ConvShape& shape);
-ConvKernel staged_conv();  // one group, if suits_stages
-bool suits_stages(const Context& context, const ConvShape& shape);
-ConvKernel hopper_conv();  // sm_90, 16-bit, one group
+ConvKernel staged_conv();  // from sm_80 on, one group
+ConvKernel hopper_conv();  // sm_90, one group
 
 // Copies rows into `padded`, each group's channels zero-padded to a multiple of 8, unless they
 // come in whole, aligned loads of `channels_per_load` already.

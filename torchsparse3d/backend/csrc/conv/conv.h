@@ -52,17 +52,18 @@ struct Weight {
     return values.get<T>(offset(group, tap, input, output));
   }
 
-  // The same for consecutive inputs.
-  template <int kCount>
+  // The same for several inputs, in groups of `kGroup` consecutive ones that start `kApart` apart.
+  template <int kGroup = 1, int kApart = 1, int kCount>
   TS3D_HD void run_at(int group, int tap, int input, int output, float (&run)[kCount]) const {
     const int first = offset(group, tap, input, output);
     const int step = input_step();
     const int present = output < outputs ? inputs - input : 0;
+    const auto place = [](int i) { return i / kGroup * kApart + i % kGroup; };
     values.with_elements([&](const auto* elements) {
       for (int i = 0; i < kCount; ++i)
-        run[i] = convert<float>(elements[i < present ? first + i * step : 0]);
+        run[i] = convert<float>(elements[place(i) < present ? first + place(i) * step : 0]);
     });
-    for (int i = 0; i < kCount; ++i) run[i] = i < present ? run[i] : 0;
+    for (int i = 0; i < kCount; ++i) run[i] = place(i) < present ? run[i] : 0;
   }
 };
 

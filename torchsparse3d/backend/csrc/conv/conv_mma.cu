@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(32 * kWarps) conv_mma_kernel(const FragmentPro
       b[tile] = weights[((tap * p.chunks + chunk) * kTiles + tile) * 32];
     }
 #pragma unroll
-    for (int m = 0; m < kBundles; ++m) a[m] = {incoming[2 * m], incoming[2 * m + 1]};
+    for (int m = 0; m < kBundles; ++m) a[m] = {incoming[2 * m], incoming[2 * m + 1], 0};
     if (++chunk == p.chunks) {
       chunk = 0;
       tap = next_tap;

@@ -16,7 +16,7 @@ struct ConvTable {
   int taps, mask_words;
   int64_t slots, bundles;
   int32_t* neighbors;    // [taps, slots]: the input row, or -1
-  int32_t* rows;         // [slots]: the output row, or -1
+  int32_t* rows;         // [slots]: the output row, or -1. It follows like one more tap
   uint32_t* masks;       // [mask_words, bundles]: bit t is set if the bundle uses tap t
   int32_t* tap_bundles;  // for each tap in turn, the bundles that use it
   int32_t* tap_starts;   // [taps + 1], into tap_bundles

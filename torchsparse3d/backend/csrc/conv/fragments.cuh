@@ -48,6 +48,7 @@ struct FragmentProblem {
   ConvTable table;
   Epilogue epilogue;
   int blocks, chunks;
+  uint32_t zero = 0;  // for RowFragments
 
   template <typename Layout>
   FragmentProblem(const ConvProblem& p, Layout layout)
@@ -57,25 +58,6 @@ struct FragmentProblem {
         epilogue(p.epilogue),
         blocks(layout.blocks),
         chunks(layout.chunks) {}
-};
-
-// One chunk of a bundle, as A fragments.
-template <typename T>
-struct RowFragments {
-  uint32_t words[2][4];
-
-  RowFragments() = default;
-  // From a lane's pieces of rows g and g + 8.
-  __device__ RowFragments(uint4 upper, uint4 lower)
-      : words{{upper.x, lower.x, upper.y, lower.y}, {upper.z, lower.z, upper.w, lower.w}} {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) words[i / 4][i % 4] = as_operand<T>(words[i / 4][i % 4]);
-  }
-
-  __device__ __forceinline__ void multiply(uint4 b, float (&sums)[4]) const {
-    mma<T>(sums, words[0][0], words[0][1], words[0][2], words[0][3], b.x, b.y);
-    mma<T>(sums, words[1][0], words[1][1], words[1][2], words[1][3], b.z, b.w);
-  }
 };
 
 }  // namespace ts3d

@@ -49,13 +49,12 @@ void sum_partials(const Context& context, const WeightGradProblem& p, const Weig
 WeightGradKernel choose_kernel(const Context& context, const WeightGradProblem& p,
                                bool tensor_cores) {
   if (!tensor_cores) return scalar_weight_grad();
-  const bool wide =
-      smaller(p.lefts, p.rights) >= 32 && larger(p.lefts, p.rights) >= 48 && p.rights % 2 == 0;
-  const bool hopper = use_hopper(context) && element_bytes(p.dtype) == 2 && p.groups == 1;
-  if (hopper && wide) return hopper_weight_grad();
-  const bool stages =
-      smaller(p.lefts, p.rights) >= 48 && p.groups == 1 && architecture(context) >= 80;
-  return stages ? staged_weight_grad() : mma_weight_grad();
+  const int fewer = smaller(p.lefts, p.rights), more = larger(p.lefts, p.rights);
+  if (p.groups > 1 || fewer < 32 || more < 48) return mma_weight_grad();
+  const bool is_tf32 = p.dtype == DType::Float32;
+  if (use_hopper(context) && p.rights % (is_tf32 ? 4 : 2) == 0)
+    return is_tf32 ? hopper_tf32_weight_grad() : hopper_weight_grad();
+  return fewer >= 48 && architecture(context) >= 80 ? staged_weight_grad() : mma_weight_grad();
 }
 
 }  // namespace

@@ -95,5 +95,6 @@ WeightGradKernel scalar_weight_grad();
 WeightGradKernel mma_weight_grad();
 WeightGradKernel staged_weight_grad();
 WeightGradKernel hopper_weight_grad();
+WeightGradKernel hopper_tf32_weight_grad();
 
 }  // namespace ts3d

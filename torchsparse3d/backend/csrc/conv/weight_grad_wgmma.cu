@@ -1,15 +1,18 @@
 // The weight gradient on wgmma, with pairs as k. A block owns up to 256 left by 128 right channels,
-// 64 left ones to a consumer warpgroup. A stage holds four bundles of both operands. Its
-// producer fetches the bundle numbers two turns ahead, and the row numbers one.
+// 64 left ones to a consumer warpgroup. A stage holds four bundles of both operands. Each has
+// its own producer warp, which fetches the bundle numbers two turns ahead, and the row numbers one.
 #include "conv/weight_grad.cuh"
 #include "core/wgmma.cuh"
 
 namespace ts3d {
 namespace {
 
-constexpr int kMaxConsumers = 4;
+constexpr int kMaxConsumers = 4, kMaxWarpgroups = 5;
+constexpr int kRingBytes = 223 * 1024;
 constexpr int kStageBundles = 4;
 constexpr int kPanelBytes = kStageBundles * kBundle * kPanelRowBytes;
+
+TS3D_HD int producer_warpgroups(int stages) { return (stages + 3) / 4; }
 
 struct Tiling {
   int columns, column_blocks, consumers, row_blocks, stages;
@@ -19,7 +22,8 @@ struct Tiling {
         column_blocks(int(ceil_div(p.rights, columns))),
         row_blocks(int(ceil_div(p.lefts, 64 * kMaxConsumers))) {
     consumers = int(ceil_div(p.lefts, 64 * row_blocks));
-    stages = Pipeline::stages_that_fit(stage_bytes(), consumers);
+    const int producers = smaller(kMaxStages, 4 * (kMaxWarpgroups - consumers));
+    stages = smaller(producers, kRingBytes / stage_bytes());
   }
 
   __host__ __device__ int stage_bytes() const {
@@ -106,7 +110,7 @@ __device__ __forceinline__ void consume(const WeightGradProblem& p, const Tiling
 #pragma unroll
       for (int k = 0; k < kStageBundles; ++k) {
         const int offset = k * kBundle * kPanelRowBytes >> 4;
-        wgmma<T, true>(sums, a + offset, b + offset);
+        wgmma<T>(sums, a + offset, b + offset);
       }
       finish_wgmma(sums);
       pipeline.release(ring.stage);
@@ -135,12 +139,23 @@ __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, 1)
   const int first_left = blockIdx.x / tiling.column_blocks * 64 * tiling.consumers;
   const int first_right = blockIdx.x % tiling.column_blocks * 8 * kTiles;
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
-  const int consumer = warp / 4 - Pipeline::producer_warpgroups(tiling.stages);
+  const int consumer = warp / 4 - producer_warpgroups(tiling.stages);
   if (consumer >= 0) {
     consume<T, kTiles>(p, tiling, pipeline, consumer, first_left, first_right);
   } else if (warp < tiling.stages) {
     produce<kTiles / 4>(p, tiling, pipeline, warp, first_left, first_right);
   }
+}
+
+// Calls `body(Type<T>, integral_constant<int, tiles>)`.
+template <typename Body>
+void dispatch_wgmma(DType dtype, int columns, Body&& body) {
+  const auto with_type = [&](auto type) {
+    if (columns == 64) body(type, std::integral_constant<int, 8>{});
+    if (columns == 96) body(type, std::integral_constant<int, 12>{});
+    if (columns == 128) body(type, std::integral_constant<int, 16>{});
+  };
+  dtype == DType::Float16 ? with_type(Type<__half>{}) : with_type(Type<__nv_bfloat16>{});
 }
 
 int slices(const Context& context, const WeightGradProblem& p) {
@@ -155,7 +170,7 @@ void run(const Context& context, const WeightGradProblem& p) {
     using T = typename decltype(type)::type;
     launch(context, weight_grad_wgmma_kernel<T, decltype(tile_count)::value>,
            dim3(tiling.row_blocks * tiling.column_blocks, p.slices),
-           (Pipeline::producer_warpgroups(tiling.stages) + tiling.consumers) * kWarpgroup,
+           (producer_warpgroups(tiling.stages) + tiling.consumers) * kWarpgroup,
            tiling.stages * tiling.stage_bytes() + Pipeline::kOverhead, p, tiling);
   });
 }

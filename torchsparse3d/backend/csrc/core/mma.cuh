@@ -22,11 +22,13 @@ void dispatch_tensor_core(DType dtype, Body&& body) {
 // Makes a register of T an operand. The hardware would truncate to TF32, which biases sums.
 template <typename T>
 __device__ __forceinline__ uint32_t as_operand(uint32_t bits) {
-#if __CUDA_ARCH__ >= 800
   if constexpr (std::is_same_v<T, float>) {
+#if __CUDA_ARCH__ >= 900  // one instruction, where ties away from zero take two
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#elif __CUDA_ARCH__ >= 800
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-  }
 #endif
+  }
   return bits;
 }
 

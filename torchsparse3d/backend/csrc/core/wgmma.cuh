@@ -1,8 +1,8 @@
 // Hopper's asynchronous machinery: barriers, copies into shared memory, and warpgroup MMA.
 //
-// Operands lie in shared memory as panels. A panel holds 32 channels (64 bytes) of each of its
-// rows, in the hardware's 64-byte swizzle. The same panel can be read with the channels as k (for
-// a convolution) or with the rows as k (for its weight gradient).
+// Operands lie in shared memory as panels. A panel holds 64 bytes (32 channels of 16 bits) of each
+// of its rows, in the hardware's 64-byte swizzle. The same panel can be read with the channels as k
+// (for a convolution) or with the rows as k (for its weight gradient).
 #pragma once
 
 #include "core/staging.cuh"
@@ -10,8 +10,7 @@
 namespace ts3d {
 
 constexpr int kPanelChannels = 32, kPanelRowBytes = 64;
-constexpr int kWarpgroup = 128, kMaxWarpgroups = 5;
-constexpr int kMaxSharedBytes = 227 * 1024;
+constexpr int kWarpgroup = 128;
 constexpr int kMaxStages = 8;
 
 // Where a row's 16-byte piece lies in a panel.
@@ -52,20 +51,12 @@ struct Barrier {
   }
 };
 
-// A ring of stages in dynamic shared memory. Producer warp s fills stage s, every time round, so
-// its waits for indices and rows overlap those of the others. The producer warps come first in the
-// block, in whole warpgroups; the consumer warpgroups follow.
+// A ring of stages in dynamic shared memory. The producer warps come first in the block, in whole
+// warpgroups; the consumer warpgroups follow.
 class Pipeline {
  public:
   // The dynamic shared memory beside the stages: their alignment, barriers and notes.
   static constexpr int kOverhead = 2048;
-
-  static int stages_that_fit(int stage_bytes, int consumers, int blocks = 1) {
-    const int warps = 4 * (kMaxWarpgroups - consumers),
-              room = kMaxSharedBytes / blocks - 2 * kOverhead;
-    return smaller(smaller(kMaxStages, warps), room / stage_bytes);
-  }
-  static TS3D_HD int producer_warpgroups(int stages) { return (stages + 3) / 4; }
 
   // Every thread of the block must call it.
   __device__ Pipeline(int stages, int consumers) {
@@ -73,7 +64,6 @@ class Pipeline {
     base_ = kept_in_register((shared_address(dynamic_shared) + 1023) & ~1023u);
     if (threadIdx.x < stages) {
       full(threadIdx.x).init(1);
-      copied(threadIdx.x).init(1);
       empty(threadIdx.x).init(4 * consumers);
     }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -82,8 +72,6 @@ class Pipeline {
 
   __device__ Barrier full(int stage) const { return {base_ + 8 * stage}; }
   __device__ Barrier empty(int stage) const { return {base_ + 8 * (kMaxStages + stage)}; }
-  // The producer waits here for its bulk copy, so one arrival on `full` hands over the whole stage.
-  __device__ Barrier copied(int stage) const { return {base_ + 8 * (3 * kMaxStages + stage)}; }
   __device__ uint32_t memory(int stage, int stage_bytes) const {
     return base_ + 1024 + stage * stage_bytes;
   }
@@ -114,7 +102,11 @@ class Pipeline {
   // A consumer warp is done with a stage.
   __device__ void release(int stage) const {
     __syncwarp();
-    if ((threadIdx.x & 31) == 0) empty(stage).arrive();
+    asm volatile(  // a branch would make the compiler copy the sums around it
+        "{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            empty(stage).address),
+        "r"(threadIdx.x & 31)
+        : "memory");
   }
 
  private:
@@ -170,6 +162,8 @@ __device__ __forceinline__ void finish_wgmma(float (&sums)[kTiles][4]) {
 }
 
 // clang-format off
+#define TS3D_REGISTERS_32 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define TS3D_REGISTERS_64 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -184,35 +178,41 @@ __device__ __forceinline__ void finish_wgmma(float (&sums)[kTiles][4]) {
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define TS3D_TILE(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 #define TS3D_TILES(i) TS3D_TILE(i), TS3D_TILE(i + 1), TS3D_TILE(i + 2), TS3D_TILE(i + 3)
-#define TS3D_WGMMA_TYPED(n, type, inputs, ...)                                             \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type             \
-               " {" TS3D_REGISTERS_##n "}, " inputs ";"                                    \
-               : __VA_ARGS__ : "l"(a), "l"(b), "n"(int(kRowsAreK)))
-#define TS3D_WGMMA(n, inputs, ...)                                                         \
-  if constexpr (8 * kTiles == n) {                                                         \
-    if constexpr (std::is_same_v<T, __half>) TS3D_WGMMA_TYPED(n, "f16", inputs, __VA_ARGS__); \
-    else TS3D_WGMMA_TYPED(n, "bf16", inputs, __VA_ARGS__);                                 \
-  }
+#define TS3D_WGMMA(n, shape, operands, inputs, ...)                                    \
+  if constexpr (8 * kTiles == n)                                                       \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n shape " {" TS3D_REGISTERS_##n  \
+                 "}, " operands ";" : __VA_ARGS__ : inputs);
+#define TS3D_BY_TYPE(WIDTHS, turned)                                                   \
+  if constexpr (std::is_same_v<T, float>) { WIDTHS("k8.f32.tf32.tf32", "") }           \
+  else if constexpr (std::is_same_v<T, __half>) { WIDTHS("k16.f32.f16.f16", turned) }  \
+  else { WIDTHS("k16.f32.bf16.bf16", turned) }
+#define TS3D_SUMS_64 TS3D_TILES(0), TS3D_TILES(4)
+#define TS3D_SUMS_96 TS3D_SUMS_64, TS3D_TILES(8)
+#define TS3D_SUMS_128 TS3D_SUMS_96, TS3D_TILES(12)
 
-// sums += A B for 64 rows, 8 * kTiles columns and 16 steps of k. Warp w gets rows 16w to 16w + 15,
-// each tile laid out as in mma.cuh.
-template <typename T, bool kRowsAreK, int kTiles>
+// sums += A B for 64 rows, 8 * kTiles columns and 32 bytes of k. Warp w gets rows 16w to 16w + 15,
+// each tile laid out as in mma.cuh. A is in registers, laid out as there too.
+template <typename T, int kTiles>
+__device__ __forceinline__ void wgmma(float (&sums)[kTiles][4], const uint32_t (&a)[4], uint64_t b) {
+#define TS3D_HELD "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+#define TS3D_HELD_WIDTHS(shape, turned)                                                       \
+  TS3D_WGMMA(32, shape, "{%16, %17, %18, %19}, %20, 1, 1, 1" turned, TS3D_HELD, TS3D_TILES(0)) \
+  TS3D_WGMMA(64, shape, "{%32, %33, %34, %35}, %36, 1, 1, 1" turned, TS3D_HELD, TS3D_SUMS_64)  \
+  TS3D_WGMMA(96, shape, "{%48, %49, %50, %51}, %52, 1, 1, 1" turned, TS3D_HELD, TS3D_SUMS_96)  \
+  TS3D_WGMMA(128, shape, "{%64, %65, %66, %67}, %68, 1, 1, 1" turned, TS3D_HELD, TS3D_SUMS_128)
+  TS3D_BY_TYPE(TS3D_HELD_WIDTHS, ", 0")
+}
+
+// The same with A in panels too. 16-bit panels are read with their rows as k, which TF32 cannot be.
+template <typename T, int kTiles>
 __device__ __forceinline__ void wgmma(float (&sums)[kTiles][4], uint64_t a, uint64_t b) {
-  TS3D_WGMMA(64, "%32, %33, 1, 1, 1, %34, %34", TS3D_TILES(0), TS3D_TILES(4))
-  TS3D_WGMMA(96, "%48, %49, 1, 1, 1, %50, %50", TS3D_TILES(0), TS3D_TILES(4), TS3D_TILES(8))
-  TS3D_WGMMA(128, "%64, %65, 1, 1, 1, %66, %66", TS3D_TILES(0), TS3D_TILES(4), TS3D_TILES(8), TS3D_TILES(12))
+#define TS3D_PANELS "l"(a), "l"(b)
+#define TS3D_PANEL_WIDTHS(shape, turned)                                        \
+  TS3D_WGMMA(64, shape, "%32, %33, 1, 1, 1" turned, TS3D_PANELS, TS3D_SUMS_64)   \
+  TS3D_WGMMA(96, shape, "%48, %49, 1, 1, 1" turned, TS3D_PANELS, TS3D_SUMS_96)   \
+  TS3D_WGMMA(128, shape, "%64, %65, 1, 1, 1" turned, TS3D_PANELS, TS3D_SUMS_128)
+  TS3D_BY_TYPE(TS3D_PANEL_WIDTHS, ", 1, 1")
 }
 // clang-format on
-
-// Calls `body(Type<T>, integral_constant<int, tiles>)`.
-template <typename Body>
-void dispatch_wgmma(DType dtype, int columns, Body&& body) {
-  const auto with_type = [&](auto type) {
-    if (columns == 64) body(type, std::integral_constant<int, 8>{});
-    if (columns == 96) body(type, std::integral_constant<int, 12>{});
-    if (columns == 128) body(type, std::integral_constant<int, 16>{});
-  };
-  dtype == DType::Float16 ? with_type(Type<__half>{}) : with_type(Type<__nv_bfloat16>{});
-}
 
 }  // namespace ts3d
