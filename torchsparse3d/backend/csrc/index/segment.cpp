@@ -52,25 +52,25 @@ void sum_segments(const Context& context, Segments segments, Runs runs, const T*
       segments.for_each_member(begin, end, [&](int64_t entry, int64_t row) {
         const Sum weight = weights ? weights[entry] : Sum(1);
         if (weight == 0) return;  // not even an inf or a NaN passes
-        Run<Sum> source;
+        Sum source[Runs::kLength];
         runs.load(values, row, run, source);
-        for (int i = 0; i < kRunLength; ++i) sums[i] += weight * source[i];
+        for (int i = 0; i < Runs::kLength; ++i) sums[i] += weight * source[i];
       });
     };
     const int64_t begin = segments.begin(segment), end = segments.end(segment);
-    Sum sums[kRunLength] = {};
+    Sum sums[Runs::kLength] = {};
     if (end <= begin || end - begin <= kBlock) {
       add(begin, end, sums);
     } else {
-      double totals[kRunLength] = {};
+      double totals[Runs::kLength] = {};
       for (int64_t first = begin; first < end; first += kBlock) {
-        Sum block[kRunLength] = {};
+        Sum block[Runs::kLength] = {};
         add(first, smaller(first + kBlock, end), block);
-        for (int i = 0; i < kRunLength; ++i) totals[i] += block[i];
+        for (int i = 0; i < Runs::kLength; ++i) totals[i] += block[i];
       }
-      for (int i = 0; i < kRunLength; ++i) sums[i] = Sum(totals[i]);
+      for (int i = 0; i < Runs::kLength; ++i) sums[i] = Sum(totals[i]);
     }
-    for (int i = 0; i < kRunLength && divisors; ++i)
+    for (int i = 0; i < Runs::kLength && divisors; ++i)
       sums[i] = divisors[segment] != 0 ? sums[i] / divisors[segment] : Sum(0);
     runs.store(out, segment, run, sums);
   };
@@ -86,7 +86,7 @@ void segment_sum(const Context& context, Array values, Array members, Array offs
     using Sum = Accumulator<T>;
     const auto run = [&](auto out_type) {
       using Out = typename decltype(out_type)::type;
-      with_runs(segments.channels, {values.data, out.data}, [&](auto runs) {
+      with_runs<T>(segments.channels, {values.data, out.data}, [&](auto runs) {
         sum_segments(context, segments, runs, values.as<T>({segments.rows, segments.channels}),
                      weights.optional<Sum>({segments.entries}),
                      divisors.optional<Sum>({segments.count}),
