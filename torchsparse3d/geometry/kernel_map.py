@@ -17,7 +17,7 @@ from .window import Window
 class Table(NamedTuple):
     entries: Tensor
     mirrored: bool  # its taps are in reverse order
-    stream: int  # the CUDA stream that wrote it
+    stream: tuple[int, int] | None  # the GPU and the CUDA stream that wrote it
 
 
 class KernelMap(NamedTuple):
@@ -41,8 +41,10 @@ class KernelMap(NamedTuple):
 
     def cached_table(self) -> Table | None:
         table = self.outputs.tables_toward(self.inputs).get((self.window, self.transposed))
-        if table is not None and not is_compiling() and table.stream != _stream_of(table.entries):
-            _share_with_current_stream(table)
+        if table is not None and not is_compiling() and table.stream is not None:
+            device, handle = table.stream
+            if handle != current_stream_handle(device):
+                _share_with_current_stream(table.entries, handle)
         return table
 
     def keep_table(self, entries: Tensor) -> Table:
@@ -108,7 +110,7 @@ class KernelMap(NamedTuple):
     def _table_in_graph(self) -> Table:
         window, index = self.window.flat(), self.inputs.index()
         entries = native.traced_conv_table(self.outputs.coords, window, not self.transposed, *index)
-        return Table(entries, False, 0)
+        return Table(entries, False, None)
 
     @never_compiled
     @outside_modes
@@ -138,16 +140,17 @@ def stream_at(handle: int, device: torch.device) -> torch.cuda.Stream:
     )
 
 
-def _stream_of(tensor: Tensor) -> int:
-    return current_stream_handle(tensor.get_device()) if tensor.is_cuda else 0
+def _stream_of(tensor: Tensor) -> tuple[int, int] | None:
+    device = tensor.get_device()
+    return None if device < 0 else (device, current_stream_handle(device))
 
 
-def _share_with_current_stream(table: Table) -> None:
+def _share_with_current_stream(entries: Tensor, handle: int) -> None:
     # The user cannot order a stream after work that they do not know of. A graph capture starts
     # with the whole device synchronised, and may not wait on a stream outside it.
     if torch.cuda.is_current_stream_capturing():
         return
-    device = table.entries.device
+    device = entries.device
     current = torch.cuda.current_stream(device)
-    current.wait_stream(stream_at(table.stream, device))
-    table.entries.record_stream(current)
+    current.wait_stream(stream_at(handle, device))
+    entries.record_stream(current)
