@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import weakref
 
@@ -238,6 +239,48 @@ def test_a_large_network_is_several_autograd_nodes():
     assert sizes == [1, 4, 4]
 
 
+def test_a_segment_ends_where_that_saves_no_more():
+    """25 MB are reached inside the second block, where a norm's result would then be saved."""
+    model = spnn.Sequential(
+        spnn.Conv3d(256, 256), *(spnn.ResidualBlock(256, 256) for _ in range(3))
+    )
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        model(random_tensor(5, 256))
+    assert len({t.data_ptr() for t in saved if t.shape == (5, 256)}) == 2 + 3 * 3
+
+
+def test_training_on_many_voxels(device):
+    """Its levels are all built before its first layer."""
+    model = randomised(spnn.Sequential(*block(1, 2, 2, 2), *block(2, 2, 2, 2), *block(2, 1)))
+    coords = torch.ones(1, 64, 64, 33).nonzero().to(device)
+    feats = torch.randn(len(coords), 1, dtype=torch.float64).to(device).requires_grad_()
+    plain = copy.deepcopy(model.to(device, torch.float64))
+    with layer_by_layer():
+        expected = step(plain, lambda: ts3.SparseTensor(feats, coords))
+    assert_same(step(model, lambda: ts3.SparseTensor(feats, coords)), expected)
+
+
+def test_float32_biases_and_norms_get_their_own_gradients(device):
+    """They share an allocation."""
+    torch.manual_seed(0)
+    layers = [*block(4, 5, bias=True), spnn.Conv3d(5, 3, bias=True), *block(3, 6, bias=True)]
+    model = randomised(spnn.Sequential(*layers)).to(device)
+    make = inputs(4, device, dtype=torch.float32)
+    for training in (True, False):
+        exact = copy.deepcopy(model.train(training)).double()
+        with layer_by_layer():
+            expected = step(exact, lambda: make().to(torch.float64))
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            actual = step(model, make)
+        assert_same(actual, {name: t.to(actual[name]) for name, t in expected.items()}, 1e-3)
+    for _ in range(2):  # the second pass adds in place
+        model.train()(make()).feats.square().sum().backward()
+    before = [p.grad.clone() for p in model.parameters()]
+    model[1].weight.grad.fill_(7)
+    assert sum(not p.grad.equal(old) for p, old in zip(model.parameters(), before)) == 1
+
+
 def test_an_activation_between_blocks_is_not_saved(device):
     model, x = (
         spnn.Sequential(*block(8, 8), *block(8, 8), *block(8, 8)),
@@ -286,6 +329,36 @@ def test_autocast_stays_near_float64(dtype, width):
             [run[name].flatten() for name in run if name[0] == "g"] for run in (actual, expected)
         ]
         assert_near(*map(torch.cat, grads), 40 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_weights_that_are_packed_together(dtype):
+    """Runs of each kernel, one longer than a launch takes, and a weight too large to share one."""
+    widths = [16, *[32] * 15, 64, 64, 96, 48, 384, 256, 64, 40, 24]
+    layers = [spnn.Conv3d(a, b, bias=a < 64) for a, b in itertools.pairwise(widths)]
+    layers[18:18] = [spnn.Conv3d(96, 96, 2, 2), spnn.Conv3d(96, 96, 2, 2, transposed=True)]
+    model = spnn.Sequential(*layers).to("cuda", dtype)
+    for layer in layers:
+        layer.weight.data *= 2.5  # keeps the features' scale
+    make = inputs(16, "cuda", 500, dtype)
+    with torch.no_grad():
+        with layer_by_layer():
+            expected = step(model, make)
+        assert_same(step(model, make), expected, 2 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.gpu
+def test_a_norm_is_not_folded_before_its_statistics_are_updated():
+    learning, fixed = nn.BatchNorm1d(32, momentum=1.0), nn.BatchNorm1d(32).eval()
+    layers = (spnn.Conv3d(32, 32), learning, spnn.Conv3d(32, 32), fixed)
+    plain = spnn.Sequential(*layers).cuda().half()
+    fixed.running_mean, fixed.running_var = learning.running_mean, learning.running_var
+    fast, make = copy.deepcopy(plain), inputs(32, "cuda", 300, torch.float16)
+    with torch.no_grad():
+        with layer_by_layer():
+            expected = step(plain, make)
+        assert_same(step(fast, make), expected, 4e-3)
 
 
 def test_a_hook_that_an_earlier_layer_adds_is_called():

@@ -84,6 +84,7 @@ class Backward {
         program_(program),
         slots_(slots),
         grads_(grads),
+        prepared_(slots.size()),
         side_streams_(context_, allocator, options.side_streams),
         // The CPU kernel reads its input again after it has begun to write.
         overwrites_saved_(options.may_overwrite && kIsCuda) {
@@ -91,6 +92,7 @@ class Backward {
   }
 
   void run(const Segment& segment) {
+    prepare_vector_grads(segment);
     for (int i = segment.end - 1; i >= segment.begin; --i) {
       const Block& block = program_.blocks[i];
       if (grads_[block.output]) differentiate(block);
@@ -110,8 +112,36 @@ class Backward {
                                                      : allocator_.allocate_like(buffer->array);
   }
 
+  void zero(const Array& first, const Array& last) const {
+    clear(context_, static_cast<char*>(first.data),
+          static_cast<char*>(last.data) + last.numel() * element_bytes(last.dtype));
+  }
+
+  // Makes room for those of the float32 biases and norms at once. The biases' are zeros.
+  void prepare_vector_grads(const Segment& segment) {
+    std::vector<int> wanted;
+    std::vector<int64_t> sizes;
+    bool has_bias = false;
+    const auto want = [&](int slot) {
+      if (!needs_grad(slot) || like(slot).dtype != DType::Float32) return false;
+      wanted.push_back(slot);
+      sizes.push_back(like(slot).numel());
+      return true;
+    };
+    for (int i = segment.begin; i < segment.end; ++i) {
+      const Block& block = program_.blocks[i];
+      if (block.conv) has_bias |= want(block.conv->bias);
+      if (block.norm) want(block.norm->gamma), want(block.norm->beta);
+    }
+    if (wanted.size() < 3) return;
+    const Slots vectors = allocator_.allocate_vectors(DType::Float32, sizes);
+    if (has_bias) zero(view(vectors.front()), view(vectors.back()));
+    for (size_t i = 0; i < wanted.size(); ++i) prepared_[wanted[i]] = vectors[i];
+  }
+
   // The room for a slot's gradient, if it needs one.
   Buffer new_grad(int slot) {
+    if (prepared_[slot]) return grads_[slot] = std::move(prepared_[slot]);
     return grads_[slot] = needs_grad(slot) ? allocator_.allocate_like(like(slot)) : nullptr;
   }
 
@@ -181,9 +211,9 @@ class Backward {
     if (waiting_) out_again = take(over_x);
     Buffer x_grad = take(over_grad ? over_grad : over_x);
     batch_norm_grad(context_, view(grad), view(x), is_gated ? at(block.output) : Array(),
-                    at(norm.count), view(statistics), norm.from_batch, block.relu, view(x_grad),
-                    is_gated ? view(residual_grad) : Array(), view(new_grad(norm.gamma)),
-                    view(new_grad(norm.beta)), view(out_again));
+                    at(norm.count), as_statistics(view(statistics)), norm.from_batch, block.relu,
+                    view(x_grad), is_gated ? view(residual_grad) : Array(),
+                    view(new_grad(norm.gamma)), view(new_grad(norm.beta)), view(out_again));
     scratch_.trim();
     if (residual_grad) accumulate(block.residual, residual_grad);
     if (waiting_) weight_grad(*std::exchange(waiting_, {}), out_again, std::move(waiting_grad_));
@@ -193,13 +223,13 @@ class Backward {
   void through_conv(const Block& block, const Buffer& grad) {
     const Convolution& layer = *block.conv;
     const KernelMap& map = program_.maps[layer.map];
+    const bool is_zero = bool(prepared_[layer.bias]);
     if (const Buffer bias_grad = new_grad(layer.bias)) {
       const Array& sums = bias_grad->array;
-      if (block.norm && block.norm->from_batch) {  // subtracting the mean cancels the bias
-        char* bytes = static_cast<char*>(sums.data);
-        clear(context_, bytes, bytes + sums.numel() * element_bytes(sums.dtype));
-      } else {
+      if (!block.norm || !block.norm->from_batch) {
         sum_columns(context_, view(grad), at(program_.sets[map.outputs].count), sums);
+      } else if (!is_zero) {  // subtracting the mean cancels the bias
+        zero(sums, sums);
       }
     }
     if (needs_grad(layer.weight) && slots_[block.input]) {
@@ -234,6 +264,7 @@ class Backward {
   Allocator& allocator_;
   const Program& program_;
   Slots &slots_, &grads_;
+  Slots prepared_;
   SideStreams side_streams_;
   const bool overwrites_saved_;
   const Block* waiting_ = nullptr;  // its weight gradient waits for its input

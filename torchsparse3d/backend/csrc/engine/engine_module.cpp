@@ -1,7 +1,9 @@
 // The executor's binding, which gives it memory from torch. engine/run.py and backward.py call it.
 #include "core/cpython.h"  // before any system header
 
+#include <numeric>
 #include <tuple>
+#include <utility>
 
 #include "core/tensors.h"
 #include "engine/capsule.h"
@@ -59,6 +61,26 @@ class TorchAllocator : public Allocator {
     held->is_own = true;
     held->home = spares_;
     return held;
+  }
+
+  Slots allocate_vectors(DType dtype, const std::vector<int64_t>& sizes) override {
+    const WithGil gil;
+    // Unlike views, its pieces count their edits separately.
+    static PyObject* const split = interned("unsafe_split_with_sizes");
+    drop_spares();
+    const Owned all = make(dtype, {std::accumulate(sizes.begin(), sizes.end(), int64_t(0))});
+    const Owned pieces = owned(PyObject_CallMethodObjArgs(
+        all.get(), split, to_list(sizes, PyLong_FromLongLong).get(), nullptr));
+    int device = kNoDevice;
+    char* data = static_cast<char*>(read_tensor(all.get(), device).data);
+    Slots vectors;
+    for (int64_t size : sizes) {
+      const auto held = std::make_shared<HeldTensor>();
+      held->tensor = Py_NewRef(checked(PyTuple_GetItem(pieces.get(), vectors.size())));
+      held->array = {std::exchange(data, data + size * element_bytes(dtype)), dtype, 1, {size}};
+      vectors.push_back(held);
+    }
+    return vectors;
   }
 
  private:

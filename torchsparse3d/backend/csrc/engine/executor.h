@@ -11,6 +11,9 @@ class Allocator {
  public:
   virtual Buffer allocate(DType dtype, const Ints& shape) = 0;
 
+  // Vectors that lie end to end. It is several times quicker than asking for each.
+  virtual Slots allocate_vectors(DType dtype, const std::vector<int64_t>& sizes) = 0;
+
   Buffer allocate_like(const Array& array) {
     Ints shape;
     while (shape.size < array.dims)
@@ -46,8 +49,9 @@ class RunScratch : public Lender {
   explicit RunScratch(Allocator& allocator) : allocator_(allocator) {}
 
   Array lend(const Context&, int64_t bytes, Keep keep) override {
-    is_kept_ = keep == Keep::IfSmall && bytes <= largest_kept;
+    if (bytes == 0) return {nullptr, DType::UInt8, 1};
     if (!block_ || !is_kept_ || block_->array.numel() < bytes) {
+      is_kept_ = keep == Keep::IfSmall && bytes <= largest_kept;
       block_.reset();
       block_ = allocator_.allocate(DType::UInt8, {bytes});
     }
@@ -64,6 +68,11 @@ class RunScratch : public Lender {
   Buffer block_;
   bool is_kept_ = false;
 };
+
+// What a norm saves for its gradient, as the kernels read it.
+inline Array as_statistics(const Array& vector) {
+  return {vector.data, vector.dtype, 2, {4, vector.numel() / 4}};
+}
 
 // A convolution's weight, or its gradient, as the kernels read it.
 struct KernelWeight {

@@ -29,6 +29,13 @@ class Geometry {
     return sizes_[set].rows;
   }
 
+  bool is_large() const {
+    return !builds_.empty() && view(slots_[program_.sets[0].coords]).size(0) > kManyRows;
+  }
+
+  // kNone if asking would mean a wait.
+  int64_t known_rows(int set) const { return builds_[set].is_finished ? sizes_[set].rows : kNone; }
+
   const Array& table(const KernelMap& map) {
     finish(map.inputs);
     finish(map.outputs);

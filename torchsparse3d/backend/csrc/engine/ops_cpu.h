@@ -18,6 +18,8 @@ namespace {
 
 // Larger windows have their own ways to save memory, in geometry/.
 constexpr int64_t kMostTaps = 125, kMostStride = 8;
+// Of a program that is run only to start the GPU.
+constexpr int kFewestConvolutions = 5;
 // Past this many weights, a matrix product is faster in torch than as a convolution of one tap.
 constexpr int64_t kLargestMatrix = 1 << 18;
 // On the CPU, torch's vector code takes more than these faster.
@@ -230,7 +232,8 @@ class Op {
                             layout,
                             channels,
                             groups,
-                            allow_tf32};
+                            allow_tf32,
+                            dtype};
     x.sites = Owned(Py_NewRef(outputs));
     x.rows = open.rows_of(map.outputs), x.channels = channels;
     return hand_out(result, open.add_step(step, "convolution", weight_tensor), x);
@@ -433,8 +436,10 @@ class Op {
   // The GPU then works while Python records on.
   void start_gpu_if_due() {
     const Record* open = recorder_.record;
-    if (!open || open->modes.device < 0 || open->convolutions < recorder_.start_after ||
-        !open->ends_with_block())
+    if (!open || open->modes.device < 0 || open->convolutions < kFewestConvolutions) return;
+    // On a large input a few layers are enough to keep it busy.
+    const bool is_early = recorder_.generation == 0 && open->rows_of(0) > kManyRows;
+    if ((!is_early && open->convolutions < recorder_.start_after) || !open->ends_with_block())
       return;
     recorder_.start_after *= 2;
     flush("enough work to start the GPU");

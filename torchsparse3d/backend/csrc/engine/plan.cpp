@@ -99,8 +99,11 @@ void cut_segments(Program& program, const Slots& slots) {
       bytes += weight.numel() * element_bytes(weight.dtype);
     }
     const uint64_t served = dependents[block.output];
+    // Inside a segment such a result would be computed again or only added, and not saved.
+    const bool is_costly_end = block.norm && block.residual == kNone;
     const bool goes_on = end < count && dependents[program.blocks[end].output] == served &&
-                         !program.is_wanted[block.output] && bytes < kSegmentBytes;
+                         !program.is_wanted[block.output] &&
+                         bytes < kSegmentBytes * (1 + is_costly_end);
     if (goes_on) continue;
     if (served) program.segments.push_back({begin, end});
     begin = end;

@@ -14,6 +14,8 @@ namespace ts3d::engine {
 
 constexpr int kNone = -1;
 constexpr int kMostParts = 4;  // of a concatenation
+// Past this many voxels the GPU takes longer over a layer than the host.
+constexpr int64_t kManyRows = 1 << 17;
 
 // A list of distinct voxels. If its index is missing, the executor builds it: from `coords`, which
 // it checks, or by deriving both from the set `source`.
@@ -43,6 +45,7 @@ struct Convolution {
   WeightLayout layout;
   int64_t out_channels, groups;
   bool allow_tf32;
+  DType dtype;  // of its features
 };
 
 struct BatchNorm {
