@@ -1,26 +1,24 @@
 // A stable radix sort of curve keys in one launch, where torch's takes about twenty.
 //
 // It sorts only by the bits in which the keys differ, which a CUDA graph cannot know on the host.
-// The keys stay where they are, and the row numbers move. In each pass a warp counts the digits of
-// its run of positions, the blocks exchange their counts, and the warp walks its run again. Its
-// time goes to those waits, so several curves are sorted side by side, one in each row of the grid.
+// A row moves with three digits of its key at a time. The time goes to the grid's barriers, so
+// several curves are sorted side by side, one in each row of the grid.
 #include "core/binding.h"
-#include "core/block.cuh"
-#include "core/grid.cuh"
+#include "core/sort_pass.cuh"
 
 namespace ts3d {
 namespace {
 
-constexpr int kThreads = 1024, kWarps = kThreads / 32, kMostBlocks = 128;
-constexpr int kBits = 8, kDigits = 1 << kBits;
+constexpr int kThreads = SortPass::kThreads, kBits = SortPass::kDigitBits;
+constexpr int kWordBits = 63, kCarriedBits = 3 * kBits;
 
 struct Parameters {
   const uint64_t* keys;  // [2, capacity]
   int capacity;
   const int32_t* count;
   int64_t* order;
-  int32_t* rows[2];        // [capacity] each: the order before and after a pass
-  int32_t* block_counts;   // [blocks, kDigits]
+  int2* items[2];          // [capacity] each
+  int32_t* histograms;     // [blocks, digits]
   uint32_t* block_varied;  // [blocks, 4]
 };
 
@@ -51,76 +49,7 @@ __device__ void find_varied_bits(const Parameters& p, const Grid& grid, int rows
   __syncthreads();
 }
 
-using Counts = int[kWarps][kDigits];
-
-// Turns each warp's count of each digit into the position of its first row with that digit.
-__device__ void place_digits(const Parameters& p, int block, Counts& counts) {
-  __shared__ int earlier[kDigits], all[kDigits];  // in the blocks before this one, and in all
-  const int digit = threadIdx.x % kDigits;
-  if (threadIdx.x < kDigits) earlier[digit] = all[digit] = 0;
-  __syncthreads();
-  int before = 0, sum = 0;
-#pragma unroll 8
-  for (int other = threadIdx.x / kDigits; other < gridDim.x; other += kThreads / kDigits) {
-    const int count = p.block_counts[other * kDigits + digit];
-    sum += count;
-    before += other < block ? count : 0;
-  }
-  atomicAdd(&earlier[digit], before);
-  atomicAdd(&all[digit], sum);
-  __syncthreads();
-  int position = block_exclusive_scan(threadIdx.x < kDigits ? all[digit] : 0, sum) + earlier[digit];
-  for (int warp = 0; warp < kWarps && threadIdx.x < kDigits; ++warp) {
-    const int count = counts[warp][digit];
-    counts[warp][digit] = position;
-    position += count;
-  }
-  __syncthreads();
-}
-
-// Sorts by the digit that starts at `bit`. Without `from` the rows are in their own order.
-__device__ void sort_by_digit(const Parameters& p, const Grid& grid, int rows, int bit,
-                              const int32_t* from, int32_t* to) {
-  __shared__ Counts counts;
-  int* own = counts[threadIdx.x / 32];
-  const int share = (rows / (gridDim.x * kThreads) + 1) * 32;
-  const uint64_t* keys = p.keys + int64_t(bit / 64) * p.capacity;
-  const auto row_at = [&](int position) { return from ? from[position] : position; };
-  const auto digit_of = [&](int row) { return int(keys[row] >> bit % 64) & (kDigits - 1); };
-  const auto begin_of = [&](int block) { return int(block * kWarps + threadIdx.x / 32) * share; };
-  const auto count_digits = [&](int block) {
-    for (int digit = lane_id(); digit < kDigits; digit += 32) own[digit] = 0;
-    __syncwarp();
-    const int begin = begin_of(block), end = smaller(begin + share, rows);
-    for (int i = begin + lane_id(); i < end; i += 32) atomicAdd(&own[digit_of(row_at(i))], 1);
-    __syncthreads();
-  };
-
-  grid.step([&](int block) {
-    count_digits(block);
-    if (threadIdx.x >= kDigits) return;
-    int sum = 0;
-    for (int warp = 0; warp < kWarps; ++warp) sum += counts[warp][threadIdx.x];
-    p.block_counts[block * kDigits + threadIdx.x] = sum;
-  });
-  grid.step([&](int block) {
-    if (!grid.is_whole()) count_digits(block);
-    place_digits(p, block, counts);
-    const int begin = begin_of(block), end = smaller(begin + share, rows);
-    for (int first = begin; first < end; first += 32) {
-      const bool present = first + lane_id() < end;
-      const int row = present ? row_at(first + lane_id()) : 0, digit = present ? digit_of(row) : -1;
-      const unsigned alike = __match_any_sync(kFullWarp, digit);
-      const int rank = __popc(alike & ((1u << lane_id()) - 1));
-      if (present) to[own[digit] + rank] = row;
-      __syncwarp();
-      if (present && rank == 0) own[digit] += __popc(alike);
-      __syncwarp();
-    }
-  });
-}
-
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     sort_rows(const __grid_constant__ Curves curves, int slot) {
   const Parameters& p = curves.at[blockIdx.y];
   const Grid grid(slot);
@@ -128,16 +57,32 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ uint32_t varied[4];
   const int rows = p.count ? smaller(*p.count, p.capacity) : p.capacity;
   find_varied_bits(p, grid, rows, varied);
-  const int32_t* from = nullptr;
-  for (int bit = 0; bit < 128; bit += kBits) {
-    if ((varied[bit / 32] >> bit % 32) % kDigits == 0) continue;
-    int32_t* to = from == p.rows[0] ? p.rows[1] : p.rows[0];
-    sort_by_digit(p, grid, rows, bit, from, to);
-    from = to;
+
+  const int share = int(round_up(ceil_div(rows, gridDim.x), SortPass::kWarps));
+  SortPass pass{p.histograms, int(gridDim.x), p.items[0], p.items[1], 0, share, rows};
+  bool has_moved = false;
+  for (int word = 0; word < 2; ++word) {
+    const uint64_t* keys = p.keys + int64_t(word) * p.capacity;
+    const uint64_t to_sort = uint64_t(varied[2 * word + 1]) << 32 | varied[2 * word];
+    for (int bit = 0, lowest_carried = -kCarriedBits; bit < kWordBits; bit += kBits) {
+      if ((to_sort >> bit) % SortPass::kDigits == 0) continue;
+      const bool loads_keys = bit >= lowest_carried + kCarriedBits;
+      if (loads_keys) lowest_carried = bit;
+      pass.shift = bit - lowest_carried;
+      pass.run(grid, [&](int block) {
+        const int end = loads_keys ? smaller((block + 1) * share, rows) : 0;
+        for (int i = block * share + threadIdx.x; i < end; i += kThreads) {
+          const int row = has_moved ? pass.from[i].y : i;
+          pass.from[i] = {int((keys[row] >> bit) % (1 << kCarriedBits)), row};
+        }
+        __syncthreads();
+      });
+      has_moved = true;
+    }
   }
   grid.finish([&](int block) {
     for (int i = block * kThreads + threadIdx.x; i < p.capacity; i += gridDim.x * kThreads)
-      p.order[i] = from && i < rows ? from[i] : i;
+      p.order[i] = has_moved && i < rows ? pass.from[i].y : i;
   });
 }
 
@@ -145,10 +90,12 @@ __global__ void __launch_bounds__(kThreads)
 // [curves, rows]. Padding rows stay last.
 void sort_keys(const Context& context, Array keys, Array count, Array order) {
   const int64_t curves = order.size(0), rows = order.size(1);
-  TS3D_REQUIRE(rows <= INT32_MAX - 2 * kMostBlocks * kThreads && curves <= kMostGridRows);
+  TS3D_REQUIRE(rows <= INT32_MAX - 2 * SortPass::kSegmentBlocks * kThreads &&
+               curves <= kMostGridRows);
   if (order.numel() == 0) return;
   const int most = resident_blocks(context, reinterpret_cast<const void*>(sort_rows), kThreads, 0);
-  const int64_t share = smaller<int64_t>(larger<int64_t>(most / curves, 1), kMostBlocks);
+  const int64_t share =
+      smaller<int64_t>(larger<int64_t>(most / curves, 1), SortPass::kSegmentBlocks);
   const int blocks = int(smaller(share, rows / kThreads + 1));
   const Curves all = in_scratch(context, [&](Workspace& space) {
     Curves laid_out{};
@@ -157,8 +104,8 @@ void sort_keys(const Context& context, Array keys, Array count, Array order) {
                         int(rows),
                         count.optional<int32_t>({1}),
                         order.as<int64_t>({curves, rows}) + i * rows,
-                        {space.take<int32_t>(rows), space.take<int32_t>(rows)},
-                        space.take<int32_t>(blocks * kDigits),
+                        {space.take<int2>(rows), space.take<int2>(rows)},
+                        space.take<int32_t>(blocks * SortPass::kDigits),
                         space.take<uint32_t>(blocks * 4)};
     }
     return laid_out;
