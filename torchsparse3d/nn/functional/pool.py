@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._checks import Size3, check_fits_in_memory, check_same_device, check_tensor
-from ..._eager import whole_or_eager
+from ..._eager import is_eager, whole_or_eager
 from ..._pending import Pending, current_recorder
 from ...geometry import CoordinateSet, Window
 from ...tensor import SparseTensor, on_voxels, voxels_of
@@ -32,10 +32,14 @@ def max_pool3d(
     Returns:
         `[M, C]` features on the voxels that `conv3d` would give.
     """
-    if (recorder := current_recorder()) and (voxels := voxels_of(x)) and type(x.feats) is Pending:
+    recorder, voxels = current_recorder(), voxels_of(x)
+    if recorder and type(x.feats) is Pending:
         out, kernel_map = _settings(kernel_size, stride, padding, dilation).route(voxels, None)
         if (feats := recorder.max_pool(x.feats, kernel_map)) is not None:
             return on_voxels(feats, out)
+    elif is_eager() and not x.feats.shape[1] and not wants_grad(x.feats):  # for its voxels alone
+        out, _ = _settings(kernel_size, stride, padding, dilation).route(voxels, None)
+        return on_voxels(x.feats.new_empty(out.rows, 0), out)
     out, rows, overlap = _windows(x, kernel_size, stride, padding, dilation)
     # A captured graph's padding rows are empty windows, which must hand back no gradient.
     is_partition = not (wants_grad(x.feats) and out.sites.count is not None) and not overlap
@@ -138,6 +142,4 @@ def _windows(
     window = settings.window
     out, kernel_map = settings.route(_floating_voxels(x), None)
     check_fits_in_memory("these windows", 12 * out.rows * math.prod(window.kernel), x.device)
-    if not x.feats.shape[1]:  # only the voxels are wanted
-        return out, x.feats.new_empty(out.rows, 0, dtype=torch.int64), False
     return out, kernel_map.neighbors().to(x.device), window.fan_out(False) > 1

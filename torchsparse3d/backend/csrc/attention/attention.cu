@@ -11,15 +11,17 @@ namespace ts3d::attention {
 namespace {
 
 template <typename T, int D>
-__global__ void __launch_bounds__(kThreads, 3)
-    attend(Groups groups, const T* qkv, float scale, T* out, float* log_sums) {
+__global__ void __launch_bounds__(kThreads, 3) attend(const __grid_constant__ Operands<T> p) {
+  const Groups& groups = p.groups;
+  const float scale = p.scale;
+  wait_for_previous_kernel();
   constexpr int kOwn = kOwnTiles<D>, kSteps = kTileRows / 16;
   __shared__ Tile<T, D> keys[2], values[2];
   const Share<D> share(groups);
   if (share.block_begin >= share.group_end) return;
   const int64_t width = int64_t(groups.heads) * D;
   const auto part = [&](int i) {
-    return Head<const T>{qkv + i * width + share.head * D, 3 * width};
+    return Head<const T>{p.qkv + i * width + share.head * D, 3 * width};
   };
   const OwnRows<D> queries(groups, share, part(0));
   Sums<D> sums;
@@ -82,10 +84,10 @@ __global__ void __launch_bounds__(kThreads, 3)
     sums.update_row(i / 2, i % 2, [&](float value) { return value * inverse; });
     const int position = share.position(i / 2, i % 2);
     if (position < share.group_end && threadIdx.x % 4 == 0) {
-      log_sums[share.head * groups.rows + position] = top[i / 2][i % 2] * scale + __log2f(sum);
+      p.log_sums[share.head * groups.rows + position] = top[i / 2][i % 2] * scale + __log2f(sum);
     }
   }
-  sums.store(groups, share, Head<T>{out + share.head * D, width}, 1.f);
+  sums.store(groups, share, Head<T>{p.out + share.head * D, width}, 1.f);
 }
 
 }  // namespace
@@ -98,16 +100,18 @@ void attention(const Context& context, Array qkv, Array order, Array query_start
   dispatch_heads(context, qkv, [&](auto type, auto width) {
     using T = typename decltype(type)::type;
     constexpr int D = decltype(width)::value;
-    const auto kernel = [] {
-      if constexpr (D == 16)
-        return attend_narrow<T>;
-      else
-        return attend<T, D>;
-    }();
     const unsigned blocks = groups.plan_blocks(longest, kBlockRows<D>);
-    launch(context, kernel, blocks, kThreads, 0, groups,
-           qkv.as<const T>({groups.rows, 3, heads, D}), float(scale * kLog2E),
-           out.as<T>({groups.rows, heads, D}), log_sums.as<float>({heads, groups.rows}));
+    const Operands<T> p{groups, qkv.as<const T>({groups.rows, 3, heads, D}), float(scale * kLog2E),
+                        out.as<T>({groups.rows, heads, D}),
+                        log_sums.as<float>({heads, groups.rows})};
+    const auto kernel = [] {
+      if constexpr (D == 16) {
+        return attend_narrow<T>;
+      } else {
+        return attend<T, D>;
+      }
+    }();
+    if (blocks) launch_early(context, kernel, blocks, kThreads, 0, p);
   });
 }
 TS3D_EXPORT(attention);

@@ -35,7 +35,11 @@ __device__ __forceinline__ uint32_t exp2_by_polynomial(float first, float second
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 4)
-    attend_narrow(Groups groups, const T* qkv, float scale, T* out, float* log_sums) {
+    attend_narrow(const __grid_constant__ Operands<T> p) {
+  const Groups& groups = p.groups;
+  const float scale = p.scale;
+  wait_for_previous_kernel();
+  allow_next_kernel();
   constexpr int D = 16, kKeys = 128, kOwn = kOwnTiles<D>, kSteps = kKeys / 16;
   constexpr int kPassRows = kThreads / 4, kPasses = kKeys / kPassRows;
   constexpr int kRowBytes = 80;  // a key, its value, and padding that spreads rows over the banks
@@ -47,28 +51,31 @@ __global__ void __launch_bounds__(kThreads, 4)
     return shared_address(tiles) + stage * int(sizeof tiles[0]);
   };
 
-  // Four lanes copy a row. Its number is read a tile earlier, so that no warp waits for it.
-  const T* source = qkv + (1 + lane / 2 % 2) * width + share.head * D + lane % 2 * 8;
-  int next_rows[kPasses];
+  // Four lanes copy a row. Its number is read a tile earlier, so that no warp waits for it. The
+  // last row fills up the last tile.
+  const T* source = p.qkv + (1 + lane / 2 % 2) * width + share.head * D + lane % 2 * 8;
+  const uint32_t row_bytes = 3 * width * sizeof(T);
+  uint32_t next_rows[kPasses];
   const auto look_up = [&](int first) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int position = first + pass * kPassRows + threadIdx.x / 4;
-      next_rows[pass] = position < end ? int(__ldg(groups.order + position)) : -1;
+      const int position = smaller<int>(first + pass * kPassRows + threadIdx.x / 4, end - 1);
+      next_rows[pass] = uint32_t(__ldg(groups.order + position));
     }
   };
   const auto fetch = [&](int stage, int first) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int place = (pass * kPassRows + threadIdx.x / 4) * kRowBytes + lane % 4 * 16;
-      copy_piece(stage_at(stage) + place, source + int64_t(next_rows[pass]) * (3 * width),
-                 next_rows[pass] >= 0);
+      copy_piece(stage_at(stage) + place,
+                 reinterpret_cast<const char*>(source) + uint64_t(next_rows[pass]) * row_bytes,
+                 true);
     }
     look_up(first + kKeys);
   };
   const int begin = int(groups.key_starts[share.group]);
   look_up(begin);
-  const OwnRows<D> queries(groups, share, Head<const T>{qkv + share.head * D, 3 * width});
+  const OwnRows<D> queries(groups, share, Head<const T>{p.qkv + share.head * D, 3 * width});
 
   struct State {
     Sums<D> sums;
@@ -174,9 +181,9 @@ __global__ void __launch_bounds__(kThreads, 4)
     state.sums.update_row(i / 2, i % 2, [&](float value) { return value * inverse; });
     const int position = share.position(i / 2, i % 2);
     if (position < end && lane % 4 == 0)
-      log_sums[share.head * groups.rows + position] = __log2f(total) - shifts[i];
+      p.log_sums[share.head * groups.rows + position] = __log2f(total) - shifts[i];
   }
-  state.sums.store(groups, share, Head<T>{out + share.head * D, width}, 1.f);
+  state.sums.store(groups, share, Head<T>{p.out + share.head * D, width}, 1.f);
 }
 
 }  // namespace ts3d::attention

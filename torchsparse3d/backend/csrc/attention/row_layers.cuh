@@ -350,6 +350,8 @@ __global__ void __launch_bounds__(kRowThreads, row_blocks(C))
                 p.norm1.bias, p.qkv.bias},
                3 * C);
   Operand<kSide> operands[kCount];
+  wait_for_previous_kernel();
+  allow_next_kernel();
   rows.load(p.convolved, operands);
 
   Piece<kSide> sums[kCount];
@@ -395,6 +397,7 @@ __global__ void __launch_bounds__(kRowThreads, C == 128 ? 1 : row_blocks(C))
   Weights<T, C, Product, decltype(strip_at)> weights(kCount + 2 * p.hidden / kSide, strip_at);
   weights.hold({p.proj.bias, p.norm2.weight, p.norm2.bias, p.fc2.bias, p.fc1.bias}, p.hidden);
   Operand<kSide> operands[kCount];
+  wait_for_previous_kernel();
   rows.load(p.attended, operands);
 
   Piece<kSide> sums[kCount];
@@ -439,9 +442,10 @@ void launch_row_layers(const Context& context, const RowLayers& p, bool is_after
     using T = typename decltype(type)::type;
     constexpr int C = decltype(width)::value;
     if (p.channels != C) return;
-    launch(context, is_after ? after_attention<T, C, Product> : before_attention<T, C, Product>,
-           unsigned(ceil_div(p.capacity, kRowsOfBlock)), kRowThreads,
-           Ring<C, Product>::kSharedBytes, p);
+    launch_early(context,
+                 is_after ? after_attention<T, C, Product> : before_attention<T, C, Product>,
+                 unsigned(ceil_div(p.capacity, kRowsOfBlock)), kRowThreads,
+                 Ring<C, Product>::kSharedBytes, p);
   };
   const auto by_width = [&](auto type) {
     (run(type, std::integral_constant<int, kWidths>{}), ...);

@@ -241,6 +241,16 @@ __device__ __forceinline__ void stream_tiles(int begin, int end, Fetch fetch, Us
   __syncthreads();
 }
 
+// What the forward kernels read and write. `scale` includes log2(e).
+template <typename T>
+struct Operands {
+  Groups groups;
+  const T* qkv;
+  float scale;
+  T* out;
+  float* log_sums;
+};
+
 // What the gradient's kernels read and write.
 template <typename T, int D>
 struct Problem {

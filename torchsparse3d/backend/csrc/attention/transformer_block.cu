@@ -62,7 +62,7 @@ void transformer_block(const Context& context, Array x, Array input, Array table
   TS3D_REQUIRE(parameters.size == 18 && (kept.size == 0 || kept.size == kKept) && x && out);
   const DType dtype = input.dtype;
   const int64_t rows = x.size(0), channels = x.size(1), hidden = parameters.at[6].size(0);
-  TS3D_REQUIRE(architecture(context) >= 80 && rows <= INT32_MAX - kRowsOfBlock);
+  TS3D_REQUIRE(architecture(context) >= 80 && rows > 0 && rows <= INT32_MAX - kRowsOfBlock);
   TS3D_REQUIRE(dtype == DType::Float16 || dtype == DType::BFloat16);
   TS3D_REQUIRE(channels == 32 || channels == 64 || channels == 128 || channels == 256);
   TS3D_REQUIRE(hidden % channels == 0 && hidden > 0 && hidden <= kMostHiddenRatio * channels);
