@@ -187,12 +187,12 @@ __device__ __forceinline__ void consume(const Parameters& p, const Pipeline& pip
       finish_wgmma(sums);
     }
     if (!(flags & kEndsTile << consumer)) {
-      pipeline.release(stage);
+      pipeline.empty(stage).arrive();
       continue;
     }
     const int2 rows = own_rows(memory + S::kOutputRows);
     const int first = pipeline.read_note(stage, 1) * S::kColumns;
-    pipeline.release(stage);
+    pipeline.empty(stage).arrive();
     p.epilogue.store_tiles<T>(rows.x, 0, 0, first, sums);
     p.epilogue.store_tiles<T>(rows.y, 1, 0, first, sums);
 #pragma unroll
@@ -207,7 +207,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
   // The producer's warpgroup gives all but about 32 registers a thread to the consumers.
   constexpr int kPool = 65536 / S::kBlocks / S::kThreads / 8 * 8 * (1 + S::kConsumers);
   constexpr int kEach = (kPool - 32) / S::kConsumers / 8 * 8;
-  const Pipeline pipeline(p.stages, S::kConsumers);
+  const Pipeline pipeline(p.stages, S::kConsumers * kWarpgroup);
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
   if (warp >= 4) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kEach));

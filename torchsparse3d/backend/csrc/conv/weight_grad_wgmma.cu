@@ -135,7 +135,7 @@ __device__ __forceinline__ void consume(const WeightGradProblem& p, const Tiling
 template <typename T, int kTiles>
 __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, 1)
     weight_grad_wgmma_kernel(const __grid_constant__ WeightGradProblem p, const Tiling tiling) {
-  const Pipeline pipeline(tiling.stages, tiling.consumers);
+  const Pipeline pipeline(tiling.stages, 4 * tiling.consumers);
   const int first_left = blockIdx.x / tiling.column_blocks * 64 * tiling.consumers;
   const int first_right = blockIdx.x % tiling.column_blocks * 8 * kTiles;
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);

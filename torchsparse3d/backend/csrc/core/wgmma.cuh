@@ -58,13 +58,13 @@ class Pipeline {
   // The dynamic shared memory beside the stages: their alignment, barriers and notes.
   static constexpr int kOverhead = 2048;
 
-  // Every thread of the block must call it.
-  __device__ Pipeline(int stages, int consumers) {
+  // Every thread of the block must call it. A stage is empty after `readers` have arrived.
+  __device__ Pipeline(int stages, int readers) {
     extern __shared__ uint8_t dynamic_shared[];
     base_ = kept_in_register((shared_address(dynamic_shared) + 1023) & ~1023u);
     if (threadIdx.x < stages) {
       full(threadIdx.x).init(1);
-      empty(threadIdx.x).init(4 * consumers);
+      empty(threadIdx.x).init(readers);
     }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
@@ -81,13 +81,9 @@ class Pipeline {
     asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(note(stage)), "r"(first), "r"(second)
                  : "memory");
   }
-  // Only the lane that releases the stage reads, so its arrival orders the read.
   __device__ int read_note(int stage, int word) const {
-    int value = 0;
-    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; @p ld.shared.b32 %0, [%1]; }"
-                 : "+r"(value)
-                 : "r"(note(stage) + 4 * word), "r"(threadIdx.x & 31)
-                 : "memory");
+    int value;
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(note(stage) + 4 * word) : "memory");
     return __shfl_sync(kFullWarp, value, 0);  // shows the compiler that branches on it are uniform
   }
 
@@ -99,14 +95,10 @@ class Pipeline {
     if ((threadIdx.x & 31) == 0) full(stage).arrive();
   }
 
-  // A consumer warp is done with a stage.
+  // A consumer warp, of whose stage only the tensor cores read, is done with it and arrives once.
   __device__ void release(int stage) const {
     __syncwarp();
-    asm volatile(  // a branch would make the compiler copy the sums around it
-        "{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-            empty(stage).address),
-        "r"(threadIdx.x & 31)
-        : "memory");
+    if ((threadIdx.x & 31) == 0) empty(stage).arrive();
   }
 
  private:
