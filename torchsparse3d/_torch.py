@@ -191,7 +191,12 @@ def quick_apply(function: Any) -> Callable[..., Any]:
         if _in_functorch():
             return function.apply(*args)
         # A tensor that has outlived a `torch.func` call would be cut off from its graph.
-        return bare_apply(*[_unwrap_if_dead(x) if type(x) is Tensor else x for x in args])
+        return bare_apply(
+            *[
+                _unwrap_if_dead(x) if type(x) is not nn.Parameter and isinstance(x, Tensor) else x
+                for x in args
+            ]
+        )
 
     return apply
 
@@ -230,12 +235,16 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 _no_function_modes = _find("_C.DisableTorchFunction")
 
 
+def has_function_mode() -> bool:
+    return torch.overrides.has_torch_function((_PROBE,))
+
+
 def call_without_function_modes(function: Callable[..., Any], *args: Any) -> Any:
     """The fallback hands `function` to the top mode, which calls it with itself taken off."""
     if _no_function_modes is not None:
         with _no_function_modes():
             return function(*args)
-    if torch.overrides.has_torch_function((_PROBE,)):
+    if has_function_mode():
         return torch.overrides.handle_torch_function(_call, (), function, *args)
     return function(*args)
 

@@ -17,7 +17,7 @@ from engine_checks import (
     randomised,
     step,
 )
-from helpers import assert_near, random_coords
+from helpers import assert_near, random_coords, random_tensor
 from interface_styles import NATIVE, STYLES, WIDTH
 from torch import nn
 from torch.nn import functional as dense
@@ -305,6 +305,24 @@ def test_threads_share_a_model_and_an_input(device):
             fresh = ts3.SparseTensor(x.feats, x.coords, batch_size=2)
             for out in pool.map(model, [fresh] * 4):
                 assert_near(out.feats, expected, 1e-12)
+
+
+def test_a_function_mode_of_the_model_reaches_the_layers_of_its_containers(device):
+    class TanhAsSine(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, _, args=(), kwargs=None):
+            return (torch.sin if func is torch.tanh else func)(*args, **(kwargs or {}))
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            with TanhAsSine():
+                return self[0](x).feats
+
+    convs = [spnn.Conv3d(4, 4).to(device, torch.float64) for _ in range(2)]
+    x = random_tensor(60, 4, device, torch.float64)
+    inner = convs[0](x)
+    expected = convs[1](inner.replace_feats(inner.feats.sin())).feats
+    model = Model(spnn.Sequential(convs[0], nn.Tanh(), convs[1]))
+    torch.testing.assert_close(ts3.optimize(model)(x), expected)
 
 
 def test_inference_mode(device):

@@ -5,21 +5,20 @@ a recorded step writes, or write what one reads, so the record runs first.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from .. import _torch
 from .._pending import Pending, is_compiling, state
 from ..geometry.budget import count_of, on_used_rows
 from ..geometry.kernel_map import stream_at
 from ..nn.functional.conv import CHANNELS_LAST
-from .recorder import NativeRecorder, Recorder, Report, reports
+from .recorder import Interface, NativeRecorder, Recorder, Report, reports
 from .run import Recorded, RowCheck, run
 from .second_order import ELU, GELU, LEAKY_RELU, SILU
 
@@ -46,6 +45,8 @@ class Watcher(Recorder, TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is _declined and args[0] is self:
+            return _walk(self, *args)
         if is_compiling() or state.recorder is not self or func in _torch.PASS_THROUGH:
             return func(*args, **kwargs)
         if self.is_open or func is F.batch_norm:  # ours is faster, and can begin a program
@@ -113,11 +114,53 @@ def _unless_edited(saved: tuple[Tensor, int]) -> Tensor:
     return tensor
 
 
+def _unwatched(op: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: _torch.call_without_function_modes(op, *args)
+
+
+def _add_container_unwatched(watcher: Watcher, *args: Any) -> Any:
+    """Watches only the layers that the container calls. A mode's handler runs with it taken off."""
+    out = (
+        handle_torch_function(_declined, (), watcher, *args)
+        if _torch.has_function_mode()
+        else _declined
+    )
+    return _walk(contextlib.nullcontext(), watcher, *args) if out is _declined else out
+
+
+def _declined(*_: Any) -> Any:
+    """What a mode above the watcher calls. Both must then stay on."""
+    return _declined
+
+
+def _walk(
+    watching: contextlib.AbstractContextManager[Any],
+    watcher: Watcher,
+    container: nn.Module,
+    kind: int,
+    x: Any,
+    interface: Interface,
+) -> Any:
+    def apply(*args: Any) -> Any:
+        state.recorder = watcher
+        with watching:
+            out = interface.apply(*args)
+        state.recorder = None
+        return out
+
+    state.recorder = None
+    try:
+        own = interface._replace(apply=apply)
+        return NativeRecorder.add_container(watcher, container, kind, x, own)
+    finally:
+        state.recorder = watcher
+
+
 if _torch.dlpack_exchange is None:  # the ops then read tensors through calls that we would see
     _READERS = ("convolve", "multiply", "normalize", "normalize_as_torch", "add", "concatenate")
     for _name in (*_READERS, "max_pool", "add_layer", "add_derived"):
-        _op = functools.partial(_torch.call_without_function_modes, getattr(NativeRecorder, _name))
-        setattr(Watcher, _name, functools.partialmethod(_op))
+        setattr(Watcher, _name, _unwatched(getattr(NativeRecorder, _name)))
+    Watcher.add_container = _add_container_unwatched
 
 
 def _relu(watcher: Watcher, input: Tensor, inplace: bool = False) -> Tensor | None:

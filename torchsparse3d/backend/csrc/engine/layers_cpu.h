@@ -173,7 +173,8 @@ class Walk {
       const Owned own = attributes_of(layer);
       if (may_skip(own.get())) {
         if (kind >= LayerKind::kSequence) return enter(own.get(), kind, flow);
-        if (Owned out = recorded_layer(layer, kind, own.get(), flow))
+        PyObject *feats = flow.feats.get(), *sites = flow.sites.get();
+        if (Owned out = record_layer(op_, kind, own.get(), feats, sites, flow.is_spare))
           return flow.move_on(std::move(out));
       }
     }
@@ -199,26 +200,9 @@ class Walk {
     step(child(TS3D_NAME("relu")).get(), flow);
   }
 
-  // Without the exchange, ops read tensors by torch calls. The recorder's methods hide those from
-  // it.
-  template <typename... Objects>
-  Owned through_method(PyObject* name, Objects... arguments) const {
-    Owned out = owned(PyObject_CallMethodObjArgs(recorder_, name, arguments..., nullptr));
-    return out.get() == Py_None ? nullptr : std::move(out);
-  }
-
-  Owned recorded_layer(PyObject* layer, LayerKind kind, PyObject* own, const Flow& flow) {
-    PyObject *feats = flow.feats.get(), *sites = flow.sites.get();
-    if (torch.exchange) return record_layer(op_, kind, own, feats, sites, flow.is_spare);
-    return through_method(TS3D_NAME("add_layer"), layer, feats, sites, kinds(),
-                          flow.is_spare ? Py_True : Py_False);
-  }
-
   Owned recorded_sum(const Flow& body, const Flow& shortcut) try {
     if (!body.feats || body.level != shortcut.level) return nullptr;
-    PyObject *first = body.feats.get(), *second = shortcut.feats.get();
-    return torch.exchange ? op_.sum(first, second, false)
-                          : through_method(TS3D_NAME("add"), first, second, Py_False);
+    return op_.sum(body.feats.get(), shortcut.feats.get(), false);
   } catch (const Refusal&) {
     return nullptr;
   }
