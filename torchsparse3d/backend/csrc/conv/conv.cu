@@ -32,7 +32,7 @@ ConvKernel choose_kernel(const Context& context, const ConvShape& p, bool allow_
   const Weight& weight = p.weight;
   if (weight.groups > 1 || architecture(context) < 80) return mma_conv();
   const int row_bytes = weight.inputs * element_bytes(p.dtype);
-  const bool hopper = use_hopper(context) && weight.inputs <= 1 << 15;
+  const bool hopper = use_hopper(context) && weight.inputs <= 1 << 14;
   if (hopper && row_bytes >= 96 && weight.outputs >= 24) return hopper_conv();
   return row_bytes >= 96 && weight.outputs >= 48 ? staged_conv() : mma_conv();
 }

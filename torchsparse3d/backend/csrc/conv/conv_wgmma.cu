@@ -2,7 +2,7 @@
 // One warp walks a tile's taps, and copies their weights and row numbers into a ring of stages; a
 // stage is one tap by up to four panels of input channels. Each consumer warpgroup owns 64 slots,
 // and sits out the taps that they lack. It gathers its rows straight into registers, a stage ahead,
-// so that an absent row costs nothing. Tall tiles matter because the weight crosses L2 once a tile.
+// so that an absent row costs no load. Tall tiles matter because the weight crosses L2 once a tile.
 #include "conv/conv.cuh"
 #include "core/wgmma.cuh"
 
@@ -22,7 +22,7 @@ constexpr int blocks_per_multiprocessor(int columns, int panels) {
 struct Tiling {
   int columns, column_blocks;
   int panels, steps;  // a tap takes `steps` stages of `panels` panels
-  bool is_tall;       // or else it has two consumers
+  bool is_tall;       // enough rows for the most consumers
 
   Tiling(const Context& context, const ConvShape& p) {
     columns = p.weight.outputs <= 32 ? 32 : tile_columns(p.weight.outputs);

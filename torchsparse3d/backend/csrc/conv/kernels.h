@@ -24,6 +24,7 @@ struct ConvLayer {
   double epsilon;
 };
 
+// It serves one call of `conv_packed`, since only packing clears the counter of tiles.
 struct PackedLayer {
   ConvLayer layer;
   Array memory;  // absent if it is still to be packed

@@ -1,8 +1,7 @@
 // Hopper's asynchronous machinery: barriers, copies into shared memory, and warpgroup MMA.
 //
-// Operands lie in shared memory as panels. A panel holds 64 bytes (32 channels of 16 bits) of each
-// of its rows, in the hardware's 64-byte swizzle. The same panel can be read with the channels as k
-// (for a convolution) or with the rows as k (for its weight gradient).
+// An operand in shared memory lies in panels. A panel holds 64 bytes of each of its rows, in the
+// hardware's 64-byte swizzle. It is read with those bytes as k or, in 16 bits, with the rows as k.
 #pragma once
 
 #include "core/staging.cuh"
@@ -95,7 +94,7 @@ class Pipeline {
     if ((threadIdx.x & 31) == 0) full(stage).arrive();
   }
 
-  // A consumer warp, of whose stage only the tensor cores read, is done with it and arrives once.
+  // A consumer warp is done with a stage. One arrival serves if only the tensor cores read it.
   __device__ void release(int stage) const {
     __syncwarp();
     if ((threadIdx.x & 31) == 0) empty(stage).arrive();
