@@ -134,21 +134,24 @@ __device__ __forceinline__ void lower_gaps(const Tile<T, kWidth>* tiles, T* gaps
   const int lane = lane_id();
   for (unsigned left = __ballot_sync(kFullWarp, reached); left;) {
     int owners[kAtOnce];
-    T distances[kAtOnce];
+    T at[kAtOnce][3];
     Candidate<T> points[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i, left &= left - 1) {
       owners[i] = lowest_bit(left);  // -1 if none is left; the first tile is then read again
-      const int tile = first + max(owners[i], owners[0]) * step;
-      distances[i] = tiles[tile].distance(lane, chosen.lo);
+      const unsigned tile = first + max(owners[i], owners[0]) * step;
+      for (int a = 0; a < 3; ++a) at[i][a] = tiles[tile].axis[a][lane];
       points[i] = {gaps[tile * kWidth + lane], tiles[tile].index[lane]};
     }
+    __syncwarp();  // or the compiler waits for some of the loads before it starts the others
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const T old = points[i].gap;
-      points[i].gap = points[i].index == chosen.first ? T(-1) : fmin(old, distances[i]);
+      const T distance =
+          squared_norm(chosen.lo[0] - at[i][0], chosen.lo[1] - at[i][1], chosen.lo[2] - at[i][2]);
+      points[i].gap = points[i].index == chosen.first ? T(-1) : fmin(old, distance);
       if (owners[i] >= 0 && points[i].gap < old) {
-        gaps[(first + owners[i] * step) * kWidth + lane] = points[i].gap;
+        gaps[unsigned(first + owners[i] * step) * kWidth + lane] = points[i].gap;
       }
       const Candidate<T> farthest = warp_farthest(points[i]);
       if (lane == owners[i]) own = farthest;
@@ -158,10 +161,11 @@ __device__ __forceinline__ void lower_gaps(const Tile<T, kWidth>* tiles, T* gaps
 
 // Each thread keeps the box and the farthest point of one tile or, with kRuns, of a run of tiles.
 // Neighbours belong to different warps, so the few that a round reaches are updated side by side.
+// For the same reason two warps take turns through each pair of runs.
 template <typename T, int kThreads, int kAtOnce, bool kRuns>
 __global__ void __launch_bounds__(kThreads, 1)
     sample_tree(const __grid_constant__ TreeSample<T> p) {
-  constexpr int kWarps = kThreads / 32;
+  constexpr int kWarps = kThreads / 32, kStep = kRuns ? 2 : 1;
   __shared__ Candidate<T> by_warp[2][kWarps];
   const Trees<T, kWidth>& trees = p.indexed.trees;
   const int64_t cloud = blockIdx.x;
@@ -172,12 +176,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   int64_t* out = p.out + cloud * p.k;
   const int lane = lane_id(), warp = threadIdx.x / 32;
   const int run = (trees.tile_count + kThreads - 1) / kThreads;
-  const auto start_of = [&](int owner) { return (owner * kWarps + warp) * run; };
-  const auto end_of = [&](int owner) { return min(start_of(owner) + run, trees.tile_count); };
+  const int turn = warp % kStep;
+  const auto start_of = [&](int owner) { return (owner * kWarps + warp - turn) * run + turn; };
+  const auto end_of = [&](int owner) {
+    return min(start_of(owner) + run * kStep, trees.tile_count);
+  };
 
   Box<T> box;
   Candidate<T> own{-1, kNoPoint};
-  for (int tile = start_of(lane); tile < end_of(lane); ++tile) {
+  for (int tile = start_of(lane); tile < end_of(lane); tile += kStep) {
     box.add(trees.tile_box(cloud, tile));
     own.merge(of_tiles[tile]);
   }
@@ -185,12 +192,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const auto lower_run = [&](int owner, const Box<T>& chosen) {
     Candidate<T> best{-1, kNoPoint};
-    for (int first = start_of(owner), end = end_of(owner); first < end; first += 32) {
-      const int tile = min(first + lane, end - 1);
+    for (int first = start_of(owner), end = end_of(owner); first < end; first += 32 * kStep) {
+      const bool exists = first + lane * kStep < end;
+      const int tile = exists ? first + lane * kStep : first;
       Candidate<T> of_tile = of_tiles[tile];
-      const bool exists = first + lane < end;
       const bool reached = exists & of_tile.is_reached(trees.tile_box(cloud, tile), chosen);
-      lower_gaps<kAtOnce>(tiles, gaps, first, 1, reached, chosen, of_tile);
+      lower_gaps<kAtOnce>(tiles, gaps, first, kStep, reached, chosen, of_tile);
       if (reached) of_tiles[tile] = of_tile;
       if (exists) best.merge(of_tile);
     }
