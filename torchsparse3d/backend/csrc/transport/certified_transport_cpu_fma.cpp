@@ -96,7 +96,7 @@ struct Clerk {
 
   // Passes over a few bidders that have less than the mean excess.
   int dequeue() {
-    constexpr int kMostPassed = 32;
+    constexpr int kMostPassed = 8;
     for (int passed = 0;; ++passed) {
       const int bidder = market.queue[market.head].bidder;
       const bool is_large = int64_t(market.excess(bidder)) * market.waiting >= market.unplaced;

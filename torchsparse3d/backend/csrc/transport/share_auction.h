@@ -18,7 +18,7 @@ struct ShareMarket : Market<T, kDims> {
   using Base::bidders, Base::objects, Base::size, Base::spare;
 
   // A forest has fewer than two shares a bidder. Where distances tie, the bids make many more.
-  static constexpr int kSharesABidder = 24;
+  static constexpr int kSharesABidder = 24, kMostClerks = 64;
   // A search looks this many steps beyond the bidder's last object, so a price can rise by as much.
   static constexpr T kSearchSteps = 3;
 
@@ -45,10 +45,12 @@ struct ShareMarket : Market<T, kDims> {
         shares(arena.take<Share>(share_count())),
         unused(arena.take<int>(share_count())) {}
 
-  TS3D_HD int share_count() const { return kSharesABidder * size + 64; }
+  TS3D_HD int share_count() const { return kSharesABidder * size + 2 * kMostClerks; }
 
   // Enough shares must be left for a round of bids, and for `place_leftovers`.
-  TS3D_LANES bool is_open() const { return unplaced > spare && unused_count > 2 * size + 32; }
+  TS3D_LANES bool is_open() const {
+    return unplaced > spare && unused_count > 2 * size + kMostClerks;
+  }
 
   // A row of the excesses has one bidder of each tile, and so covers the whole cloud.
   TS3D_LANES int& excess(unsigned bidder) const {
@@ -105,23 +107,15 @@ struct ShareMarket : Market<T, kDims> {
     clerk.add_excess(bidder, wanted - units);
   }
 
+  // How far a share is from its bidder's best, once the duals are tight.
+  TS3D_LANES T slack(int bidder, int object) const {
+    const T duals = objects.tiles.dual(object) + bidders.tiles.dual(bidder);
+    return this->template distance<T>(bidder, object) + duals;
+  }
+
   template <typename Visit>
   TS3D_LANES void for_each_share(int object, Visit visit) const {
     for (int at = first_shares[object]; at >= 0; at = shares[at].next) visit(shares[at]);
-  }
-
-  // One thread fills the room that is left from the excess that is left, both in the tiles' order.
-  TS3D_LANES void place_leftovers() const {
-    for (int i = 0, j = 0, top = unused_count; i < size; ++i) {
-      for (int units; excess(i) > 0; excess(i) -= units, room[j] -= units) {
-        while (room[j] == 0) ++j;
-        units = smaller(excess(i), room[j]);
-        const int at = unused[--top];
-        shares[at] = {objects.tiles.dual(j), first_shares[j], uint16_t(i), uint16_t(units)};
-        first_shares[j] = at;
-        if (bidders.partners[i] < 0) bidders.partners[i] = j;
-      }
-    }
   }
 };
 
@@ -130,6 +124,34 @@ TS3D_LANES void list_unused_shares(Team& team, ShareMarket<T, kDims>& market) {
   market.unused_count = team.select(
       market.share_count(), [&](int at) { return market.shares[at].units == 0; },
       [&](int rank, int at) { market.unused[rank] = at; });
+}
+
+// One thread fills the room that is left from the excess that is left, both in the tiles' order.
+template <typename T, int kDims, typename Team>
+TS3D_LANES void place_leftovers(Team& team, const ShareMarket<T, kDims>& market) {
+  int* const bidders = reinterpret_cast<int*>(market.keys);
+  int* objects = bidders + market.size;
+  const int waiting = team.select(
+      market.size, [&](int i) { return market.excess(i) > 0; },
+      [&](int rank, int i) { bidders[rank] = i; });
+  team.select(
+      market.objects.tiles.size, [&](int j) { return market.room[j] > 0; },
+      [&](int rank, int j) { objects[rank] = j; });
+  team.each(1, [&](int) {
+    for (int rank = 0, top = market.unused_count; rank < waiting; ++rank) {
+      const int i = bidders[rank];
+      if (market.bidders.partners[i] < 0) market.bidders.partners[i] = *objects;
+      for (int left = market.excess(i); left > 0;) {
+        const int j = *objects, room = market.room[j], units = smaller(left, room);
+        const int at = market.unused[--top];
+        market.shares[at] = {market.objects.tiles.dual(j), market.first_shares[j], uint16_t(i),
+                             uint16_t(units)};
+        market.first_shares[j] = at, market.room[j] = room - units;
+        left -= units, objects += units == room;
+      }
+      market.excess(i) = 0;
+    }
+  });
 }
 
 // Starts with all the units unplaced. The copies of a point of the small cloud divide its room.
@@ -153,11 +175,61 @@ TS3D_LANES void open_market(Team& team, ShareMarket<T, kDims>& market, const Pai
   list_unused_shares(team, market);
 }
 
+struct SharePhase {
+  double step = 0;
+  double spare;  // the part of all units that may stay unplaced
+  int bids;      // for each bidder
+  bool goes_on;  // it only carries the last phase on, with a coarser step
+};
+
+// The gap has two parts. The shares' slack shrinks about as the step does. Leftovers cost about
+// the clouds' extent each, and placing the last of them takes most of the bids, since all prices
+// on their way must rise by single steps. Where they are the trouble, a coarser step is better.
+class ShareSchedule {
+ public:
+  struct Outcome {
+    double gap, allowed_gap;
+    double slack, unplaced;  // the shares' part of the gap, and the leftovers' part of all units
+    bool is_cut_short;
+  };
+
+  TS3D_LANES ShareSchedule(double extent) : extent_(extent) {}
+
+  TS3D_LANES const SharePhase& phase() const { return phase_; }
+
+  TS3D_LANES void start(double cost) { refine(cost / 16); }
+
+  TS3D_LANES void advance(const Outcome& last) {
+    if (last.is_cut_short && was_cut_short_) {
+      // Some units have far to go, so that prices must rise by much.
+      phase_.step = fine_step_ = larger(phase_.step, extent_ / 16), phase_.bids *= 2;
+    } else if (last.is_cut_short) {
+      phase_.step *= 3, phase_.goes_on = true;
+    } else if (!phase_.goes_on && last.slack < 0.8 * last.allowed_gap) {
+      const double fitting = (last.allowed_gap - last.slack) / (last.gap - last.slack);
+      phase_ = {3 * fine_step_, 0.7 * fitting * last.unplaced, phase_.bids, true};
+    } else {
+      const double too_large = phase_.goes_on ? last.gap : last.slack;
+      refine(fine_step_ * larger(0.2, 0.6 * last.allowed_gap / too_large));
+    }
+    was_cut_short_ = last.is_cut_short;
+  }
+
+ private:
+  TS3D_LANES void refine(double step) {
+    fine_step_ = step;
+    phase_ = {step, smaller(phase_.spare, 0.2 * step / extent_), phase_.bids, false};
+  }
+
+  SharePhase phase_{0, 1, 48, false};
+  double extent_, fine_step_ = 0;
+  bool was_cut_short_ = false;
+};
+
 // Frees the shares that are over a step from their bidder's best, and those of bidders that are
-// split many ways, and runs the bids for them.
+// split over `most_ways`, and runs the bids for them.
 template <typename T, int kDims, typename Team>
-TS3D_LANES void run_phase(Team& team, ShareMarket<T, kDims>& market, T step) {
-  constexpr int kMostWays = 3;
+TS3D_LANES void run_phase(Team& team, ShareMarket<T, kDims>& market, T step, int most_ways) {
   const int count = market.objects.tiles.size;
   int* const ways = reinterpret_cast<int*>(market.keys);
   team.each(market.size, [&](int i) { ways[i] = 0; });
@@ -169,8 +241,7 @@ TS3D_LANES void run_phase(Team& team, ShareMarket<T, kDims>& market, T step) {
     for (int* link = market.first_shares + j; *link >= 0;) {
       auto& share = market.shares[*link];
       const int i = share.bidder;
-      const T slack = market.template distance<T>(i, j) + (price + market.bidders.tiles.dual(i));
-      if (slack <= step && ways[i] <= kMostWays) {
+      if (market.slack(i, j) <= step && ways[i] <= most_ways) {
         share.price = price, link = &share.next;
       } else {
         team.add(&market.excess(i), int(share.units));
@@ -246,15 +317,13 @@ TS3D_LANES void run_share_auction(Team& team, const Problem& problem, const Pair
   const double units = double(n) * m;
   const Forest forest(arena, n + m);
   ShareMarket<T, kDims> market(arena, n, count, problem.x.dims);
-  market.spare = int64_t(units);
   open_market(team, market, pair);
 
   Bounds bounds = start.bounds;
-  double step = 0;
-  int64_t bids_left = problem.effort * n, phase_bids = 96 * int64_t(n);
-  bool is_cut_short = false;
+  ShareSchedule schedule(start.extent);
+  int64_t bids_left = problem.effort * n;
   for (int phase = 0;; ++phase) {
-    team.each(1, [&](int) { market.place_leftovers(); });
+    place_leftovers(team, market);
     const auto cost_at = [&](int j) {
       double cost = 0;
       market.for_each_share(j, [&](const auto& share) {
@@ -269,21 +338,27 @@ TS3D_LANES void run_share_auction(Team& team, const Problem& problem, const Pair
         team, market, phase > 0, [&](int j) { return market.capacity[j] / units; }, bounds);
     if (bounds.proves(problem.tolerance) || bids_left <= 0 || phase == kMaxPhases) break;
 
-    if (is_cut_short) {
-      // Some units have far to go, so that prices must rise by much. That takes a larger step.
-      step = larger(step, start.extent / 16), phase_bids *= 2;
+    if (phase == 0) {
+      schedule.start(bounds.cost);
     } else {
-      // The gap shrinks about as the step does.
-      const double allowed = larger(problem.tolerance * bounds.lower, 4 * bounds.rounding);
-      const double shrink = larger(0.2, 0.7 * allowed / (bounds.cost - bounds.lower));
-      step = phase == 0 ? bounds.cost / 16 : step * shrink;
+      // Leftovers are shares by now. The limit leaves them out.
+      const auto slack_at = [&, limit = T(2 * schedule.phase().step)](int j) {
+        double slack = 0;
+        market.for_each_share(j, [&](const auto& share) {
+          slack += share.units * least(market.slack(share.bidder, j), limit);
+        });
+        return slack;
+      };
+      schedule.advance({bounds.cost - bounds.lower,
+                        larger(problem.tolerance * bounds.lower, 4 * bounds.rounding),
+                        team.sum(count, slack_at) / units, market.unplaced / units,
+                        market.bids_left <= 0});
     }
-    // The last units take most of the bids. So few are spared that placing them anywhere is cheap.
-    market.spare = int64_t(smaller(double(market.spare), 0.2 * units * step / start.extent));
-    const int64_t granted = market.bids_left = smaller(bids_left, phase_bids);
-    run_phase(team, market, T(step));
+    const SharePhase next = schedule.phase();
+    market.spare = int64_t(next.spare * units);
+    const int64_t granted = market.bids_left = smaller(bids_left, int64_t(next.bids) * n);
+    run_phase(team, market, T(next.step), next.goes_on ? market.kSharesABidder / 2 : 3);
     bids_left -= granted - market.bids_left;
-    is_cut_short = market.bids_left <= 0;
   }
   bounds.cost = write_plan(team, market, pair, forest) / units;
   team.each(1, [&](int) { pair.progress->bounds = bounds; });

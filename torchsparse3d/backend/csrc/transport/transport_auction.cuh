@@ -1,10 +1,10 @@
 // The auction's searches and bids, for a block of threads.
 //
-// A warp searches with a lane for each box, and then for each point of a tile that may matter. A
-// round serves up to 32 bidders. Where points are sold whole, the first warp settles their bids;
-// the long tail of a phase has only one or two, and there several warps share a search. A bid for
-// shares takes longer to settle, so each warp settles its own. Nothing in the results depends on
-// timing, so they repeat bit for bit.
+// A warp searches with a lane for each box, and then for each point of a tile that may matter.
+// Where points are sold whole, a round serves up to 32 bidders and the first warp settles their
+// bids; the long tail of a phase has only one or two, and there several warps share a search. A bid
+// for shares takes longer to settle, so each warp makes two and settles its own. Nothing in the
+// results depends on timing, so they repeat bit for bit.
 #pragma once
 
 #include "transport/share_auction.h"
@@ -203,14 +203,17 @@ class Stretch {
   int slots_, shift_;
 };
 
-// Rounds of bids for shares. There is no queue: a warp has a row of the excesses, and bids for the
-// largest in it. Its first lane is the clerk of share_auction.h.
+// Rounds of bids for shares. There is no queue: a warp has a row of the excesses, and searches for
+// the largest two in turn. Then a lane for each is its clerk, in the sense of share_auction.h.
 template <typename T, int kDims>
 class ShareRounds {
  public:
+  static constexpr int kBidsAWarp = 2;
+  static_assert(32 * kBidsAWarp <= ShareMarket<T, kDims>::kMostClerks);
+
   struct Board {
-    unsigned claims[32];  // by warp: an object and, below it, the rank of the bid; or 0
-    unsigned unplaced;    // below n * m
+    unsigned claims[kBidsAWarp][32];  // by turn and warp: an object above the bid's rank, or 0
+    unsigned unplaced;                // below n * m
     int unused_count;
   };
 
@@ -225,58 +228,89 @@ class ShareRounds {
 
   // Goes on for about `most_bids` at most.
   TS3D_LANES void run(T step, int most_bids) {
-    constexpr int kFewBids = 20;
-    const int warp = warp_id();
-    const Ranker ranker(market_.objects.tiles.count, warp);
+    constexpr int kFewBids = 32;
+    const int warp = warp_id(), lane = lane_id();
     int bids = 0;
     while (market_.is_open() && bids < most_bids) {
-      int bidder, units = largest_excess(warp, bidder);
-      unsigned claim = 0;
-      T offer = 0;
-      if (units > 0) {
-        const Ranking ranking = ranker.rank(market_, bidder, market_.bidders.partners[bidder],
-                                            market_.kSearchSteps * step, Share());
-        const unsigned object = ranker.best(ranking);
-        const float lead = ranker.lead(ranking);
-        offer = raised(market_.objects.tiles.dual(object), T(lead), step);
-        claim = object << 16 | 1 << 15 | __float_as_uint(lead) >> 21 << 5 | warp;
-      }
-      if (lane_id() == 0) board_.claims[warp] = claim;
-      __syncthreads();
-      const unsigned other = board_.claims[lane_id()];
-      const int count = __popc(__ballot_sync(kFullWarp, other != 0));
-      const bool loses = __any_sync(kFullWarp, other > claim && (other ^ claim) >> 16 == 0);
+      Bid own;
+      const int made = make_bids(warp, step, own);
+      if (lane < kBidsAWarp) board_.claims[lane][warp] = own.claim;
+      const int count = __syncthreads_count(lane < made);
+      const bool wins = is_highest(own.claim, made);
       // With few bidders, half stays behind. A last lump of excess then spreads many ways at once.
-      if (count < kFewBids) units -= units / 2;
-      if (units > 0 && !loses && lane_id() == 0) {
-        market_.award(*this, bidder, claim >> 16, offer, units);
-      }
-      // Bidders that are alike want the same object, and only one can have it.
-      bids += min(count, 4 * __syncthreads_count(units > 0 && !loses) / 32);
+      if (count < kFewBids) own.units -= own.units / 2;
+      if (wins) market_.award(*this, own.bidder, own.claim >> 16, own.offer, own.units);
+      const int winners = __syncthreads_count(wins);
       market_.unplaced = board_.unplaced, market_.unused_count = board_.unused_count;
+      // Bidders that are alike want the same object, and only one can have it.
+      turns_ = min(kBidsAWarp, 1 + winners / 20);
+      bids += min(count, 4 * winners);
     }
     market_.bids_left -= bids;
   }
 
  private:
-  // Ties go to a different tile in each row, since neighbours would want the same objects.
-  TS3D_LANES int largest_excess(int row, int& bidder) const {
+  struct Bid {
+    int bidder = 0, units = 0;
+    unsigned claim = 0;
+    T offer = 0;
+  };
+
+  // Gives the bids to the first lanes, and returns how many there are.
+  TS3D_LANES int make_bids(int row, T step, Bid& own) const {
     constexpr int kTileBits = 11, kTileMask = (1 << kTileBits) - 1;
     static_assert(kTileSize << kTileBits == kMaxCertifiedPoints);
+    // Ties go to a different tile in each row, since neighbours would want the same objects.
     const int tiles = market_.bidders.tiles.count, salt = row * 0x421 & kTileMask;
     const int* const excesses = market_.excesses + row * tiles;
-    int largest = 0;
+    int candidate = 0, turn = 0;
 #pragma unroll 2
     for (int tile = lane_id(); tile < tiles; tile += 32) {
-      largest = max(largest, excesses[tile] << kTileBits | (tile ^ salt));
+      candidate = max(candidate, excesses[tile] << kTileBits | (tile ^ salt));
     }
-    largest = warp_max(largest);
-    bidder = ((largest ^ salt) & kTileMask) * kTileSize + row;
-    return largest >> kTileBits;
+    Ranking ranking = Ranking::empty();
+    const auto ranker = [&](int turn) {
+      return Ranker(market_.objects.tiles.count, 32 * turn + row);
+    };
+#pragma unroll 1
+    for (; turn < turns_; ++turn) {
+      const int largest = warp_max(candidate), units = largest >> kTileBits;
+      if (units == 0) break;
+      if (candidate == largest) candidate = 0;
+      const int bidder = ((largest ^ salt) & kTileMask) * kTileSize + row;
+      const Ranking found = ranker(turn).rank(market_, bidder, market_.bidders.partners[bidder],
+                                              market_.kSearchSteps * step, Share());
+      if (lane_id() == turn) own.bidder = bidder, own.units = units, ranking = found;
+    }
+    if (lane_id() < turn) {
+      const unsigned object = ranker(lane_id()).best(ranking);
+      const float lead = ranker(lane_id()).lead(ranking);
+      own.offer = raised(market_.objects.tiles.dual(object), T(lead), step);
+      own.claim = object << 16 | __float_as_uint(lead) >> 22 << 7 | lane_id() << 5 | row;
+    }
+    return turn;
+  }
+
+  // Whether this lane has a bid, and no other claim to its object is higher.
+  TS3D_LANES bool is_highest(unsigned own, int made) const {
+    unsigned others[kBidsAWarp];
+#pragma unroll
+    for (int k = 0; k < kBidsAWarp; ++k) others[k] = board_.claims[k][lane_id()];
+    bool wins = false;
+#pragma unroll 1
+    for (int turn = 0; turn < made; ++turn) {
+      const unsigned claim = __shfl_sync(kFullWarp, own, turn), highest = claim | 0xffff;
+      bool is_beaten = false;
+#pragma unroll
+      for (const unsigned other : others) is_beaten |= other > claim && other <= highest;
+      if (!__any_sync(kFullWarp, is_beaten) && lane_id() == turn) wins = true;
+    }
+    return wins;
   }
 
   ShareMarket<T, kDims>& market_;
   Board& board_;
+  int turns_ = 1;
 };
 
 struct AuctionBlock : Block {
