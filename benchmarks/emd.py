@@ -1,6 +1,7 @@
 """The earth mover's distance, on four kinds of pair made from the Redwood shapes."""
 
 import importlib
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -133,13 +134,14 @@ def mean_ms(solve: Callable[[Tensor, Tensor], Any], batches: Pairs) -> tuple[flo
 
 
 def run_cpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
-    """One pair of 2,048 points, as the mean over `iterations` (at most 3) different pairs."""
+    """One pair, as the mean over `iterations` (at most 3) different pairs. The peers, which would
+    take many minutes on the larger clouds, get only the smaller."""
     shapes, rows = unit_shapes(data), []
-    solvers = exact_solvers() if peer else {}
-    for kind in KINDS:
-        batches = make_pairs(shapes, kind, 1, 2048, "cpu")[:iterations]
+    for points, kind in itertools.product((2048, 8192), KINDS):
+        solvers = exact_solvers() if peer and points == 2048 else {}
+        batches = make_pairs(shapes, kind, 1, points, "cpu")[:iterations]
         F.earth_mover_distance(*batches[0])
-        row: dict[str, Any] = {"pair": kind}
+        row: dict[str, Any] = {"size": points, "pair": kind}
         row["certified ms"], ours = mean_ms(F.earth_mover_distance, batches)
         for name, unequal in unequal_sizes(batches).items():
             row[f"{name} ms"], _ = mean_ms(F.earth_mover_distance, unequal)
