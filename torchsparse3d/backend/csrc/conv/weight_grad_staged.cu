@@ -7,17 +7,19 @@
 namespace ts3d {
 namespace {
 
-constexpr int kThreads = 128, kStages = 3;
+constexpr int kThreads = 128;
+constexpr int kStages = 2,
+              kSteps = 4;  // of k in a stage: fewer barriers gain more than a deeper ring
 
 // A stage is [operand, pair, channel]. A warp reads it in units of 16 channels by one step of k.
 template <typename T, int kSide>
 struct Stage {
   static constexpr bool kIsTf32 = sizeof(T) == 4;
-  static constexpr int kBundles = kIsTf32 ? 1 : 2, kPairs = kBundles * kBundle;
+  static constexpr int kBundles = kIsTf32 ? kSteps / 2 : kSteps, kPairs = kBundles * kBundle;
   static constexpr int kRowBytes = kSide * sizeof(T);
   static constexpr int kPitch = kRowBytes + 8 * sizeof(T);  // spreads a unit over all the banks
   static constexpr int kOperandBytes = kPairs * kPitch, kBytes = 2 * kOperandBytes;
-  static constexpr int kStepBytes = kOperandBytes / 2, kUnitBytes = 16 * sizeof(T);
+  static constexpr int kStepBytes = kOperandBytes / kSteps, kUnitBytes = 16 * sizeof(T);
 
   // Where a lane starts to read a unit.
   static __device__ int lane_offset(int lane) {
@@ -108,7 +110,7 @@ __global__ void __launch_bounds__(kThreads)
       const char* left = start + warp / 2 * kUnits * Layout::kUnitBytes;
       const char* right = start + Layout::kOperandBytes + warp % 2 * kUnits * Layout::kUnitBytes;
 #pragma unroll
-      for (int step = 0; step < 2; ++step) {
+      for (int step = 0; step < kSteps; ++step) {
         uint32_t a[kUnits][4], b[kUnits][4];
 #pragma unroll
         for (int i = 0; i < kUnits; ++i) {
