@@ -13,6 +13,7 @@ from torch import nn
 import torchsparse3d as ts3
 
 from . import spconv_peer
+from .generality import sm80_path
 from .roofline import roofline_ms
 from .scans import Voxels, kitti_batches
 from .timing import (
@@ -170,9 +171,15 @@ def run_gpu(data: Path, peer: bool, iterations: int) -> list[dict[str, Any]]:
                 row[f"{key} MiB"] = peak_mib(step, [*model.parameters()] * copies)
         for key in ("eager", "captured") if peer else ():
             row[f"{key} speed-up"] = row["spconv ms"] / row[f"{key} ms"]
-        cases.append((row, engines["eager"][0]))
-    for row, step in cases:
-        row["eager GPU ms"] = gpu_ms(step)
+        cases.append((row, {key: engines[key][0] for key in engines.keys() & {"eager", "spconv"}}))
+    for row, steps in cases:
+        row["eager GPU ms"] = gpu_ms(steps["eager"])
+        if row["batch"] == 4:
+            with sm80_path(True):
+                row["sm_80 GPU ms"] = gpu_ms(steps["eager"])
+            if peer:
+                spconv_peer.forget_tuning()
+                row["spconv GPU ms"] = gpu_ms(steps["spconv"])
     return [row for row, _ in cases]
 
 

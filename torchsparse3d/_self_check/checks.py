@@ -152,7 +152,7 @@ def _grouping(device: str) -> None:
 
 
 def _earth_mover(device: str) -> None:
-    # No plan beats moving every point back. Sizes that do not divide take the simplex method.
+    # No plan beats moving every point back. Sizes that do not divide have their own solver.
     x, move = cloud(800), torch.tensor([0.3, 0.4, 0.0])
     for copies, other_copies in ((1, 1), (2, 3)):
         y = (x.flip(0) + move).repeat(other_copies, 1)
