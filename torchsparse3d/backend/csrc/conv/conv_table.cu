@@ -4,20 +4,16 @@
 // segment of consecutive blocks sorts on its own, which keeps a tile's gathers within the L2 cache.
 #include "conv/conv_table.cuh"
 #include "conv/kernels.h"
-#include "core/block.cuh"
-#include "core/grid.cuh"
+#include "core/sort_pass.cuh"
 #include "index/voxel_index.h"
 
 namespace ts3d {
 namespace {
 
-constexpr int kThreads = 512, kWarps = kThreads / 32;
-constexpr int kDigitBits = 9, kDigits = 1 << kDigitBits;
-constexpr int kSignatureBits = 2 * kDigitBits;
+constexpr int kThreads = SortPass::kThreads, kWarps = SortPass::kWarps;
+constexpr int kSignatureBits = 2 * SortPass::kDigitBits;
 constexpr int kMaxBlocks = 192;
-constexpr int kSegmentBlocks = 66;  // each reads the histograms of all the others
 constexpr int kSegmentRows = 96 * 1024;
-static_assert(kDigits == kThreads);
 
 struct Scratch {
   int4* found;             // [rows, taps / 4]: each row's neighbours, packed to the front
@@ -30,7 +26,7 @@ struct Scratch {
       : found(space.take<int4>(rows * ceil_div(taps, 4))),
         row_masks(space.take<uint32_t>(rows * ceil_div(taps, 32))),
         items{space.take<int2>(rows), space.take<int2>(rows)},
-        histograms(space.take<int32_t>(kMaxBlocks * kDigits)),
+        histograms(space.take<int32_t>(kMaxBlocks * SortPass::kDigits)),
         bundle_counts(space.take<int32_t>(taps * kMaxBlocks)) {}
 };
 
@@ -109,88 +105,6 @@ __device__ void find_neighbors(const Parameters& p, int begin, int end, int key_
   }
   __syncthreads();
 }
-
-__shared__ int32_t cursors[kWarps][kDigits];
-
-// One stable counting-sort pass over a segment, in two steps. Each warp takes a contiguous part of
-// the block's rows, and thread d keeps the books for digit d.
-struct SortPass {
-  static constexpr int kAhead = 4;  // loads in flight
-  const Parameters& p;
-  int2 *from, *to;
-  int shift, share, count;
-
-  __device__ void publish_histogram(int block) const {
-    p.scratch.histograms[block * kDigits + threadIdx.x] = count_digits(block);
-  }
-
-  // Returns how often the block has this thread's digit, and leaves each warp's start in `cursors`.
-  __device__ int32_t count_digits(int block) const {
-    const int warp = threadIdx.x / 32, digit = threadIdx.x;
-    for (int w = 0; w < kWarps; ++w) cursors[w][digit] = 0;
-    __syncthreads();
-    for (int64_t i = begin_in(block) + lane_id(), end = end_in(block); i < end; i += 32 * kAhead) {
-      int keys[kAhead];
-#pragma unroll
-      for (int j = 0; j < kAhead; ++j) keys[j] = i + 32 * j < end ? from[i + 32 * j].x : -1;
-#pragma unroll
-      for (int key : keys) {
-        if (key >= 0) atomicAdd(&cursors[warp][key >> shift & (kDigits - 1)], 1);
-      }
-    }
-    __syncthreads();
-    int32_t in_block = 0;
-    for (int w = 0; w < kWarps; ++w) {
-      const int32_t own = cursors[w][digit];
-      cursors[w][digit] = in_block;
-      in_block += own;
-    }
-    return in_block;
-  }
-
-  __device__ int64_t begin_in(int block) const {
-    return int64_t(block) * share + threadIdx.x / 32 * (share / kWarps);
-  }
-  __device__ int64_t end_in(int block) const {
-    return smaller<int64_t>(begin_in(block) + share / kWarps, count);
-  }
-
-  __device__ void scatter(int own_block) const {
-    const int warp = threadIdx.x / 32, digit = threadIdx.x;
-    const int first_block = own_block / p.segment_blocks * p.segment_blocks;
-    const int last_block = smaller<int>(first_block + p.segment_blocks, gridDim.x);
-    int32_t in_segment = 0, in_earlier_blocks = 0, total;
-    for (int first = first_block; first < last_block; first += kSegmentBlocks / 2) {
-      const int32_t* amounts = p.scratch.histograms + first * kDigits + digit;
-#pragma unroll
-      for (int i = 0; i < kSegmentBlocks / 2; ++i) {
-        const int32_t amount = i < last_block - first ? amounts[i * kDigits] : 0;
-        in_segment += amount;
-        in_earlier_blocks += i < own_block - first ? amount : 0;
-      }
-    }
-    const int32_t start = block_exclusive_scan(in_segment, total) + in_earlier_blocks;
-    for (int w = 0; w < kWarps; ++w) cursors[w][digit] += start;
-    __syncthreads();
-
-    int2* segment = to + int64_t(first_block) * share;
-    const int64_t end = end_in(own_block);
-    const auto item_at = [&](int64_t i) { return i < end ? from[i] : int2{-1, 0}; };
-    int2 next = item_at(begin_in(own_block) + lane_id());
-    for (int64_t base = begin_in(own_block); base < end; base += 32) {
-      const int2 item = next;
-      const bool present = item.x >= 0;
-      next = item_at(base + 32 + lane_id());
-      const int own_digit = present ? item.x >> shift & (kDigits - 1) : -1;
-      const unsigned peers = __match_any_sync(kFullWarp, own_digit);
-      const int ahead = __popc(peers & ((1u << lane_id()) - 1));
-      if (present) segment[cursors[warp][own_digit] + ahead] = item;
-      __syncwarp();
-      if (present && ahead == 0) cursors[warp][own_digit] += __popc(peers);
-      __syncwarp();
-    }
-  }
-};
 
 // The slots that a block writes and lists.
 struct SlotShare {
@@ -301,24 +215,17 @@ __global__ void __launch_bounds__(kThreads, 1) conv_table_kernel(const Parameter
   const int share = int(round_up((count + gridDim.x - 1) / gridDim.x, kWarps));
   const int key_bits = smaller(p.table.taps, int(kSignatureBits));
 
-  SortPass pass{p, p.scratch.items[0], p.scratch.items[1], 0, share, count};
-  for (; pass.shift < key_bits; pass.shift += kDigitBits) {
-    grid.step([&](int block) {
-      if (pass.shift == 0) {
-        const int begin = int(smaller<int64_t>(int64_t(block) * share, count));
-        const int end = int(smaller<int64_t>(int64_t(begin) + share, count));
-        p.table.taps > 32 ? find_neighbors<true>(p, begin, end, key_bits)
-                          : find_neighbors<false>(p, begin, end, key_bits);
-      }
-      pass.publish_histogram(block);
+  const Scratch& scratch = p.scratch;
+  SortPass pass{
+      scratch.histograms, p.segment_blocks, scratch.items[0], scratch.items[1], 0, share, count};
+  for (; pass.shift < key_bits; pass.shift += SortPass::kDigitBits) {
+    pass.run(grid, [&](int block) {
+      if (pass.shift) return;
+      const int begin = int(smaller<int64_t>(int64_t(block) * share, count));
+      const int end = int(smaller<int64_t>(int64_t(begin) + share, count));
+      p.table.taps > 32 ? find_neighbors<true>(p, begin, end, key_bits)
+                        : find_neighbors<false>(p, begin, end, key_bits);
     });
-    grid.step([&](int block) {
-      if (!grid.is_whole()) pass.count_digits(block);
-      pass.scatter(block);
-    });
-    int2* sorted = pass.to;
-    pass.to = pass.from;
-    pass.from = sorted;
   }
 
   grid.step([&](int block) {
@@ -360,7 +267,8 @@ void conv_table(const Context& context, Array queries, Array count, Ints window_
   // A second block a multiprocessor costs the sort what it saves the look-ups.
   const int most = smaller(int(kMaxBlocks), context.multiprocessors);
   const int blocks = int(smaller<int64_t>(most, larger<int64_t>(2 * rows / kThreads + 1, 32)));
-  const int64_t segments = larger(ceil_div(blocks, kSegmentBlocks), ceil_div(rows, kSegmentRows));
+  const int64_t segments =
+      larger(ceil_div(blocks, SortPass::kSegmentBlocks), ceil_div(rows, kSegmentRows));
   const auto lay_out = [&](Workspace& space) { return Scratch(space, rows, window.taps()); };
   const Parameters parameters{voxels_of(queries),
                               Rows(rows, count),
