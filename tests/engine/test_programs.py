@@ -332,7 +332,7 @@ def test_autocast_stays_near_float64(dtype, width):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_weights_that_are_packed_together(dtype):
     """Runs of each kernel, one longer than a launch takes, and a weight too large to share one."""
     widths = [16, *[32] * 15, 64, 64, 96, 48, 384, 256, 64, 40, 24]
