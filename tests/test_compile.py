@@ -91,6 +91,15 @@ def test_one_graph_once_the_maps_are_built(device):
     check_one_graph(DownAndUp().to(device), device, (100, 300, 1500), backend="aot_eager")
 
 
+@whole_graphs
+def test_one_graph_counts_the_samples_of_a_recorded_level(device):
+    x = random_tensor(200, 2, device)
+    coarse = spnn.Sequential(spnn.Conv3d(2, 4, 2, stride=2), spnn.ReLU()).to(device)(x)
+    pool = spnn.GlobalAvgPool()
+    compiled = torch.compile(pool, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(coarse), pool(coarse))
+
+
 def test_a_graph_is_not_reused_for_voxels_that_only_look_alike(device):
     x, weight = scan(300, device), torch.randn(2, 2, 3, 3, 3, device=device)
     order = torch.randperm(300, device=device)

@@ -68,7 +68,7 @@ def _convolve_in_place(
     around[centre] = 0
     own = weight[centre].to(feats.dtype)
     neighbors = rows.per_row(convolve(rows.per_voxel(feats), around, bias, kernel_map, 1))
-    return neighbors.addmm_(feats, own if kernel_map.transposed else own.T)
+    return neighbors.addmm(feats, own if kernel_map.transposed else own.T)
 
 
 def pointwise(

@@ -88,6 +88,8 @@ def _saved_slots(ctx: Any) -> list[Any]:
 
 def _differentiable_grads(ctx: Any, slots: list[Any], grads: Any) -> tuple[Tensor | None, ...]:
     program, segment = ctx.program, ctx.segment
+    for slot in segment.saved:  # a hook may unpack them with other strides
+        slots[slot] = None if slots[slot] is None else slots[slot].contiguous()
     for slot, tensor, edits in ctx.unsaved:
         if _torch.edit_count(tensor) != edits:
             raise RuntimeError(

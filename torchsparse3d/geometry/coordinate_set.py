@@ -31,8 +31,24 @@ def simplified(stride: Sequence[int | Fraction]) -> Stride:
     return tuple([s.numerator if s.denominator == 1 else s for s in stride])
 
 
+class _ParentsBatchSize:
+    """A recorded level asks its parent late, because counting the samples ends the program.
+
+    It is no `cached_property`, whose lock the compiler cannot follow before Python 3.12.
+    """
+
+    def __get__(self, voxels: "CoordinateSet | None", _: type) -> int | None:
+        if voxels is None:
+            return None
+        samples = None if voxels.parent is None else voxels.parent.batch_size
+        voxels.known_batch_size = samples
+        return samples
+
+
 class CoordinateSet:
     """Immutable. It holds its parent strongly and the sets derived from it weakly."""
+
+    known_batch_size: Any = _ParentsBatchSize()
 
     def __init__(
         self,
@@ -73,11 +89,6 @@ class CoordinateSet:
     @property
     def rows(self) -> int:
         return self.sites.rows
-
-    @functools.cached_property
-    def known_batch_size(self) -> int | None:
-        """A recorded level asks its parent late, because counting the samples ends the program."""
-        return None if self.parent is None else self.parent.batch_size
 
     @property
     def batch_size(self) -> int:

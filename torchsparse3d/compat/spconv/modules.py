@@ -118,9 +118,11 @@ def _split(x: Any) -> tuple[Tensor, SparseConvTensor, None] | None:
 
 
 def _apply(layer: Any, x: Any, recorder: Recorder) -> tuple[Any, bool]:
-    is_ours = type(layer).forward is SparseConvolution.forward
-    if is_ours and isinstance(x, SparseConvTensor) and recorder.may_skip(layer):
-        return apply_layer(layer, x), True
+    if isinstance(x, SparseConvTensor) and recorder.may_skip(layer):
+        if type(layer).forward is SparseConvolution.forward:
+            return apply_layer(layer, x), True
+        if type(layer) is nn.Identity:  # like any dense layer, it gives a new tensor
+            return x._with(x._features), False
     return recorder.call_other(_call, layer, x), False
 
 
@@ -139,7 +141,6 @@ _KINDS: dict[type, int] = {
     SparseBatchNorm: NORM,
     nn.ReLU: RELU,
     SparseReLU: RELU,
-    nn.Identity: IDENTITY,
     SparseIdentity: IDENTITY,
     SparseSequential: SEQUENCE,
 }

@@ -119,9 +119,9 @@ class PointTransformerBlock(nn.Module):
         """None if the layers must run in turn, which is also where wrong input is reported."""
         width, cast = self.channels // self.heads, autocast_dtype(context)
         scale, dtype = self.scale or width**-0.5, cast or context.dtype
-        drops = (self.dropout is not None and self.dropout.training) or (
-            self.training and self.attn_drop
-        )
+        dropout = self.dropout
+        drops = dropout is not None and (dropout.training or is_watched(dropout))
+        drops = drops or bool(self.training and self.attn_drop)
         if drops or not (self.pre_norm and scale > 0 and width in HEAD_WIDTHS and voxels.rows):
             return None
         if not (has_kernel(context, dtype) and layer_norm.takes(feats)):
@@ -180,6 +180,9 @@ def _operands(layers: dict[str, Any]) -> tuple[list[Any], list[float]]:
         )
         if kind is LayerNorm and parameters[-1] is None:
             return [], []
-    if has_global_hooks() or layers["fc1"].out_features % 8 or layers["conv"]._settings != _CONV:
+    conv = layers["conv"]
+    if conv._settings != _CONV or conv.out_channels != conv.in_channels:
+        return [], []
+    if has_global_hooks() or layers["fc1"].out_features % 8:
         return [], []
     return parameters, [layers[name].eps for name in NORMS]
