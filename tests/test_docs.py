@@ -1,6 +1,7 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import doctest
+import inspect
 import re
 import warnings
 from pathlib import Path
@@ -63,6 +64,23 @@ def test_every_page_is_linked_from_the_readme():
 
 def test_the_api_reference_is_current():
     assert api_reference.PAGE.read_text(encoding="utf-8") == api_reference.render(), "run make docs"
+
+
+def takes_arguments(value):
+    if inspect.isclass(value) and value.__init__ is torch.nn.Module.__init__:
+        return False  # its signature is (*args, **kwargs), but it refuses any
+    return callable(value) and bool(inspect.signature(value).parameters)
+
+
+def test_every_public_name_describes_its_arguments():
+    lacking = [
+        f"{prefix}.{name}"
+        for _, prefix, namespace in api_reference.SECTIONS
+        for name in namespace.__all__
+        if takes_arguments(value := getattr(namespace, name))
+        and not re.search(r"^ *(Args|Attributes):\n +\S", value.__doc__ or "", re.MULTILINE)
+    ]
+    assert lacking == []
 
 
 def test_the_lightning_guide_trains_a_task_that_loads(tmp_path, monkeypatch):

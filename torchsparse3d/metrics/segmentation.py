@@ -11,7 +11,13 @@ __all__ = ["SegmentationScores", "confusion_matrix", "segmentation_scores"]
 
 
 class SegmentationScores(NamedTuple):
-    """Fractions from 0 to 1. `iou` `[K]` is NaN for a class that is neither true nor predicted."""
+    """Fractions from 0 to 1.
+
+    Attributes:
+        miou: the mean of `iou`; see `absent` in `segmentation_scores`.
+        accuracy: the share of the scored points whose label is right.
+        iou: `[K]`; NaN for a class that is neither true nor predicted.
+    """
 
     miou: float
     accuracy: float

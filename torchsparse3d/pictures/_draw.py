@@ -21,7 +21,11 @@ _MOST_CUBES = 60_000  # more would be a pixel or two each, and are drawn as dots
 
 
 class Picture:
-    """What `draw` returns. A notebook shows it; `figure` is the matplotlib `Figure`."""
+    """What `draw` returns. A notebook shows it.
+
+    Args:
+        figure: the matplotlib `Figure`, which is kept as `figure`.
+    """
 
     def __init__(self, figure: Any) -> None:
         self.figure = figure

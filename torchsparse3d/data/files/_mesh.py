@@ -19,8 +19,15 @@ _TRIMESH_SUFFIXES = (".stl", ".glb", ".gltf")
 
 
 class Mesh(NamedTuple):
-    vertices: Tensor  # [V, 3]; float32 where the file stores that in binary, else float64
-    triangles: Tensor  # int64 [T, 3], rows of `vertices`
+    """A triangle mesh.
+
+    Attributes:
+        vertices: `[V, 3]`; float32 where the file stores that in binary, else float64.
+        triangles: int64 `[T, 3]`, rows of `vertices`.
+    """
+
+    vertices: Tensor
+    triangles: Tensor
 
 
 def read_mesh(path: str | os.PathLike[str]) -> Mesh:

@@ -33,8 +33,16 @@ _ASSEMBLY_TURNS = 12
 
 
 class Shape(NamedTuple):
-    partial: Tensor  # float32 [partial_size, 3]; a scan with fewer points repeats some
-    complete: Tensor  # float32 [complete_size, 3]; both are in random order
+    """A partial scan and the whole shape. The points of both are in random order.
+
+    Attributes:
+        partial: float32 `[partial_size, 3]`. A scan with fewer points repeats some.
+        complete: float32 `[complete_size, 3]`.
+        name: the shape's name in its data set.
+    """
+
+    partial: Tensor
+    complete: Tensor
     name: str
 
 

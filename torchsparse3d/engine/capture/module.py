@@ -36,6 +36,9 @@ def capture(module: nn.Module, examples: Any, *, headroom: float = 1.25) -> nn.M
             For a module of several arguments each is a tuple, such as `(x, time_step)`.
         headroom: each level holds this many times the most voxels that an example gives it.
 
+    Returns:
+        The module to call in place of `module`.
+
     The current mode (training, gradients, autocast) is captured now, and others at their first
     call. That raises `RuntimeError` if an op of the module reads across padding rows.
     """

@@ -10,12 +10,19 @@ from ..._checks import INTEGERS, check_same_device, check_tensor, require_all, t
 
 
 class Detections(NamedTuple):
-    """The boxes of a whole batch."""
+    """The boxes of a whole batch.
 
-    boxes: Tensor  # [R, 7]
-    scores: Tensor  # [R], from 0 to 1
-    classes: Tensor  # int64 [R]
-    batch: Tensor  # int64 [R], each box's sample
+    Attributes:
+        boxes: `[R, 7]`.
+        scores: `[R]`, from 0 to 1.
+        classes: int64 `[R]`.
+        batch: int64 `[R]`, each box's sample.
+    """
+
+    boxes: Tensor
+    scores: Tensor
+    classes: Tensor
+    batch: Tensor
 
     def select(self, rows: Tensor) -> "Detections":
         """By indices or by a mask: `found.select(found.batch == 0)`."""
@@ -25,11 +32,17 @@ class Detections(NamedTuple):
 
 
 class BoxTargets(NamedTuple):
-    """The true boxes of a whole batch."""
+    """The true boxes of a whole batch.
 
-    boxes: Tensor  # [M, 7]
-    classes: Tensor  # [M]; a box of class -1 is background
-    batch: Tensor  # [M], each box's sample
+    Attributes:
+        boxes: `[M, 7]`.
+        classes: `[M]`. A box of class -1 is background.
+        batch: `[M]`, each box's sample.
+    """
+
+    boxes: Tensor
+    classes: Tensor
+    batch: Tensor
 
 
 # The detector hands these to its heads, which then need not wait for the GPU to check them.

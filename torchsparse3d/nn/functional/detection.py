@@ -68,7 +68,9 @@ def roi_geometry(
 ) -> RoIGeometry:
     """Where the points and the sensor are, in each box's own axes: what pooled features leave out.
 
-    The arguments and the bins are those of `roiaware_pool3d`.
+    Args:
+        points, boxes, output_size, point_batch, box_batch: as for `roiaware_pool3d`, whose bins
+            these are.
 
     Returns:
         `bins` `[R, 7, ox, oy, oz]`, channels-last in memory: the offset of a bin's mean point from

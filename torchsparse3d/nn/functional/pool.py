@@ -71,6 +71,9 @@ def avg_pool3d(
 def global_avg_pool(x: SparseTensor) -> Tensor:
     """The mean of each sample's voxels.
 
+    Args:
+        x: has floating-point features `[N, C]`.
+
     Returns:
         `[B, C]`, with 0 for an empty sample.
     """
@@ -79,6 +82,9 @@ def global_avg_pool(x: SparseTensor) -> Tensor:
 
 def global_max_pool(x: SparseTensor) -> Tensor:
     """The maximum of each sample's voxels.
+
+    Args:
+        x: has floating-point features `[N, C]`.
 
     Returns:
         `[B, C]`, with 0 for an empty sample.

@@ -28,61 +28,143 @@ __all__ = [
 
 
 def relu(x: SparseTensor, inplace: bool = False) -> SparseTensor:
-    """torch's `relu` of the features."""
+    """torch's `relu` of the features.
+
+    Args:
+        inplace: overwrites x's features.
+
+    Returns:
+        `[N, C]` features on x's voxels.
+    """
     return _mapped(x, lambda feats: plain.relu(feats, inplace))
 
 
 def leaky_relu(
     x: SparseTensor, negative_slope: float = 0.01, inplace: bool = False
 ) -> SparseTensor:
-    """torch's `leaky_relu` of the features."""
+    """torch's `leaky_relu` of the features.
+
+    Args:
+        negative_slope: multiplies negative features.
+        inplace: overwrites x's features.
+
+    Returns:
+        `[N, C]` features on x's voxels.
+    """
     return _mapped(x, lambda feats: plain.leaky_relu(feats, negative_slope, inplace))
 
 
 def elu(x: SparseTensor, alpha: float = 1.0, inplace: bool = False) -> SparseTensor:
-    """torch's `elu` of the features."""
+    """torch's `elu` of the features.
+
+    Args:
+        alpha: the result tends to `-alpha` for very negative features.
+        inplace: overwrites x's features.
+
+    Returns:
+        `[N, C]` features on x's voxels.
+    """
     return _mapped(x, lambda feats: plain.elu(feats, alpha, inplace))
 
 
 def gelu(x: SparseTensor, approximate: str = "none") -> SparseTensor:
-    """torch's `gelu` of the features."""
+    """torch's `gelu` of the features.
+
+    Args:
+        approximate: "none" or "tanh".
+
+    Returns:
+        `[N, C]` features on x's voxels.
+    """
     return _mapped(x, lambda feats: plain.gelu(feats, approximate=approximate))
 
 
 def silu(x: SparseTensor, inplace: bool = False) -> SparseTensor:
-    """torch's `silu` of the features."""
+    """torch's `silu` of the features.
+
+    Args:
+        inplace: overwrites x's features.
+
+    Returns:
+        `[N, C]` features on x's voxels.
+    """
     return _mapped(x, lambda feats: plain.silu(feats, inplace))
 
 
 def softplus(x: SparseTensor, beta: float = 1.0, threshold: float = 20.0) -> SparseTensor:
-    """torch's `softplus` of the features."""
+    """torch's `softplus` of the features.
+
+    Args:
+        beta: the result is `log(1 + exp(beta * x)) / beta`.
+        threshold: where `beta * x` is above it, the result is x.
+
+    Returns:
+        `[N, C]` features on x's voxels.
+    """
     return _mapped(x, lambda feats: plain.softplus(feats, beta, threshold))
 
 
 def sigmoid(x: SparseTensor) -> SparseTensor:
-    """torch's `sigmoid` of the features."""
+    """torch's `sigmoid` of the features.
+
+    Args:
+        x: has features `[N, C]`.
+
+    Returns:
+        `[N, C]` features on x's voxels.
+    """
     return _mapped(x, lambda feats: feats.sigmoid())
 
 
 def tanh(x: SparseTensor) -> SparseTensor:
-    """torch's `tanh` of the features."""
+    """torch's `tanh` of the features.
+
+    Args:
+        x: has features `[N, C]`.
+
+    Returns:
+        `[N, C]` features on x's voxels.
+    """
     return _mapped(x, lambda feats: feats.tanh())
 
 
 def softmax(x: SparseTensor) -> SparseTensor:
-    """Over the channels of each voxel."""
+    """Over the channels of each voxel.
+
+    Args:
+        x: has features `[N, C]`.
+
+    Returns:
+        `[N, C]` features on x's voxels.
+    """
     return _mapped(x, lambda feats: feats.softmax(1))
 
 
 def log_softmax(x: SparseTensor) -> SparseTensor:
-    """Over the channels of each voxel."""
+    """Over the channels of each voxel.
+
+    Args:
+        x: has features `[N, C]`.
+
+    Returns:
+        `[N, C]` features on x's voxels.
+    """
     return _mapped(x, lambda feats: feats.log_softmax(1))
 
 
 def dropout(
     x: SparseTensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> SparseTensor:
-    """torch's `dropout` of the features."""
+    """torch's `dropout` of the features.
+
+    Args:
+        p: how often a feature is zeroed. The others are divided by `1 - p`.
+        training: without it nothing changes.
+        inplace: overwrites x's features.
+
+    Returns:
+        `[N, C]` features on x's voxels.
+    """
     return _mapped(x, lambda feats: plain.dropout(feats, p, training, inplace))
 
 

@@ -25,20 +25,26 @@ __all__ = [
 
 
 class BoxCorners(nn.Module):
-    """See `functional.box_corners`."""
+    """The corners of rotated boxes; see `functional.box_corners`."""
 
     def forward(self, boxes: Tensor) -> Tensor:
+        """`[..., 8, 3]` for `boxes` `[..., 7]`."""
         return F.box_corners(boxes)
 
 
 class RoIGridPoints(nn.Module):
-    """See `functional.roi_grid_points`."""
+    """The centres of a grid of equal cells in each box.
+
+    Args:
+        grid_size: as for `functional.roi_grid_points`.
+    """
 
     def __init__(self, grid_size: Size3 = 6) -> None:
         super().__init__()
         self.grid_size = grid_size
 
     def forward(self, boxes: Tensor) -> Tensor:
+        """`[R, gx, gy, gz, 3]` for `boxes` `[R, 7]`."""
         return F.roi_grid_points(boxes, self.grid_size)
 
     def extra_repr(self) -> str:
@@ -46,16 +52,18 @@ class RoIGridPoints(nn.Module):
 
 
 class EncodeBoxes(nn.Module):
-    """See `functional.encode_boxes`."""
+    """The residuals of boxes against anchors; see `functional.encode_boxes`."""
 
     def forward(self, boxes: Tensor, anchors: Tensor) -> Tensor:
+        """Residuals `[..., 7]` for `boxes` and `anchors` `[..., 7]`."""
         return F.encode_boxes(boxes, anchors)
 
 
 class DecodeBoxes(nn.Module):
-    """See `functional.decode_boxes`."""
+    """The inverse of `EncodeBoxes`; see `functional.decode_boxes`."""
 
     def forward(self, residuals: Tensor, anchors: Tensor) -> Tensor:
+        """Boxes `[..., 7]` for `residuals` and `anchors` `[..., 7]`."""
         return F.decode_boxes(residuals, anchors)
 
 
@@ -69,21 +77,35 @@ class _BoxIoU(nn.Module):
 
 
 class BoxIoUBEV(_BoxIoU):
-    """See `functional.box_iou_bev`."""
+    """The IoU of boxes' footprints.
+
+    Args:
+        paired: as for `functional.box_iou_bev`.
+    """
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        """`[A, B]`, or if paired `[A]`, for boxes `a` `[A, 7]` and `b` `[B, 7]`."""
         return F.box_iou_bev(a, b, paired=self.paired)
 
 
 class BoxIoU3d(_BoxIoU):
-    """See `functional.box_iou3d`."""
+    """The IoU of boxes' volumes.
+
+    Args:
+        paired: as for `functional.box_iou3d`.
+    """
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        """`[A, B]`, or if paired `[A]`, for boxes `a` `[A, 7]` and `b` `[B, 7]`."""
         return F.box_iou3d(a, b, paired=self.paired)
 
 
 class RoIPool3d(nn.Module):
-    """See `functional.roi_pool3d`."""
+    """The maximum in each bin of axis-aligned RoIs.
+
+    Args:
+        output_size, spatial_scale: as for `functional.roi_pool3d`.
+    """
 
     def __init__(self, output_size: Size3, spatial_scale: Length3 = 1.0) -> None:
         super().__init__()
@@ -91,6 +113,7 @@ class RoIPool3d(nn.Module):
         self.spatial_scale = spatial_scale
 
     def forward(self, input: Tensor | SparseTensor, rois: Tensor) -> Tensor:
+        """`[K, C, P0, P1, P2]` for a dense or sparse `input` and `rois` `[K, 7]`."""
         return F.roi_pool3d(input, rois, self.output_size, self.spatial_scale)
 
     def extra_repr(self) -> str:
@@ -98,7 +121,11 @@ class RoIPool3d(nn.Module):
 
 
 class RoIAlign3d(nn.Module):
-    """See `functional.roi_align3d`."""
+    """The mean of trilinear samples in each bin of axis-aligned RoIs.
+
+    Args:
+        output_size, spatial_scale, sampling_ratio, aligned: as for `functional.roi_align3d`.
+    """
 
     def __init__(
         self,
@@ -114,6 +141,7 @@ class RoIAlign3d(nn.Module):
         self.aligned = aligned
 
     def forward(self, input: Tensor | SparseTensor, rois: Tensor) -> Tensor:
+        """`[K, C, P0, P1, P2]` for a dense or sparse `input` and `rois` `[K, 7]`."""
         return F.roi_align3d(
             input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned
         )
@@ -126,7 +154,11 @@ class RoIAlign3d(nn.Module):
 
 
 class RoIAwarePool3d(nn.Module):
-    """See `functional.roiaware_pool3d`."""
+    """Pools point features into a grid of bins in each box's own axes.
+
+    Args:
+        output_size, mode, sparse: as for `functional.roiaware_pool3d`.
+    """
 
     def __init__(self, output_size: Size3, *, mode: str = "max", sparse: bool = False) -> None:
         super().__init__()
@@ -143,6 +175,7 @@ class RoIAwarePool3d(nn.Module):
         point_batch: Tensor | None = None,
         box_batch: Tensor | None = None,
     ) -> Any:
+        """`[R, C, ox, oy, oz]`, or a `SparseTensor`, from `[P, 3]`, `[P, C]` and `[R, 7]`."""
         return F.roiaware_pool3d(
             points,
             feats,
@@ -159,7 +192,11 @@ class RoIAwarePool3d(nn.Module):
 
 
 class RoIPointPool3d(nn.Module):
-    """See `functional.roipoint_pool3d`."""
+    """Gathers the first `num_points` points in each box.
+
+    Args:
+        num_points, extra_width: as for `functional.roipoint_pool3d`.
+    """
 
     def __init__(self, num_points: int = 512, *, extra_width: Length3 = 0.0) -> None:
         super().__init__()
@@ -175,6 +212,7 @@ class RoIPointPool3d(nn.Module):
         point_batch: Tensor | None = None,
         box_batch: Tensor | None = None,
     ) -> F.RoIPoints:
+        """`functional.RoIPoints`, from `[P, 3]`, `[P, C]` and `[R, 7]`."""
         return F.roipoint_pool3d(
             points,
             feats,

@@ -26,9 +26,13 @@ class Sequential(nn.Sequential):
     Runs of `Conv3d` or our `Linear`, batch norm (ours or `BatchNorm1d`) and ReLU are fused.
     Results, running statistics and state-dict keys are those of the separate layers, and a layer
     that has a hook is called on its own.
+
+    Args:
+        args: the layers in order, or one `OrderedDict` of them by name.
     """
 
     def forward(self, x: Any) -> Any:
+        """The last layer's result."""
         return _run(self, x)
 
 

@@ -65,6 +65,10 @@ class BatchNorm(nn.Module):
     and state-dict keys are flat all the same. Loading and `functional_call` take `weight` or
     `norm.weight`. On fewer than two rows the result is finite and the
     running statistics stay as they are.
+
+    Args:
+        num_features: the channel count.
+        eps, momentum, affine, track_running_stats, device, dtype: as for `torch.nn.BatchNorm1d`.
     """
 
     norm: Any
@@ -88,6 +92,7 @@ class BatchNorm(nn.Module):
         register_state_dict_post_hook(self, _flatten_keys)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
+        """`[N, C]` features on x's voxels."""
         voxels = voxels_of(x)
         norm: Any = self._modules["norm"]
         recorder = current_recorder()
@@ -210,9 +215,17 @@ def _synchronize_scarce_rows(norm: Any, feats: Tensor) -> Tensor:
 
 
 class GroupNorm(nn.GroupNorm):
-    """Group norm over the voxels of each sample."""
+    """Group norm over the voxels of each sample.
+
+    Args:
+        num_groups: divides `num_channels`. A group's channels share their mean and variance.
+        num_channels: of the input and the result.
+        eps: is added to the variance.
+        affine: learns a weight and a bias for each channel.
+    """
 
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        """`[N, C]` features on x's voxels."""
         voxels_of(x)
         if x.feats.shape[1] != self.num_channels:
             raise ValueError(
@@ -245,7 +258,13 @@ class InstanceNorm(GroupNorm):
 
 
 class LayerNorm(nn.LayerNorm):
-    """Normalises the channels of each voxel; see `functional.layer_norm`."""
+    """Normalises the channels of each voxel; see `functional.layer_norm`.
+
+    Args:
+        normalized_shape: the channel count.
+        eps: is added to the variance.
+        elementwise_affine: learns a weight for each channel, and with `bias` a bias.
+    """
 
     def forward(  # type: ignore[override]
         self,
@@ -254,14 +273,22 @@ class LayerNorm(nn.LayerNorm):
         residual: SparseTensor | None = None,
         dtype: torch.dtype | None = None,
     ) -> SparseTensor:
+        """`[N, C]` features on x's voxels, plus any `residual`, then cast to any `dtype`."""
         _check_channels(x, self.normalized_shape)
         return normalized_rows(x, self.weight, self.bias, self.eps, residual, dtype)
 
 
 class RMSNorm(nn.RMSNorm):
-    """Divides the channels of each voxel by their root mean square."""
+    """Divides the channels of each voxel by their root mean square.
+
+    Args:
+        normalized_shape: the channel count.
+        eps: is added to the mean square.
+        elementwise_affine: learns a weight for each channel.
+    """
 
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        """`[N, C]` features on x's voxels."""
         _check_channels(x, self.normalized_shape)
         return on_rows(super().forward, x)
 

@@ -12,7 +12,11 @@ from ..functional.voxelize import REDUCTIONS, Voxelized
 
 
 class Voxelize(nn.Module):
-    """See `functional.voxelize`."""
+    """Merges the points of each voxel.
+
+    Args:
+        voxel_size, point_range, reduce, max_points, max_voxels: as for `functional.voxelize`.
+    """
 
     def __init__(
         self,
@@ -39,6 +43,7 @@ class Voxelize(nn.Module):
         batch: Tensor | None = None,
         batch_size: int | None = None,
     ) -> Voxelized:
+        """The voxels and each point's row `[P]`, for `points` `[P, 3]` with `feats` `[P, C]`."""
         return F.voxelize(
             points,
             feats,
@@ -57,7 +62,11 @@ class Voxelize(nn.Module):
 
 
 class Devoxelize(nn.Module):
-    """See `functional.devoxelize`."""
+    """Reads a sparse tensor at points.
+
+    Args:
+        voxel_size, point_range, mode: as for `functional.devoxelize`.
+    """
 
     def __init__(
         self,
@@ -74,6 +83,7 @@ class Devoxelize(nn.Module):
         self.mode = mode
 
     def forward(self, x: SparseTensor, points: Tensor, batch: Tensor | None = None) -> Tensor:
+        """x's features `[P, C]` at `points` `[P, 3]`. `batch` `[P]` is each point's sample."""
         return F.devoxelize(
             x, points, self.voxel_size, batch=batch, point_range=self.point_range, mode=self.mode
         )
@@ -83,14 +93,16 @@ class Devoxelize(nn.Module):
 
 
 class SpVoxelize(nn.Module):
-    """See `functional.spvoxelize`."""
+    """Averages points' features in their voxels; see `functional.spvoxelize`."""
 
     def forward(self, feats: Tensor, coords: Tensor, counts: Tensor) -> Tensor:
+        """`[M, C]` for `feats` `[P, C]`, their voxel rows `coords` `[P]` and `counts` `[M]`."""
         return F.spvoxelize(feats, coords, counts)
 
 
 class SpDevoxelize(nn.Module):
-    """See `functional.spdevoxelize`."""
+    """Each point's weighted sum of voxel rows; see `functional.spdevoxelize`."""
 
     def forward(self, feats: Tensor, coords: Tensor, weights: Tensor) -> Tensor:
+        """`[P, C]` for `feats` `[M, C]`, with voxel rows `coords` and `weights` `[P, 8]`."""
         return F.spdevoxelize(feats, coords, weights)

@@ -27,12 +27,17 @@ class ChamferDistance(nn.Module):
     def forward(
         self, x: Tensor, y: Tensor, x_lengths: Tensor | None = None, y_lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
+        """`[B, N]` and `[B, M]`, for clouds `[B, N, D]` and `[B, M, D]`."""
         nearest = F.nn_distance(x, y, x_lengths=x_lengths, y_lengths=y_lengths)
         return nearest.dist1, nearest.dist2
 
 
 class ChamferLoss(nn.Module):
-    """See `functional.chamfer_distance`."""
+    """The chamfer distance of each pair of clouds, reduced over the batch.
+
+    Args:
+        kind, reduction: as for `functional.chamfer_distance`.
+    """
 
     def __init__(self, kind: str = "l2", reduction: str = "mean") -> None:
         super().__init__()
@@ -44,6 +49,7 @@ class ChamferLoss(nn.Module):
     def forward(
         self, x: Tensor, y: Tensor, x_lengths: Tensor | None = None, y_lengths: Tensor | None = None
     ) -> Tensor:
+        """A scalar, or `[B]` without reduction, for clouds `[B, N, D]` and `[B, M, D]`."""
         return F.chamfer_distance(
             x, y, kind=self.kind, reduction=self.reduction, x_lengths=x_lengths, y_lengths=y_lengths
         )
@@ -53,7 +59,11 @@ class ChamferLoss(nn.Module):
 
 
 class DensityAwareChamferLoss(nn.Module):
-    """See `functional.density_aware_chamfer`."""
+    """The density-aware chamfer distance, which also penalises uneven clouds.
+
+    Args:
+        alpha, count_power, reduction: as for `functional.density_aware_chamfer`.
+    """
 
     def __init__(
         self, *, alpha: float = 1000.0, count_power: float = 1.0, reduction: str = "mean"
@@ -67,6 +77,7 @@ class DensityAwareChamferLoss(nn.Module):
     def forward(
         self, x: Tensor, y: Tensor, x_lengths: Tensor | None = None, y_lengths: Tensor | None = None
     ) -> Tensor:
+        """A scalar, or `[B]` without reduction, for clouds `[B, N, D]` and `[B, M, D]`."""
         return F.density_aware_chamfer(
             x,
             y,
@@ -82,13 +93,18 @@ class DensityAwareChamferLoss(nn.Module):
 
 
 class CosineEmbeddingCriterion(nn.Module):
-    """See `functional.cosine_embedding_criterion`."""
+    """`1 - similarity` where the label is 1, else `max(0, similarity - margin)`.
+
+    Args:
+        margin: as for `functional.cosine_embedding_criterion`.
+    """
 
     def __init__(self, margin: float = 0.0) -> None:
         super().__init__()
         self.margin = as_real("margin", margin)
 
     def forward(self, similarity: Tensor, label: Tensor) -> Tensor:
+        """The losses, not reduced, in the shape that `similarity` and `label` share."""
         return F.cosine_embedding_criterion(similarity, label, self.margin)
 
     def extra_repr(self) -> str:
@@ -96,7 +112,11 @@ class CosineEmbeddingCriterion(nn.Module):
 
 
 class KNN(nn.Module):
-    """See `functional.knn`."""
+    """The exact nearest points of x for each query; see `functional.knn`.
+
+    Args:
+        k: how many.
+    """
 
     def __init__(self, k: int) -> None:
         super().__init__()
@@ -109,6 +129,7 @@ class KNN(nn.Module):
         query_lengths: Tensor | None = None,
         x_lengths: Tensor | None = None,
     ) -> Neighbors:
+        """Squared distances and indices `[B, Q, k]`, for `query` `[B, Q, D]` and x `[B, N, D]`."""
         return F.knn(query, x, self.k, query_lengths=query_lengths, x_lengths=x_lengths)
 
     def extra_repr(self) -> str:
@@ -116,21 +137,23 @@ class KNN(nn.Module):
 
 
 class GatherPoints(nn.Module):
-    """See `functional.gather_points`."""
+    """Picks rows of each cloud; see `functional.gather_points`."""
 
     def forward(self, x: Tensor, indices: Tensor) -> Tensor:
+        """`[B, ..., C]` for x `[B, N, C]` and `indices` `[B, ...]`."""
         return F.gather_points(x, indices)
 
 
 class PadPoints(nn.Module):
-    """See `functional.pad_points`."""
+    """Turns a flat list of rows into a zero-padded batch; see `functional.pad_points`."""
 
     def forward(self, points: Tensor, batch: Tensor, batch_size: int | None = None) -> Padded:
+        """`[B, longest, C]` and `[B]`, for `points` `[P, C]` and their samples `batch` `[P]`."""
         return F.pad_points(points, batch, batch_size=batch_size)
 
 
 class ThreeInterpolate(nn.Module):
-    """See `functional.three_interpolate`."""
+    """Interpolates from each query's three nearest points; see `functional.three_interpolate`."""
 
     def forward(
         self,
@@ -140,6 +163,7 @@ class ThreeInterpolate(nn.Module):
         query_lengths: Tensor | None = None,
         x_lengths: Tensor | None = None,
     ) -> Tensor:
+        """`[B, Q, C]` for `query` `[B, Q, D]`, and x `[B, N, D]` with `feats` `[B, N, C]`."""
         return F.three_interpolate(
             query, x, feats, query_lengths=query_lengths, x_lengths=x_lengths
         )

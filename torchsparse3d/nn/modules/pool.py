@@ -39,35 +39,51 @@ class _WindowPool(nn.Module):
 
 
 class MaxPool3d(_WindowPool):
-    """See `functional.max_pool3d`."""
+    """The maximum of each window's voxels.
+
+    Args:
+        kernel_size, stride, padding, dilation: as for `functional.max_pool3d`.
+    """
 
     def forward(self, x: SparseTensor) -> SparseTensor:
+        """`[M, C]` features on the voxels that `Conv3d` would give."""
         return self._pool(F.max_pool3d, x)
 
 
 class AvgPool3d(_WindowPool):
-    """See `functional.avg_pool3d`."""
+    """The mean of each window's voxels.
+
+    Args:
+        kernel_size, stride, padding, dilation: as for `functional.avg_pool3d`.
+    """
 
     def forward(self, x: SparseTensor) -> SparseTensor:
+        """`[M, C]` features on the voxels that `Conv3d` would give."""
         return self._pool(F.avg_pool3d, x)
 
 
 class GlobalAvgPool(nn.Module):
-    """See `functional.global_avg_pool`."""
+    """The mean of each sample's voxels; see `functional.global_avg_pool`."""
 
     def forward(self, x: SparseTensor) -> Tensor:
+        """`[B, C]`, with 0 for an empty sample."""
         return F.global_avg_pool(x)
 
 
 class GlobalMaxPool(nn.Module):
-    """See `functional.global_max_pool`."""
+    """The maximum of each sample's voxels; see `functional.global_max_pool`."""
 
     def forward(self, x: SparseTensor) -> Tensor:
+        """`[B, C]`, with 0 for an empty sample."""
         return F.global_max_pool(x)
 
 
 class Upsample(nn.Module):
-    """See `functional.upsample`. Call it as `up(x)` or `up(x, target=y)`."""
+    """Reads x at the voxels of a finer level. Call it as `up(x)` or `up(x, target=y)`.
+
+    Args:
+        scale_factor, mode, generative: as for `functional.upsample`.
+    """
 
     def __init__(
         self, scale_factor: Size3 = 2, *, mode: str = "nearest", generative: bool = False
@@ -79,6 +95,7 @@ class Upsample(nn.Module):
         self.generative = generative
 
     def forward(self, x: SparseTensor, target: SparseTensor | None = None) -> SparseTensor:
+        """`[M, C]` features on the finer voxels, which are those of `target` if it is given."""
         return F.upsample(
             x, self.scale_factor, mode=self.mode, generative=self.generative, target=target
         )
@@ -88,14 +105,19 @@ class Upsample(nn.Module):
 
 
 class Prune(nn.Module):
-    """See `functional.prune`."""
+    """Drops voxels; see `functional.prune`."""
 
     def forward(self, x: SparseTensor, keep: Tensor) -> SparseTensor:
+        """The rows of x where `keep`, bool `[N]`, is set."""
         return F.prune(x, keep)
 
 
 class ToBEV(nn.Module):
-    """See `functional.to_bev`."""
+    """A dense bird's-eye view of a tensor that has a `spatial_shape`.
+
+    Args:
+        mode: as for `functional.to_bev`.
+    """
 
     def __init__(self, mode: str = "stack") -> None:
         super().__init__()
@@ -103,6 +125,7 @@ class ToBEV(nn.Module):
         self.mode = mode
 
     def forward(self, x: SparseTensor) -> Tensor:
+        """`[B, C * Z, X, Y]` for "stack", and else `[B, C, X, Y]`."""
         return F.to_bev(x, self.mode)
 
     def extra_repr(self) -> str:

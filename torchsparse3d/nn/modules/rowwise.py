@@ -31,7 +31,15 @@ class Rowwise(nn.Module):
 
 
 class Linear(nn.Linear):
+    """torch's `Linear` of each voxel's features.
+
+    Args:
+        in_features, out_features: the channels of the input and of the result.
+        bias: learns one for each channel of the result.
+    """
+
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        """`[N, out_features]` features on x's voxels."""
         voxels, feats = voxels_of(x), x.feats
         if channels_of(feats) != self.in_features:
             raise ValueError(
@@ -54,60 +62,115 @@ class _OnFeatures(nn.Module):
 
 
 class Dropout(_OnFeatures, nn.Dropout):  # type: ignore[misc]
-    pass
+    """torch's `Dropout` of the features, on the same voxels.
+
+    Args:
+        p: how often a feature is zeroed, in training.
+        inplace: overwrites x's features.
+    """
 
 
 class ReLU(_OnFeatures, nn.ReLU):  # type: ignore[misc]
-    pass
+    """torch's `ReLU` of the features, on the same voxels.
+
+    Args:
+        inplace: overwrites x's features.
+    """
 
 
 class LeakyReLU(_OnFeatures, nn.LeakyReLU):  # type: ignore[misc]
-    pass
+    """torch's `LeakyReLU` of the features, on the same voxels.
+
+    Args:
+        negative_slope: multiplies negative features.
+        inplace: overwrites x's features.
+    """
 
 
 class SiLU(_OnFeatures, nn.SiLU):  # type: ignore[misc]
-    pass
+    """torch's `SiLU` of the features, on the same voxels.
+
+    Args:
+        inplace: overwrites x's features.
+    """
 
 
 class GELU(_OnFeatures, nn.GELU):  # type: ignore[misc]
-    pass
+    """torch's `GELU` of the features, on the same voxels.
+
+    Args:
+        approximate: "none" or "tanh".
+    """
 
 
 class ELU(_OnFeatures, nn.ELU):  # type: ignore[misc]
-    pass
+    """torch's `ELU` of the features, on the same voxels.
+
+    Args:
+        alpha: the result tends to `-alpha` for very negative features.
+        inplace: overwrites x's features.
+    """
 
 
 class ReLU6(_OnFeatures, nn.ReLU6):  # type: ignore[misc]
-    pass
+    """torch's `ReLU6` of the features, on the same voxels.
+
+    Args:
+        inplace: overwrites x's features.
+    """
 
 
 class Hardswish(_OnFeatures, nn.Hardswish):  # type: ignore[misc]
-    pass
+    """torch's `Hardswish` of the features, on the same voxels.
+
+    Args:
+        inplace: overwrites x's features.
+    """
 
 
 class Mish(_OnFeatures, nn.Mish):  # type: ignore[misc]
-    pass
+    """torch's `Mish` of the features, on the same voxels.
+
+    Args:
+        inplace: overwrites x's features.
+    """
 
 
 class Sigmoid(_OnFeatures, nn.Sigmoid):  # type: ignore[misc]
-    pass
+    """torch's `Sigmoid` of the features, on the same voxels."""
 
 
 class Softplus(_OnFeatures, nn.Softplus):  # type: ignore[misc]
-    pass
+    """torch's `Softplus` of the features, on the same voxels.
+
+    Args:
+        beta: the result is `log(1 + exp(beta * x)) / beta`.
+        threshold: where `beta * x` is above it, the result is x.
+    """
 
 
 class Tanh(_OnFeatures, nn.Tanh):  # type: ignore[misc]
-    pass
+    """torch's `Tanh` of the features, on the same voxels."""
 
 
 class PReLU(nn.PReLU):
+    """torch's `PReLU` of the features, on the same voxels.
+
+    Args:
+        num_parameters: how many slopes are learned: 1, or the channel count.
+        init: their first value.
+    """
+
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
         return on_rows(super().forward, x)
 
 
 class Softmax(nn.Module):
-    """Over the channels of each voxel. `dim` may only name them."""
+    """Over the channels of each voxel.
+
+    Args:
+        dim: 1, -1 or None, which all mean the channels.
+    """
 
     _function = staticmethod(softmax)
 
@@ -117,10 +180,15 @@ class Softmax(nn.Module):
             raise ValueError(f"dim must be 1 or -1, the channels, got {dim}")
 
     def forward(self, x: SparseTensor) -> SparseTensor:
+        """`[N, C]` features on x's voxels."""
         return self._function(x)
 
 
 class LogSoftmax(Softmax):
-    """The logarithm of `Softmax`."""
+    """The logarithm of `Softmax`.
+
+    Args:
+        dim: 1, -1 or None, which all mean the channels.
+    """
 
     _function = staticmethod(log_softmax)

@@ -8,7 +8,11 @@ __all__ = ["EMDLoss"]
 
 
 class EMDLoss(nn.Module):
-    """`F.earth_mover_distance` as a module."""
+    """The earth mover's distance of each pair of clouds, reduced over the batch.
+
+    Args:
+        method, tol, reduction: as for `functional.earth_mover_distance`.
+    """
 
     def __init__(
         self, method: str = "certified", tol: float = 0.01, reduction: str = "mean"
@@ -26,6 +30,7 @@ class EMDLoss(nn.Module):
         x_lengths: Tensor | None = None,
         y_lengths: Tensor | None = None,
     ) -> Tensor:
+        """A scalar, or `[B]` without reduction, for clouds `[B, N, D]` and `[B, M, D]`."""
         return earth_mover_distance(
             x,
             y,

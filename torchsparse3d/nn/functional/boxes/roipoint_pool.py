@@ -12,10 +12,19 @@ from ._pairs import check_output_fits
 
 
 class RoIPoints(NamedTuple):
-    points: Tensor  # [R, S, 3], in the world's frame
-    feats: Tensor  # [R, S, C]
-    indices: Tensor  # int64 [R, S]
-    empty: Tensor  # bool [R]
+    """What `roipoint_pool3d` gathers: S points for each of R boxes.
+
+    Attributes:
+        points: `[R, S, 3]`, in the world's frame.
+        feats: `[R, S, C]`.
+        indices: int64 `[R, S]`, rows of the input; -1 in an empty box.
+        empty: bool `[R]`.
+    """
+
+    points: Tensor
+    feats: Tensor
+    indices: Tensor
+    empty: Tensor
 
 
 def roipoint_pool3d(

@@ -20,6 +20,10 @@ class EarthMoverMatching(NamedTuple):
     Entries are sorted by (x_index, y_index), and unused ones come last, as (-1, -1, 0). For clouds
     of equal size `y_index` is therefore the permutation. `lower_bound` is never above the optimum,
     and is reduced over the batch as `distance` is. Only `distance` has a gradient.
+
+    Attributes:
+        distance, lower_bound: scalars, or `[B]` without reduction.
+        x_index, y_index, mass: `[B, E]` for E entries a pair, or `[E]` for one pair.
     """
 
     distance: Tensor
