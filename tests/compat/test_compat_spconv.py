@@ -518,3 +518,10 @@ def test_point_to_voxel_divides_in_float32(device):
         [0.05], [-40, 40], 1, 1600, 1, device
     ).generate_voxel_with_id(y[:, None].to(device))
     assert indices[ids, 0].tolist() == expected.tolist()
+
+
+def test_a_dense_identity_gives_a_tensor_of_its_own():
+    x = line([1, 2], [3, 4])
+    out = sp.SparseSequential(nn.Identity())(x)
+    out.spatial_shape = [8]
+    assert x.spatial_shape == [16] and torch.equal(out.features, x.features)

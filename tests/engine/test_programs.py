@@ -392,3 +392,16 @@ def test_an_unknown_batch_size_ends_no_program(device):
     y = model.to(device).eval()(x)
     assert programs_in(model) == 1 and len(y.feats) == 1
     assert pickle.loads(pickle.dumps(y)).batch_size == y.batch_size == 2
+
+
+def test_a_second_derivative_takes_saved_tensors_of_any_strides():
+    model = spnn.Sequential(spnn.Conv3d(4, 4), spnn.BatchNorm(4)).double()
+    x = random_tensor(60, 4, dtype=torch.float64)
+
+    def weight_gradient(unpack):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+            loss = model(x).feats.sin().sum()
+        return torch.autograd.grad(loss, model[0].weight, create_graph=True)[0]
+
+    strided = weight_gradient(lambda saved: torch.stack([saved, saved], -1)[..., 0])
+    torch.testing.assert_close(strided, weight_gradient(lambda saved: saved))
