@@ -36,8 +36,8 @@ class Shape(NamedTuple):
     """A partial scan and the whole shape. The points of both are in random order.
 
     Attributes:
-        partial: float32 `[partial_size, 3]`. A scan with fewer points repeats some.
-        complete: float32 `[complete_size, 3]`.
+        partial: `[partial_size, 3]`. A scan with fewer points repeats some.
+        complete: `[complete_size, 3]`. Both are float32, unless the data set has another `dtype`.
         name: the shape's name in its data set.
     """
 
