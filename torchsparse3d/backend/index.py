@@ -91,6 +91,13 @@ def neighbors(
     return neighbor_table(queries, count, window, toward_fine, *index)
 
 
+def _looked_up(
+    table: Tensor, queries: Tensor, count: Tensor | None, window: Sequence[int], *lookup: object
+) -> Tensor:
+    kernels(queries).neighbors(queries.contiguous(), count, tuple(window), *lookup, table)
+    return table
+
+
 def _empty_neighbors(queries: Tensor, count: Any, window: Sequence[int], *_: Any) -> Tensor:
     return queries.new_empty(window[0] * window[1] * window[2], queries.shape[0])
 
@@ -105,9 +112,7 @@ def neighbor_table(
     permuted_rows: int,
 ) -> Tensor:
     table = _empty_neighbors(queries, count, window)
-    lookup = (tuple(window), toward_fine, words, permuted_rows)
-    kernels(queries).neighbors(queries.contiguous(), count, *lookup, table)
-    return table
+    return _looked_up(table, queries, count, window, toward_fine, words, permuted_rows)
 
 
 def _empty_links(queries: Tensor, count: Any, width: int, *_: Any) -> Tensor:
@@ -126,9 +131,7 @@ def linked_rows(
 ) -> Tensor:
     """The same by query, in int64. `width` is the taps, or 1 if no query has more links."""
     table = _empty_links(queries, count, width)
-    lookup = (tuple(window), toward_fine, words, permuted_rows)
-    kernels(queries).neighbors(queries.contiguous(), count, *lookup, table)
-    return table
+    return _looked_up(table, queries, count, window, toward_fine, words, permuted_rows)
 
 
 def conv_table(

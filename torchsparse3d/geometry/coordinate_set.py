@@ -248,7 +248,8 @@ class CoordinateSet:
     def _derive(self, window: Window, transposed: bool, output_padding: Triple) -> "CoordinateSet":
         key = (window, transposed, output_padding)
         stride, shape = _next_level(self.stride, self.spatial_shape, *key)
-        sites, link = self.sites.reach(window, transposed, shape), self._link_after(*key[:2])
+        sites = self.sites.reach(window, transposed, shape)
+        link = self._link_after(window, transposed)
         samples = vars(self).get("known_batch_size")
         out = CoordinateSet(sites, self.device, stride, shape, samples, link)
         if samples is None and link is self and type(sites) is PendingSites:
