@@ -25,9 +25,9 @@ _Result = TypeVar("_Result")
 # records the next. Each later one may have twice as many.
 _FIRST_CONVOLUTIONS = 12
 
-# The kinds of layer in csrc/engine/layers_cpu.h. A holder has a BatchNorm1d as its `norm`, and
-# TORCH_NORM is one that refuses a single row.
-NORM, TORCH_NORM, NORM_HOLDER, RELU, IDENTITY, CONV3D, LINEAR, GELU, SEQUENCE, RESIDUAL = range(10)
+# The kinds of layer in csrc/engine/layers_cpu.h. A holder hands its features to its one child, and
+# TORCH_NORM is a BatchNorm1d that refuses a single row.
+NORM, TORCH_NORM, HOLDER, RELU, IDENTITY, CONV3D, LINEAR, GELU, SEQUENCE, RESIDUAL = range(10)
 
 
 class Interface(NamedTuple):
@@ -48,7 +48,6 @@ NativeRecorder: Any = cpu.set_up_recorder(
     {
         "tensor_type": Tensor,
         "parameter_type": nn.Parameter,
-        "norm_type": nn.BatchNorm1d,
         "pending_type": Pending,
         "pointwise": POINTWISE,
         "global_hooks": _torch.GLOBAL_HOOKS,

@@ -51,7 +51,8 @@ def _run(recorded: Recorded, checks: list[RowCheck]) -> None:
             "a layer's input was changed before the layer had run, by `set_` or TorchScript, which "
             "`optimize` cannot see coming. Change a clone of it"
         )
-    empties = _empties_on(recorded.modes[0])
+    device, _, _, handle = recorded.modes
+    empties, stream = _empties_on(device), None if device < 0 else (device, handle)
     try:
         counts = {slot: recorded.slots[slot] for slot in recorded.counts}
         slots, sizes, segments = kernels(empties[0]).run_program(
@@ -65,7 +66,7 @@ def _run(recorded: Recorded, checks: list[RowCheck]) -> None:
         rows, samples = sizes[number]
         sites.adopt(slots[coords], rows, Index(slots[words], 0 if is_sorted else rows), samples)
     for inputs, outputs, window, transposed, table in recorded.new_tables:
-        KernelMap(inputs, outputs, window, transposed).keep_table(slots[table])
+        KernelMap(inputs, outputs, window, transposed).keep_table(slots[table], stream)
     for pending, slot in recorded.results:
         slots[slot] = fulfil(pending, slots[slot])
     if segments:

@@ -47,10 +47,9 @@ class KernelMap(NamedTuple):
                 _share_with_current_stream(table.entries, handle)
         return table
 
-    def keep_table(self, entries: Tensor) -> Table:
-        """Caches a table that the current stream has built."""
+    def keep_table(self, entries: Tensor, stream: tuple[int, int] | None) -> Table:
         inputs, outputs, window, transposed, _ = self
-        cache, stream = outputs.tables_toward(inputs), _stream_of(entries)
+        cache = outputs.tables_toward(inputs)
         if inputs is outputs and window.is_symmetric():
             cache[window, False] = Table(entries, False, stream)
             cache[window, True] = Table(entries, window.kernel != (1, 1, 1), stream)
@@ -131,7 +130,8 @@ class KernelMap(NamedTuple):
             )
 
         budget = outputs.budget or inputs.budget
-        return self.keep_table(build() if budget is None else budget.build_table(build))
+        entries = build() if budget is None else budget.build_table(build)
+        return self.keep_table(entries, _stream_of(entries))
 
 
 def stream_at(handle: int, device: torch.device) -> torch.cuda.Stream:

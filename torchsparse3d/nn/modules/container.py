@@ -146,7 +146,7 @@ _KINDS = {
     Conv3d: kinds.CONV3D,
     Linear: kinds.LINEAR,
     GELU: kinds.GELU,
-    BatchNorm: kinds.NORM_HOLDER,
+    BatchNorm: kinds.HOLDER,
     nn.BatchNorm1d: kinds.NORM,
     ReLU: kinds.RELU,
     nn.ReLU: kinds.RELU,

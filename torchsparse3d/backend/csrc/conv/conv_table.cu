@@ -208,6 +208,7 @@ __device__ void list_bundles(const Parameters& p, int block) {
   if (block == 0 && threadIdx.x == 0) table.tap_starts[table.taps] = start;
 }
 
+// A graph builds two tables at once, so two blocks must fit on a multiprocessor.
 __global__ void __launch_bounds__(kThreads, 2) conv_table_kernel(const Parameters p, int slot) {
   const Grid grid(slot);
   if (grid.is_late()) return;

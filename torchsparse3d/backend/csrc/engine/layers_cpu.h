@@ -12,7 +12,7 @@ namespace {
 enum class LayerKind {
   kNorm,
   kTorchNorm,
-  kNormHolder,
+  kHolder,
   kRelu,
   kIdentity,
   kConv3d,
@@ -43,6 +43,13 @@ bool has_global_hooks() {
 
 Owned attributes_of(PyObject* layer) { return attribute(layer, TS3D_NAME("__dict__")); }
 
+PyObject* only_value(PyObject* dict) {
+  Py_ssize_t position = 0;
+  PyObject* value;
+  refuse_unless(checked(PyDict_Size(dict)) == 1 && PyDict_Next(dict, &position, nullptr, &value));
+  return value;
+}
+
 // `kinds` is a dict from classes to a LayerKind.
 LayerKind kind_of(PyObject* layer, PyObject* kinds) {
   PyObject* kind = checked(PyDict_GetItemWithError(kinds, type_of(layer)));
@@ -51,17 +58,19 @@ LayerKind kind_of(PyObject* layer, PyObject* kinds) {
 
 // The result of a layer that keeps its input's voxels, or null if it must be called after all.
 // `own` is its attributes, and `is_spare` says that nothing else refers to `feats`.
-Owned record_layer(Op& op, LayerKind kind, PyObject* own, PyObject* feats, PyObject* sites,
-                   bool is_spare) try {
+Owned record_layer(Op& op, LayerKind kind, PyObject* kinds, PyObject* own, PyObject* feats,
+                   PyObject* sites, bool is_spare) try {
   switch (kind) {
     case LayerKind::kNorm:
     case LayerKind::kTorchNorm:
       return op.norm_module(feats, own, sites, kind == LayerKind::kTorchNorm, is_spare);
-    case LayerKind::kNormHolder: {
-      PyObject* norm = item(item(own, TS3D_NAME("_modules")), TS3D_NAME("norm"));
-      const Owned inner = attributes_of(norm);
-      if (type_of(norm) != given.norm_type || !may_skip(inner.get())) return nullptr;
-      return op.norm_module(feats, inner.get(), sites, false, is_spare);
+    case LayerKind::kHolder: {
+      PyObject* held = only_value(item(own, TS3D_NAME("_modules")));
+      const LayerKind held_kind = kind_of(held, kinds);
+      refuse_unless(held_kind == LayerKind::kNorm || held_kind == LayerKind::kRelu);
+      const Owned inner = attributes_of(held);
+      refuse_unless(may_skip(inner.get()));
+      return record_layer(op, held_kind, kinds, inner.get(), feats, sites, is_spare);
     }
     case LayerKind::kRelu:
       return op.rectify(feats, is_spare || is_true(item(own, TS3D_NAME("inplace"))));
@@ -174,7 +183,7 @@ class Walk {
       if (may_skip(own.get())) {
         if (kind >= LayerKind::kSequence) return enter(own.get(), kind, flow);
         PyObject *feats = flow.feats.get(), *sites = flow.sites.get();
-        if (Owned out = record_layer(op_, kind, own.get(), feats, sites, flow.is_spare))
+        if (Owned out = record_layer(op_, kind, kinds(), own.get(), feats, sites, flow.is_spare))
           return flow.move_on(std::move(out));
       }
     }
@@ -218,7 +227,7 @@ Owned add_layer(PyObject* recorder, PyObject* const* args) {
   refuse_unless(may_skip(own.get()) && !has_global_hooks());
   Op op(recorder);
   Owned out =
-      record_layer(op, kind_of(args[0], args[3]), own.get(), args[1], args[2], is_true(args[4]));
+      record_layer(op, kind_of(args[0], args[3]), args[3], own.get(), args[1], args[2], is_true(args[4]));
   refuse_unless(bool(out));
   return out;
 }

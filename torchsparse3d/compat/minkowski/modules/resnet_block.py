@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from ...._pending import current_recorder
-from ....engine.recorder import Recorder
+from ....engine.recorder import HOLDER, NORM, RELU, Recorder
 from .._rowwise import MinkowskiBatchNorm, MinkowskiReLU
 from .._tensors import SparseTensor
 from .._windows import MinkowskiConvolution
@@ -13,6 +13,7 @@ from .._windows import MinkowskiConvolution
 __all__ = ["BasicBlock", "Bottleneck"]
 
 _PLAIN = (SparseTensor, MinkowskiConvolution, MinkowskiBatchNorm)
+_KINDS = {MinkowskiBatchNorm: HOLDER, MinkowskiReLU: HOLDER, nn.BatchNorm1d: NORM, nn.ReLU: RELU}
 _NAMES = [(f"conv{i}", f"norm{i}") for i in (1, 2, 3)]
 
 
@@ -56,20 +57,25 @@ class _Residual(nn.Module):
             out = _conv_and_norm(layers[conv], layers[norm], out, recorder)
             if i == last:
                 out += shortcut
-            relu = layers.get("relu") or self.relu
-            is_plain = recorder and type(relu) is MinkowskiReLU and recorder.may_skip(relu)
-            out = relu.forward(out) if is_plain else relu(out)
+            out = _rectified(layers.get("relu") or self.relu, out, recorder)
         return out
 
 
 def _conv_and_norm(conv: Any, norm: Any, x: SparseTensor, recorder: Recorder | None) -> Any:
     """Records the two without calling them, which would take longer than a GPU needs for them."""
-    kinds = (type(x), type(conv), type(norm))
-    if recorder and kinds == _PLAIN and recorder.may_skip(conv) and recorder.may_skip(norm):
+    if recorder and (type(x), type(conv), type(norm)) == _PLAIN and recorder.may_skip(conv):
         feats = conv._record_in_block(x._F, x._level(), recorder)
         if feats is not None:
-            return norm.forward(x._with(feats))
+            out = recorder.add_layer(norm, feats, None, _KINDS, True)
+            return norm(x._with(feats)) if out is None else x._with(out)
     return norm(conv(x))
+
+
+def _rectified(relu: Any, x: SparseTensor, recorder: Recorder | None) -> Any:
+    if recorder and type(relu) is MinkowskiReLU:
+        if (out := recorder.add_layer(relu, x._F, None, _KINDS, False)) is not None:
+            return x._with(out)
+    return relu(x)
 
 
 class BasicBlock(_Residual):
