@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..._checks import as_int
 from ..._eager import never_compiled
 from ..._pending import Pending, state, unwatched
+from ...geometry import Window
 from ...nn.functional.conv import CHANNELS_LAST
 from .._ops import convolve_rows, pointwise
 from .._unsupported import refuse, unsupported
@@ -154,17 +155,28 @@ def apply_layer(conv: Any, x: SparseConvTensor) -> SparseConvTensor:
         weight, bias = conv._parameters["weight"], conv._parameters["bias"]
     except KeyError:
         weight, bias = conv.weight, conv.bias
-    feats, earlier = x._features, x.indice_dict.get(conv.indice_key)
-    # The usual layer needs the fewest steps: it reuses an earlier one's map, in an open program.
-    if type(feats) is Pending and earlier is not None and conv._shares_map_with(earlier):
-        rows, recorder = x._rows(), state.recorder
-        if recorder and rows.spread is None and rows.frame.axes == conv.ndim and not conv.conv1x1:
-            sites = rows.voxels.sites
-            kernel_map = (sites, sites, earlier._window, False, None)
-            out = recorder.convolve(feats, weight, bias, kernel_map, CHANNELS_LAST, 1)
-            if out is not None:
-                return x._with(out)
+    earlier = x.indice_dict.get(conv.indice_key)
+    if earlier is not None and conv._shares_map_with(earlier) and not conv.conv1x1:
+        out = _on_shared_map(x, weight, bias, earlier._window, conv.ndim)
+        if out is not None:
+            return x._with(out)
     return _apply_any_layer(conv, x, weight, bias)
+
+
+def _on_shared_map(
+    x: SparseConvTensor, weight: Tensor, bias: Tensor | None, window: Window, axes: int
+) -> Tensor | None:
+    """The short way for the usual layer, which reuses an earlier one's map. None for any other."""
+    feats, recorder = x._features, state.recorder
+    if (recorder and type(feats) is not Pending) or (rows := x._rows()).frame.axes != axes:
+        return None
+    if recorder is None:
+        return convolve_rows(feats, weight, bias, rows, rows, window, False, CHANNELS_LAST)
+    if rows.spread is not None:
+        return None
+    sites = rows.voxels.sites
+    kernel_map = (sites, sites, window, False, None)
+    return recorder.convolve(feats, weight, bias, kernel_map, CHANNELS_LAST, 1)
 
 
 @unwatched

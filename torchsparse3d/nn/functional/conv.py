@@ -202,9 +202,10 @@ def conv_input(
             f"x has {channels} channels, but weight of shape {list(shape)} with "
             f"groups={groups} takes {inputs}"
         )
-    if bias is not None or weight.device != feats.device:
-        if bias is not None:
-            check_tensor("bias", bias, (outputs,))
+    if bias is not None:
+        check_tensor("bias", bias, (outputs,))
+    device = feats.device
+    if weight.device != device or (bias is not None and bias.device != device):
         check_same_device(x=feats, weight=weight, bias=bias)
     dtype = feats.dtype
     if dtype not in FLOATS:

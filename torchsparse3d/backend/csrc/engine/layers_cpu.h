@@ -226,8 +226,8 @@ Owned add_layer(PyObject* recorder, PyObject* const* args) {
   const Owned own = attributes_of(args[0]);
   refuse_unless(may_skip(own.get()) && !has_global_hooks());
   Op op(recorder);
-  Owned out =
-      record_layer(op, kind_of(args[0], args[3]), args[3], own.get(), args[1], args[2], is_true(args[4]));
+  Owned out = record_layer(op, kind_of(args[0], args[3]), args[3], own.get(), args[1], args[2],
+                           is_true(args[4]));
   refuse_unless(bool(out));
   return out;
 }

@@ -73,7 +73,8 @@ def _conv_and_norm(conv: Any, norm: Any, x: SparseTensor, recorder: Recorder | N
 
 def _rectified(relu: Any, x: SparseTensor, recorder: Recorder | None) -> Any:
     if recorder and type(relu) is MinkowskiReLU:
-        if (out := recorder.add_layer(relu, x._F, None, _KINDS, False)) is not None:
+        out = recorder.add_layer(relu, x._F, None, _KINDS, False)
+        if out is not None:
             return x._with(out)
     return relu(x)
 
