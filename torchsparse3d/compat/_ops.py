@@ -1,6 +1,5 @@
 """The native ops, on rows that may hold duplicates."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,14 @@ from ..geometry.coordinate_set import UNIT
 from ..geometry.sites import distinct_sites
 from ..nn.functional._amp import autocast_dtype
 from ..nn.functional._links import Links
-from ..nn.functional.conv import MATRIX, TORCH, ConvSettings, conv_input, convolve, kernel_weight
+from ..nn.functional.conv import (
+    MATRIX,
+    TORCH,
+    checked_channels,
+    conv_input,
+    convolve,
+    kernel_weight,
+)
 from ..tensor import SparseTensor, on_voxels
 from ._rows import Frame, Rows
 
@@ -37,12 +43,8 @@ def convolve_rows(
         out = recorder.convolve(feats, weight, bias, kernel_map, layout, 1)
         if out is not None:
             return out
-    shape: Sequence[int] = weight.shape
-    if layout != TORCH:
-        outputs, *kernel, inputs = shape
-        kernel += [1] * (3 - len(kernel))
-        shape = (inputs, outputs, *kernel) if transposed else (outputs, inputs, *kernel)
-    feats, outputs = conv_input(feats, weight, shape, bias, _settings(window, transposed))
+    outputs = _out_channels(feats, weight.shape, layout, window, transposed)
+    feats = conv_input(feats, weight, bias, outputs)
     weight = kernel_weight(weight, layout, outputs, kernel_map)
     if is_distinct:
         return convolve(feats, weight, bias, kernel_map, 1)
@@ -51,9 +53,16 @@ def convolve_rows(
     return target.per_row(convolve(source.per_voxel(feats), weight, bias, kernel_map, 1))
 
 
-@functools.cache
-def _settings(window: Window, transposed: bool) -> ConvSettings:
-    return ConvSettings.checked(window, 1, transposed, False, 0)
+def _out_channels(
+    feats: Tensor, shape: Sequence[int], layout: int, window: Window, transposed: bool
+) -> int:
+    if layout != TORCH:
+        if shape[0] and shape == (shape[0], *window.kernel, feats.shape[1]):
+            return shape[0]
+        outputs, *kernel, inputs = shape
+        kernel += [1] * (3 - len(kernel))
+        shape = (inputs, outputs, *kernel) if transposed else (outputs, inputs, *kernel)
+    return checked_channels(feats, shape, window, 1, transposed)
 
 
 def _convolve_in_place(

@@ -12,7 +12,14 @@ from ...backend import accumulator_dtype
 from ...engine.recorder import Recorder, record_container
 from ...geometry import KernelMap
 from ...nn.functional._links import Links
-from ...nn.functional.conv import MATRIX, TORCH, ConvSettings, conv_input, convolve, kernel_weight
+from ...nn.functional.conv import (
+    MATRIX,
+    TORCH,
+    checked_channels,
+    conv_input,
+    convolve,
+    kernel_weight,
+)
 from .._ops import pointwise
 from ._kernel import KernelGenerator, RegionType, Sizes, places_in_cube
 from ._level import Level, Route
@@ -162,8 +169,8 @@ class MinkowskiConvolutionBase(_WindowLayer):
         out = recorder and recorder.convolve(feats, weight, bias, kernel_map, layout, groups)
         if out is None:
             shape = (inputs, outputs) if self.is_transpose else (outputs, inputs // groups)
-            settings = ConvSettings.checked(route.window, groups, self.is_transpose, False, 0)
-            feats, _ = conv_input(feats, weight, (*shape, *size), bias, settings)
+            checked_channels(feats, (*shape, *size), route.window, groups, self.is_transpose)
+            feats = conv_input(feats, weight, bias, outputs)
             weight = kernel_weight(weight, layout, outputs, kernel_map)
             out = convolve(feats, weight, bias, kernel_map, groups)
         return x._with(out, key)

@@ -259,7 +259,8 @@ class SparseConvTensor:
         return out
 
 
-_CLASS_NAMES = dir(SparseConvTensor)
+# The name that OpenPCDet looks for comes first.
+_CLASS_NAMES = sorted(dir(SparseConvTensor), key=lambda name: name != "replace_feature")
 
 
 def _checked_shape(shape: Any) -> list[int]:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._eager import never_compiled
+from ..._pending import state
 from ...engine.recorder import IDENTITY, NORM, RELU, SEQUENCE, Interface, Recorder, record_container
 from ...nn.modules.norm import apply_norm
 from ._base import SparseModule
@@ -102,7 +103,10 @@ class SparseSequential(SparseModule):
 
     @never_compiled
     def forward(self, input: Any) -> Any:
-        return record_container(_in_turn, self, input)
+        for layer in self._modules.values():
+            if state.recorder or isinstance(layer, _WORTH_A_RECORDER):
+                return record_container(_in_turn, self, input)
+        return _in_turn(self, input, None)
 
 
 def _in_turn(container: nn.Module, x: Any, recorder: Recorder | None) -> Any:
@@ -136,6 +140,7 @@ def _call(layer: Any, x: Any) -> Any:
     return x.replace_feature(layer(x._features))
 
 
+_WORTH_A_RECORDER = (SparseConvolution, nn.BatchNorm1d, SparseSequential)
 _KINDS: dict[type, int] = {
     nn.BatchNorm1d: NORM,
     SparseBatchNorm: NORM,

@@ -15,7 +15,7 @@ _DEVICE_TYPES = ("cpu", "cuda")
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The dtype that autocast wants for a feature op on `tensor`, or None to leave it alone."""
-    device_type = "cuda" if tensor.is_cuda else tensor.device.type
+    device_type = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
     if device_type not in _DEVICE_TYPES and not torch.amp.is_autocast_available(device_type):
         return None
     if not torch.is_autocast_enabled(device_type) or tensor.dtype == torch.float64:

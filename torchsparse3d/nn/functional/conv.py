@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._checks import FLOATS, Size3, Triple, as_int, as_triple, check_same_device, check_tensor
 from ..._eager import is_compiling, whole_or_eager
 from ..._pending import current_recorder
+from ..._torch import quick_apply
 from ...backend import accumulator_dtype
 from ...backend.conv import conv, conv_weight_grad, out_channels
 from ...geometry import CoordinateSet, KernelMap, Window
@@ -161,7 +162,8 @@ def apply_conv(
         feats = recorder.convolve(x._feats, weight, bias, kernel_map, TORCH, groups)
         if feats is not None:
             return on_voxels(feats, out)
-    feats, _ = conv_input(x._feats, weight, weight.shape, bias, settings)
+    outputs = checked_channels(x._feats, weight.shape, settings.window, groups, settings.transposed)
+    feats = conv_input(x._feats, weight, bias, outputs)
     if out is None:
         out, kernel_map = settings.route(voxels, target)
     return on_voxels(convolve(feats, weight, bias, kernel_map, groups), out)
@@ -180,28 +182,27 @@ def kernel_weight(weight: Tensor, layout: int, outputs: int, kernel_map: KernelM
     return weight
 
 
-def conv_input(
-    feats: Tensor, weight: Tensor, shape: Sequence[int], bias: Tensor | None, settings: ConvSettings
-) -> tuple[Tensor, int]:
-    """Checks the operands against each other. `shape` is the weight's, in torch's layout.
-
-    Returns the features, cast if autocast is on, and the number of output channels.
-    """
+def checked_channels(
+    feats: Tensor, shape: Sequence[int], window: Window, groups: int, transposed: bool
+) -> int:
+    """The output channels of a weight that has `shape` in torch's layout, if it suits the layer."""
     leading, trailing, *kernel = shape
-    groups, channels = settings.groups, feats.shape[1]
-    if (*kernel,) != settings.window.kernel or leading % groups or not leading * trailing:
+    if (*kernel,) != window.kernel or leading % groups or not leading * trailing:
         raise ValueError(
-            f"weight must have kernel size {settings.window.kernel}, some channels, and a first "
+            f"weight must have kernel size {window.kernel}, some channels, and a first "
             f"dimension that groups={groups} divides, got shape {list(shape)}"
         )
-    inputs, outputs = trailing * groups, leading
-    if settings.transposed:
-        inputs, outputs = outputs, inputs
-    if channels != inputs:
+    inputs, outputs = (leading, trailing * groups) if transposed else (trailing * groups, leading)
+    if feats.shape[1] != inputs:
         raise ValueError(
-            f"x has {channels} channels, but weight of shape {list(shape)} with "
+            f"x has {feats.shape[1]} channels, but weight of shape {list(shape)} with "
             f"groups={groups} takes {inputs}"
         )
+    return outputs
+
+
+def conv_input(feats: Tensor, weight: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
+    """The features, cast if autocast is on, once the operands are known to go together."""
     if bias is not None:
         check_tensor("bias", bias, (outputs,))
     device = feats.device
@@ -212,19 +213,20 @@ def conv_input(
         raise TypeError(f"x must have floating-point features, got dtype {dtype}")
     cast = autocast_dtype(feats)
     if cast is not None and weight.dtype != torch.float64:
-        return feats if dtype == cast else feats.to(cast), outputs
+        return feats if dtype == cast else feats.to(cast)
     if weight.dtype != dtype:
         raise TypeError(f"weight has dtype {weight.dtype}, but x has {dtype}")
     if bias is not None and bias.dtype != dtype:
         raise TypeError(f"bias has dtype {bias.dtype}, but x has {dtype}")
-    return feats, outputs
+    return feats
 
 
 def convolve(
     feats: Tensor, weight: Tensor, bias: Tensor | None, kernel_map: KernelMap, groups: int
 ) -> Tensor:
     if wants_grad(feats, weight, bias):
-        return _Convolve.apply(feats, weight, bias, kernel_map, groups)
+        apply = _Convolve.apply if is_compiling() else _quick_convolve
+        return apply(feats, weight, bias, kernel_map, groups)
     return _convolve(feats, weight, bias, kernel_map, groups)
 
 
@@ -274,6 +276,9 @@ class _Convolve(torch.autograd.Function):
         if needs_bias:
             grads[2] = _bias_grad(grad, kernel_map, bias_dtype)
         return tuple(grads)
+
+
+_quick_convolve = quick_apply(_Convolve)
 
 
 def _bias_grad(grad: Tensor, kernel_map: KernelMap, dtype: torch.dtype) -> Tensor:
