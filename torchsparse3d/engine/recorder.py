@@ -25,9 +25,11 @@ _Result = TypeVar("_Result")
 # records the next. Each later one may have twice as many.
 _FIRST_CONVOLUTIONS = 12
 
-# The kinds of layer in csrc/engine/layers_cpu.h. A holder hands its features to its one child, and
-# TORCH_NORM is a BatchNorm1d that refuses a single row.
-NORM, TORCH_NORM, HOLDER, RELU, IDENTITY, CONV3D, LINEAR, GELU, SEQUENCE, RESIDUAL = range(10)
+# The kinds of layer in csrc/engine/layers_cpu.h. TORCH_NORM is a BatchNorm1d that refuses a single
+# row, and a holder hands its features to its one child. A matrix convolution's
+# `_operands_on(feats, level)` gives its weight and a map that keeps the voxels, or None.
+NORM, TORCH_NORM, HOLDER, RELU, IDENTITY, CONV3D, LINEAR, GELU, MATRIX_CONV = range(9)
+SEQUENCE, RESIDUAL = 9, 10
 
 
 class Interface(NamedTuple):

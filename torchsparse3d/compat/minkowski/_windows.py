@@ -129,15 +129,17 @@ class MinkowskiConvolutionBase(_WindowLayer):
         for parameter in self.parameters(recurse=False):
             nn.init.uniform_(parameter, -bound, bound)
 
-    def _record_in_block(self, feats: Tensor, level: Level, recorder: Recorder) -> Tensor | None:
-        """The short way for the usual layer of a residual block, or None if this is another."""
-        kernel, own = self.kernel_generator, self._parameters
+    def _operands_on(
+        self, feats: Tensor, x: SparseTensor
+    ) -> tuple[Tensor | None, KernelMap] | None:
+        """For the recorder, if this is the usual layer of a residual block. x has the level."""
+        kernel, level = self.kernel_generator, x._level()
         is_usual = kernel.region_type == RegionType.HYPER_CUBE and max(kernel.kernel_stride) == 1
         if not is_usual or kernel.expand_coordinates or self.use_mm or self.bias is not None:
             return None
         if (self.in_channels, self.dimension) != (channels_of(feats), len(level.stride)):
             return None
-        return recorder.convolve(feats, own.get("kernel"), None, level.own_map(kernel), MATRIX, 1)
+        return self._parameters.get("kernel"), level.own_map(kernel)
 
     @never_compiled
     @unwatched

@@ -18,6 +18,7 @@ enum class LayerKind {
   kConv3d,
   kLinear,
   kGelu,
+  kMatrixConv,
   kSequence,
   kResidual,
   kOther
@@ -113,7 +114,8 @@ class Walk {
 
   Owned run(PyObject* container, LayerKind kind, PyObject* x) {
     Flow flow = opened(Owned(Py_NewRef(x)), false);
-    enter(attributes_of(container).get(), kind, flow);
+    PyList_Check(container) ? in_turn(container, flow)
+                            : enter(attributes_of(container).get(), kind, flow);
     return Owned(Py_NewRef(whole(flow)));
   }
 
@@ -171,9 +173,11 @@ class Walk {
     } leave;
     const Owned layers = owned(PyObject_GetItem(own, TS3D_NAME("_modules")));
     if (kind == LayerKind::kResidual) return add_branches(layers.get(), flow);
-    const Owned list = owned(PyMapping_Values(layers.get()));
-    for (Py_ssize_t i = 0; i < PyList_Size(list.get()); ++i)
-      step(PyList_GetItem(list.get(), i), flow);
+    in_turn(owned(PyMapping_Values(layers.get())).get(), flow);
+  }
+
+  void in_turn(PyObject* list, Flow& flow) {
+    for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) step(PyList_GetItem(list, i), flow);
   }
 
   void step(PyObject* layer, Flow& flow) {
@@ -183,8 +187,10 @@ class Walk {
       if (may_skip(own.get())) {
         if (kind >= LayerKind::kSequence) return enter(own.get(), kind, flow);
         PyObject *feats = flow.feats.get(), *sites = flow.sites.get();
-        if (Owned out = record_layer(op_, kind, kinds(), own.get(), feats, sites, flow.is_spare))
-          return flow.move_on(std::move(out));
+        Owned out = kind == LayerKind::kMatrixConv
+                        ? record_matrix_conv(layer, flow)
+                        : record_layer(op_, kind, kinds(), own.get(), feats, sites, flow.is_spare);
+        if (out) return flow.move_on(std::move(out));
       }
     }
     const Owned x(Py_NewRef(whole(flow)));
@@ -192,6 +198,17 @@ class Walk {
     const Owned result = call(kApply, layer, x.get(), recorder_);
     flow = opened(Owned(Py_NewRef(checked(PyTuple_GetItem(result.get(), 0)))),
                   is_true(checked(PyTuple_GetItem(result.get(), 1))));
+  }
+
+  Owned record_matrix_conv(PyObject* layer, const Flow& flow) try {
+    const Owned operands = owned(PyObject_CallMethodObjArgs(
+        layer, TS3D_NAME("_operands_on"), flow.feats.get(), flow.level.get(), nullptr));
+    if (operands.get() == Py_None) return nullptr;
+    const auto operand = [&](int i) { return checked(PyTuple_GetItem(operands.get(), i)); };
+    return op_.convolution(flow.feats.get(), operand(0), Py_None, operand(1), WeightLayout::kMatrix,
+                           1, flow.is_spare, false);
+  } catch (const Refusal&) {
+    return nullptr;
   }
 
   void add_branches(PyObject* layers, Flow& flow) {
@@ -232,7 +249,8 @@ Owned add_layer(PyObject* recorder, PyObject* const* args) {
   return out;
 }
 
-// add_container(container, kind, x, interface) returns its result, and calls what it must.
+// add_container(container, kind, x, interface) returns its result, and calls what it must. The
+// container may be a list of layers.
 Owned add_container(PyObject* recorder, PyObject* const* args) {
   return Walk(recorder, args[3]).run(args[0], LayerKind(integer(args[1])), args[2]);
 }

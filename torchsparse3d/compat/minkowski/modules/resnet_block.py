@@ -5,16 +5,13 @@ from typing import Any
 from torch import nn
 
 from ...._pending import current_recorder
-from ....engine.recorder import HOLDER, NORM, RELU, Recorder
+from ....engine import recorder as kinds
+from ....engine.recorder import Interface, Recorder
 from .._rowwise import MinkowskiBatchNorm, MinkowskiReLU
 from .._tensors import SparseTensor
 from .._windows import MinkowskiConvolution
 
 __all__ = ["BasicBlock", "Bottleneck"]
-
-_PLAIN = (SparseTensor, MinkowskiConvolution, MinkowskiBatchNorm)
-_KINDS = {MinkowskiBatchNorm: HOLDER, MinkowskiReLU: HOLDER, nn.BatchNorm1d: NORM, nn.ReLU: RELU}
-_NAMES = [(f"conv{i}", f"norm{i}") for i in (1, 2, 3)]
 
 
 class _Residual(nn.Module):
@@ -50,33 +47,39 @@ class _Residual(nn.Module):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         layers: Any = self._modules
-        recorder, downsample, last = current_recorder(), self.downsample, len(self._KERNELS) - 1
+        relu, downsample = layers.get("relu") or self.relu, self.downsample
+        body = [layers["conv1"], layers["norm1"], relu, layers["conv2"], layers["norm2"]]
+        if len(self._KERNELS) == 3:
+            body += [relu, layers["conv3"], layers["norm3"]]
         # The shortcut comes first, so that in a program the sum joins the last convolution.
-        out, shortcut = x, x if downsample is None else downsample(x)
-        for i, (conv, norm) in enumerate(_NAMES[: last + 1]):
-            out = _conv_and_norm(layers[conv], layers[norm], out, recorder)
-            if i == last:
-                out += shortcut
-            out = _rectified(layers.get("relu") or self.relu, out, recorder)
-        return out
+        shortcut = x if downsample is None else downsample(x)
+        recorder = current_recorder()
+        out = _in_turn(body, x, recorder)
+        out += shortcut
+        return _in_turn([relu], out, recorder)
 
 
-def _conv_and_norm(conv: Any, norm: Any, x: SparseTensor, recorder: Recorder | None) -> Any:
-    """Records the two without calling them, which would take longer than a GPU needs for them."""
-    if recorder and (type(x), type(conv), type(norm)) == _PLAIN and recorder.may_skip(conv):
-        feats = conv._record_in_block(x._F, x._level(), recorder)
-        if feats is not None:
-            out = recorder.add_layer(norm, feats, None, _KINDS, True)
-            return norm(x._with(feats)) if out is None else x._with(out)
-    return norm(conv(x))
+def _in_turn(layers: list[Any], x: Any, recorder: Recorder | None) -> Any:
+    """A recorder does not call them, which would take longer than a GPU needs for them."""
+    if recorder:
+        return recorder.add_container(layers, kinds.SEQUENCE, x, _INTERFACE)
+    for layer in layers:
+        x = layer(x)
+    return x
 
 
-def _rectified(relu: Any, x: SparseTensor, recorder: Recorder | None) -> Any:
-    if recorder and type(relu) is MinkowskiReLU:
-        out = recorder.add_layer(relu, x._F, None, _KINDS, False)
-        if out is not None:
-            return x._with(out)
-    return relu(x)
+_INTERFACE = Interface(
+    {
+        MinkowskiConvolution: kinds.MATRIX_CONV,
+        MinkowskiBatchNorm: kinds.HOLDER,
+        MinkowskiReLU: kinds.HOLDER,
+        nn.BatchNorm1d: kinds.NORM,
+        nn.ReLU: kinds.RELU,
+    },
+    split=lambda x: (x._F, x, None) if type(x) is SparseTensor else None,
+    join=lambda feats, x: x._with(feats),
+    apply=lambda layer, x, _: (layer(x), False),
+)
 
 
 class BasicBlock(_Residual):
