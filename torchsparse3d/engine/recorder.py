@@ -88,7 +88,7 @@ def record_container(
     outer = state.recorder
     if outer is None:
         reports[container] = Report([], False)
-    elif not outer.must_run_plainly() and (outer.is_open or outer.may_begin()):
+    elif not _is_checkpointed(outer) and (outer.is_open or outer.may_begin()):
         return layers(container, x, outer)
     else:
         outer.flush("a container that is checkpointed or transformed")
@@ -99,6 +99,10 @@ def record_container(
     finally:
         state.recorder = outer
         recorder.flush("the end of the container")
+
+
+def _is_checkpointed(recorder: "Recorder") -> object:
+    return recorder.watches_torch and _torch.has_saved_tensor_hooks()
 
 
 class Recorder(NativeRecorder):

@@ -129,9 +129,7 @@ class MinkowskiConvolutionBase(_WindowLayer):
         for parameter in self.parameters(recurse=False):
             nn.init.uniform_(parameter, -bound, bound)
 
-    def _operands_on(
-        self, feats: Tensor, x: SparseTensor
-    ) -> tuple[Tensor | None, KernelMap] | None:
+    def _operands_on(self, feats: Tensor, x: SparseTensor) -> tuple[object, KernelMap] | None:
         """For the recorder, if this is the usual layer of a residual block. x has the level."""
         kernel, level = self.kernel_generator, x._level()
         is_usual = kernel.region_type == RegionType.HYPER_CUBE and max(kernel.kernel_stride) == 1

@@ -52,10 +52,6 @@ Owned may_skip_layer(PyObject*, PyObject* const* args) {
   return Owned(PyBool_FromLong(may_skip(attributes_of(args[0]).get()) && !has_global_hooks()));
 }
 
-Owned runs_plainly(PyObject* self, PyObject* const*) {
-  return Owned(PyBool_FromLong(must_run_plainly(*reinterpret_cast<RecorderObject*>(self))));
-}
-
 PyObject* is_open(PyObject* self, void*) {
   return PyBool_FromLong(reinterpret_cast<RecorderObject*>(self)->record != nullptr);
 }
@@ -99,7 +95,6 @@ Owned make_recorder_type() {
                                   op<&Op::derive, 4>("add_derived"),
                                   {"end_program", end_program, METH_NOARGS, nullptr},
                                   method<may_skip_layer, 1>("may_skip"),
-                                  method<runs_plainly, 0>("must_run_plainly"),
                                   {}};
   static PyGetSetDef properties[] = {{"is_open", is_open}, {"generation", generation}, {}};
   static PyType_Slot slots[] = {{Py_tp_methods, methods},
