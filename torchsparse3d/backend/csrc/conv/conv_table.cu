@@ -208,7 +208,7 @@ __device__ void list_bundles(const Parameters& p, int block) {
   if (block == 0 && threadIdx.x == 0) table.tap_starts[table.taps] = start;
 }
 
-// A graph builds two tables at once, so two blocks must fit on a multiprocessor.
+// A block leaves half of a multiprocessor's registers to what a graph runs beside it.
 __global__ void __launch_bounds__(kThreads, 2) conv_table_kernel(const Parameters p, int slot) {
   const Grid grid(slot);
   if (grid.is_late()) return;
@@ -265,8 +265,10 @@ void conv_table(const Context& context, Array queries, Array count, Ints window_
                 bool toward_fine, Array index, int64_t permuted_rows, Array table) {
   const Window window(window_values, toward_fine);
   const int64_t rows = queries.size(0);
-  // A second block a multiprocessor costs the sort what it saves the look-ups.
-  const int most = smaller(int(kMaxBlocks), context.multiprocessors);
+  // A second block a multiprocessor costs the sort what it saves the look-ups. In a graph, which
+  // gives a `count`, two tables, an index and a layer share the GPU.
+  const int share = count ? int(ceil_div(context.multiprocessors, 2)) : context.multiprocessors;
+  const int most = smaller(int(kMaxBlocks), share);
   const int blocks = int(smaller<int64_t>(most, larger<int64_t>(2 * rows / kThreads + 1, 32)));
   const int64_t segments =
       larger(ceil_div(blocks, SortPass::kSegmentBlocks), ceil_div(rows, kSegmentRows));

@@ -147,7 +147,10 @@ void launch_build(const Context& context, IndexBuild build, volatile int64_t* re
   const Parameters parameters{build, reinterpret_cast<Survey*>(exchange),
                               reinterpret_cast<int64_t*>(exchange + 3 * kMaxBlocks), report};
   const auto kernel = reinterpret_cast<const void*>(build_index_kernel);
-  const int most = smaller(kMaxBlocks, resident_blocks(context, kernel, kThreads, 0));
+  // In a graph it leaves room for the tables and the layers beside it.
+  const int room =
+      build.rows.used ? context.multiprocessors : resident_blocks(context, kernel, kThreads, 0);
+  const int most = smaller(kMaxBlocks, room);
   const int blocks = int(smaller<int64_t>(most, build.rows.capacity / kThreads + 1));
   launch_in_steps(context, build_index_kernel, blocks, kThreads, 0, parameters);
 }
