@@ -273,11 +273,42 @@ def test_an_optimized_network_is_one_program(device, training):
     assert ts3.explain(optimized).count("Program") == 1
 
 
-@pytest.mark.parametrize("name", ["conv1", "norm2", "norm2.bn", "relu.module"])
-def test_hooks_inside_an_optimized_block(device, name):
-    x, plain = sample(device), UNet().to(device, torch.float64)
-    plain.block.get_submodule(name).register_forward_hook(lambda _, __, out: out * out)
-    assert_close(ts3.optimize(copy.deepcopy(plain))(x).F, plain(x).F)
+def two_blocks(kind, stride):
+    """The first has layers on its shortcut, and the second has none."""
+    block = getattr(ME.modules.resnet_block, kind)
+    width = 2 * block.expansion
+    shortcut = nn.Sequential(
+        ME.MinkowskiConvolution(3, width, 1, stride, dimension=3), ME.MinkowskiBatchNorm(width)
+    )
+    return nn.Sequential(
+        block(3, 2, stride, downsample=shortcut, dimension=3), block(width, 2, 1, 2, dimension=3)
+    )
+
+
+@pytest.mark.parametrize(("kind", "stride"), [("BasicBlock", 1), ("Bottleneck", 2)])
+@pytest.mark.parametrize(
+    "hooked",
+    [None, "0.conv1", "0.downsample", "0.downsample.0", "1.norm2", "1.norm2.bn", "1.relu.module"],
+)
+def test_optimized_blocks_equal_plain_ones(device, kind, stride, hooked):
+    x, results = sample(device), []
+    plain = two_blocks(kind, stride).to(x.F)
+    if hooked:
+        plain.get_submodule(hooked).register_forward_hook(lambda _, __, out: out * out)
+    for model in (copy.deepcopy(plain), ts3.optimize(plain)):
+        given = ME.SparseTensor(x.F.clone(), x.C)
+        out = model(given)
+        grads = torch.autograd.grad(out.F.sin().sum(), [x.F, *model.parameters()])
+        results.append((out.F, out.C, given.F, grads, model.state_dict()))
+    assert_close(*results)
+    assert hooked or ts3.explain(plain).count("Program") == 1
+
+
+def test_an_optimized_block_refuses_a_shortcut_on_other_voxels(device):
+    block = ME.modules.resnet_block.BasicBlock(3, 3, stride=2, dimension=3)
+    x = ME.SparseTensor(torch.ones(2, 3), torch.tensor([[0, 0, 0, 0], [0, 4, 0, 0]]), device=device)
+    with pytest.raises(ValueError, match="same coordinate map key"):
+        ts3.optimize(block.to(device))(x)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,5 +1,6 @@
 """Records the ops of one call as programs, and runs each when something needs it."""
 
+import operator
 import threading
 import weakref
 from collections.abc import Callable
@@ -27,7 +28,8 @@ _FIRST_CONVOLUTIONS = 12
 
 # The kinds of layer in csrc/engine/layers_cpu.h. TORCH_NORM is a BatchNorm1d that refuses a single
 # row, and a holder hands its features to its one child. A matrix convolution's
-# `_operands_on(feats, level)` gives its weight and a map that keeps the voxels, or None.
+# `_operands_on(feats, level)` gives its weight, a map that keeps the voxels and whether it is a
+# matrix product; or None.
 NORM, TORCH_NORM, HOLDER, RELU, IDENTITY, CONV3D, LINEAR, GELU, MATRIX_CONV = range(9)
 SEQUENCE, RESIDUAL = 9, 10
 
@@ -41,6 +43,7 @@ class Interface(NamedTuple):
     join: Callable[[Tensor, Any], Any]  # features and a level
     # Runs a layer that was not recorded. It also tells whether nothing else holds the result.
     apply: Callable[[Any, Any, "Recorder"], tuple[Any, bool]]
+    add: Callable[[Any, Any], Any] = operator.add  # for a residual sum that was not recorded
 
 
 # Its ops are in csrc/engine/ops_cpu.h: `convolve`, `multiply`, `normalize`, `normalize_as_torch`,

@@ -5,6 +5,7 @@ a recorded step writes, or write what one reads, so the record runs first.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -141,16 +142,17 @@ def _walk(
     x: Any,
     interface: Interface,
 ) -> Any:
-    def apply(*args: Any) -> Any:
+    def watched(function: Callable[..., Any], *args: Any) -> Any:
         state.recorder = watcher
         with watching:
-            out = interface.apply(*args)
+            out = function(*args)
         state.recorder = None
         return out
 
     state.recorder = None
     try:
-        own = interface._replace(apply=apply)
+        *others, apply, add = interface
+        own = (*others, functools.partial(watched, apply), functools.partial(watched, add))
         return NativeRecorder.add_container(watcher, container, kind, x, own)
     finally:
         state.recorder = watcher

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..._checks import Triple, check_fits_in_memory
 from ...geometry import POINTWISE, CoordinateSet, KernelMap, Window
-from ...geometry.coordinate_set import UNIT
+from ...geometry.coordinate_set import UNIT, geometry_device
 from ...geometry.sites import Sites, distinct_sites
 from ...nn.functional._links import Links
 from ._kernel import KernelGenerator, centre_of, offsets_of, places_in_cube
@@ -75,9 +75,10 @@ class Level:
         """From int32 rows, in their order. With `merged` they may repeat, and are sorted."""
         aligned = max(stride) > 1 and torch.equal(floored(coordinates, stride), coordinates)
         unit = stride if aligned else (1,) * len(stride)
-        voxels = CoordinateSet.from_coords(_in_units(coordinates, unit), UNIT, None, None)
-        level = Level(voxels, stride, unit)
-        return level._on(distinct_sites(voxels.sites.coords), stride, unit) if merged else level
+        device = coordinates.device
+        coords = _in_units(coordinates, unit).to(geometry_device(device)).contiguous()
+        sites = distinct_sites(coords) if merged else Sites(coords)
+        return Level(CoordinateSet(sites, device, UNIT, None, None), stride, unit)
 
     def _on(self, sites: Sites, stride: Stride, unit: Stride) -> "Level":
         samples = self.voxels.known_batch_size
@@ -154,6 +155,7 @@ class Level:
 
 
 def _in_units(coordinates: Tensor, unit: Stride) -> Tensor:
+    """A new tensor, in native form."""
     if max(unit) > 1:
         coordinates = coordinates // coordinates.new_tensor([1, *unit])
     coordinates = _reversed(coordinates)

@@ -114,13 +114,13 @@ class Walk {
 
   Owned run(PyObject* container, LayerKind kind, PyObject* x) {
     Flow flow = opened(Owned(Py_NewRef(x)), false);
-    PyList_Check(container) ? in_turn(container, flow)
-                            : enter(attributes_of(container).get(), kind, flow);
+    PyDict_CheckExact(container) ? add_branches(container, flow, true)
+                                 : enter(attributes_of(container).get(), kind, flow);
     return Owned(Py_NewRef(whole(flow)));
   }
 
  private:
-  enum Field { kKinds, kSplit, kJoin, kApply };
+  enum Field { kKinds, kSplit, kJoin, kApply, kAdd };
 
   // What goes from layer to layer. `x` is null once the features have moved on without it, and
   // `feats` is null if it is no sparse tensor.
@@ -172,7 +172,7 @@ class Walk {
       ~Leave() { Py_LeaveRecursiveCall(); }
     } leave;
     const Owned layers = owned(PyObject_GetItem(own, TS3D_NAME("_modules")));
-    if (kind == LayerKind::kResidual) return add_branches(layers.get(), flow);
+    if (kind == LayerKind::kResidual) return add_branches(layers.get(), flow, false);
     in_turn(owned(PyMapping_Values(layers.get())).get(), flow);
   }
 
@@ -181,6 +181,7 @@ class Walk {
   }
 
   void step(PyObject* layer, Flow& flow) {
+    if (PyList_CheckExact(layer)) return in_turn(layer, flow);
     const LayerKind kind = kind_of(layer, kinds());
     if (flow.feats && !is_hooked_ && kind != LayerKind::kOther) {
       const Owned own = attributes_of(layer);
@@ -206,29 +207,29 @@ class Walk {
     if (operands.get() == Py_None) return nullptr;
     const auto operand = [&](int i) { return checked(PyTuple_GetItem(operands.get(), i)); };
     return op_.convolution(flow.feats.get(), operand(0), Py_None, operand(1), WeightLayout::kMatrix,
-                           1, flow.is_spare, false);
+                           1, flow.is_spare, is_true(operand(2)));
   } catch (const Refusal&) {
     return nullptr;
   }
 
-  void add_branches(PyObject* layers, Flow& flow) {
+  void add_branches(PyObject* layers, Flow& flow, bool in_place) {
     const auto child = [&](PyObject* name) { return owned(PyObject_GetItem(layers, name)); };
     // The shortcut comes first, so that the sum joins the body's last kernel.
     Flow shortcut = flow.shared();
     step(child(TS3D_NAME("shortcut")).get(), shortcut);
     step(child(TS3D_NAME("body")).get(), flow);
-    if (Owned sum = recorded_sum(flow, shortcut)) {
+    if (Owned sum = recorded_sum(flow, shortcut, in_place)) {
       flow.move_on(std::move(sum));
     } else {
-      flow = opened(owned(PyNumber_Add(whole(flow), whole(shortcut))), false);
+      flow = opened(call(kAdd, whole(flow), whole(shortcut)), false);
     }
     shortcut = {};
     step(child(TS3D_NAME("relu")).get(), flow);
   }
 
-  Owned recorded_sum(const Flow& body, const Flow& shortcut) try {
+  Owned recorded_sum(const Flow& body, const Flow& shortcut, bool in_place) try {
     if (!body.feats || body.level != shortcut.level) return nullptr;
-    return op_.sum(body.feats.get(), shortcut.feats.get(), false);
+    return op_.sum(body.feats.get(), shortcut.feats.get(), in_place);
   } catch (const Refusal&) {
     return nullptr;
   }
@@ -249,8 +250,8 @@ Owned add_layer(PyObject* recorder, PyObject* const* args) {
   return out;
 }
 
-// add_container(container, kind, x, interface) returns its result, and calls what it must. The
-// container may be a list of layers.
+// add_container(container, kind, x, interface) returns its result, and calls what it must. A
+// residual block that adds in place is given as a dict of its parts, which may be lists of layers.
 Owned add_container(PyObject* recorder, PyObject* const* args) {
   return Walk(recorder, args[3]).run(args[0], LayerKind(integer(args[1])), args[2]);
 }

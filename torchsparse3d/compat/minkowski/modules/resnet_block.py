@@ -1,12 +1,13 @@
 """ResNet's two blocks, with the peer's attribute names."""
 
+import operator
 from typing import Any
 
 from torch import nn
 
 from ...._pending import current_recorder
 from ....engine import recorder as kinds
-from ....engine.recorder import Interface, Recorder
+from ....engine.recorder import Interface
 from .._rowwise import MinkowskiBatchNorm, MinkowskiReLU
 from .._tensors import SparseTensor
 from .._windows import MinkowskiConvolution
@@ -51,21 +52,15 @@ class _Residual(nn.Module):
         body = [layers["conv1"], layers["norm1"], relu, layers["conv2"], layers["norm2"]]
         if len(self._KERNELS) == 3:
             body += [relu, layers["conv3"], layers["norm3"]]
-        # The shortcut comes first, so that in a program the sum joins the last convolution.
-        shortcut = x if downsample is None else downsample(x)
-        recorder = current_recorder()
-        out = _in_turn(body, x, recorder)
+        if recorder := current_recorder():  # calling the layers takes longer than a GPU needs
+            branch = [] if downsample is None else [downsample]
+            parts = {"shortcut": branch, "body": body, "relu": relu}
+            return recorder.add_container(parts, kinds.RESIDUAL, x, _INTERFACE)
+        out, shortcut = x, x if downsample is None else downsample(x)
+        for layer in body:
+            out = layer(out)
         out += shortcut
-        return _in_turn([relu], out, recorder)
-
-
-def _in_turn(layers: list[Any], x: Any, recorder: Recorder | None) -> Any:
-    """A recorder does not call them, which would take longer than a GPU needs for them."""
-    if recorder:
-        return recorder.add_container(layers, kinds.SEQUENCE, x, _INTERFACE)
-    for layer in layers:
-        x = layer(x)
-    return x
+        return relu(out)
 
 
 _INTERFACE = Interface(
@@ -75,10 +70,12 @@ _INTERFACE = Interface(
         MinkowskiReLU: kinds.HOLDER,
         nn.BatchNorm1d: kinds.NORM,
         nn.ReLU: kinds.RELU,
+        nn.Sequential: kinds.SEQUENCE,
     },
     split=lambda x: (x._F, x, None) if type(x) is SparseTensor else None,
     join=lambda feats, x: x._with(feats),
     apply=lambda layer, x, _: (layer(x), False),
+    add=operator.iadd,
 )
 
 
