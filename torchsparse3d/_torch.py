@@ -42,7 +42,7 @@ def _public_stream_handle(device: int) -> int:
     if torch.compiler.is_dynamo_compiling():  # whose streams have no handle
         return torch.compiler.disable(_public_stream_handle)(device)
     if VERSION >= (2, 11):  # several times quicker
-        return torch.accelerator.current_stream(device).native_handle
+        return torch.accelerator.current_stream(device).native_handle  # type: ignore[attr-defined]
     return torch.cuda.current_stream(device).cuda_stream
 
 
