@@ -304,6 +304,39 @@ def test_optimized_blocks_equal_plain_ones(device, kind, stride, hooked):
     assert hooked or ts3.explain(plain).count("Program") == 1
 
 
+@pytest.mark.parametrize("hooked", ["0.downsample", "0.downsample.0", "1.conv1"])
+def test_a_hook_may_detach_a_tensor_of_an_optimized_block(device, hooked):
+    """The peer's `detach` changes the tensor itself, and so what the other branch reads."""
+    x, results, kept = sample(device), [], []
+    plain = two_blocks("BasicBlock", 1).to(x.F)
+    layer = plain.get_submodule(hooked)
+    layer.register_forward_hook(lambda _, given, __: kept.append(given[0].detach()))
+    for model in (copy.deepcopy(plain), ts3.optimize(plain)):
+        out = model(ME.SparseTensor(x.F.clone(), x.C))
+        leaves = [x.F, *model.parameters()]
+        results.append(torch.autograd.grad(out.F.sin().sum(), leaves, materialize_grads=True))
+    assert_close(*results)
+
+
+def test_an_optimized_block_returns_a_tensor_of_its_own(device):
+    x, kept = sample(device), []
+    block = two_blocks("BasicBlock", 1)[0].to(x.F)
+    block.norm2.register_forward_hook(lambda _, __, out: kept.append(out))
+    out = ts3.optimize(block)(x)
+    kept[0].detach()
+    assert out.requires_grad
+
+
+@pytest.mark.parametrize("name", ["conv1", "downsample.0"])
+def test_an_optimized_block_refuses_a_transposed_kernel(device, name):
+    x = sample(device)
+    block = two_blocks("BasicBlock", 1)[0].to(x.F)
+    layer = block.get_submodule(name)
+    layer.kernel = nn.Parameter(layer.kernel.mT.contiguous())
+    with pytest.raises(ValueError, match="shape"):
+        ts3.optimize(block)(x)
+
+
 def test_an_optimized_block_refuses_a_shortcut_on_other_voxels(device):
     block = ME.modules.resnet_block.BasicBlock(3, 3, stride=2, dimension=3)
     x = ME.SparseTensor(torch.ones(2, 3), torch.tensor([[0, 0, 0, 0], [0, 4, 0, 0]]), device=device)

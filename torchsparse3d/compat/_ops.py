@@ -57,7 +57,7 @@ def _out_channels(
     feats: Tensor, shape: Sequence[int], layout: int, window: Window, transposed: bool
 ) -> int:
     if layout != TORCH:
-        if shape[0] and shape == (shape[0], *window.kernel, feats.shape[1]):
+        if 0 not in shape and shape == (shape[0], *window.kernel, feats.shape[1]):
             return shape[0]
         outputs, *kernel, inputs = shape
         kernel += [1] * (3 - len(kernel))

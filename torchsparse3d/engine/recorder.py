@@ -26,12 +26,15 @@ _Result = TypeVar("_Result")
 # records the next. Each later one may have twice as many.
 _FIRST_CONVOLUTIONS = 12
 
-# The kinds of layer in csrc/engine/layers_cpu.h. TORCH_NORM is a BatchNorm1d that refuses a single
-# row, and a holder hands its features to its one child. A matrix convolution's
-# `_operands_on(feats, level)` gives its weight, a map that keeps the voxels and whether it is a
-# matrix product; or None.
-NORM, TORCH_NORM, HOLDER, RELU, IDENTITY, CONV3D, LINEAR, GELU, MATRIX_CONV = range(9)
+# The kinds of layer in csrc/engine/layers_cpu.h.
+NORM, TORCH_NORM = 0, 1  # a BatchNorm1d; the second refuses a single row
+HOLDER = 2  # hands its features to its one child, which is among HELD_KINDS
+RELU, IDENTITY, CONV3D, LINEAR, GELU = range(3, 8)
+MATRIX_CONV = 8  # `_operands_on(level)` gives its weight, its map and if it is a product, or None
 SEQUENCE, RESIDUAL = 9, 10
+RESIDUAL_PARTS = 11  # a dict, which may hold lists of layers. It adds in place
+
+HELD_KINDS: dict[type, int] = {nn.BatchNorm1d: NORM, nn.ReLU: RELU}
 
 
 class Interface(NamedTuple):
@@ -53,6 +56,7 @@ NativeRecorder: Any = cpu.set_up_recorder(
     {
         "tensor_type": Tensor,
         "parameter_type": nn.Parameter,
+        "held_kinds": HELD_KINDS,
         "pending_type": Pending,
         "pointwise": POINTWISE,
         "global_hooks": _torch.GLOBAL_HOOKS,
@@ -91,7 +95,7 @@ def record_container(
     outer = state.recorder
     if outer is None:
         reports[container] = Report([], False)
-    elif not _is_checkpointed(outer) and (outer.is_open or outer.may_begin()):
+    elif not _is_under_saved_tensor_hooks(outer) and (outer.is_open or outer.may_begin()):
         return layers(container, x, outer)
     else:
         outer.flush("a container that is checkpointed or transformed")
@@ -104,7 +108,8 @@ def record_container(
         recorder.flush("the end of the container")
 
 
-def _is_checkpointed(recorder: "Recorder") -> object:
+def _is_under_saved_tensor_hooks(recorder: "Recorder") -> object:
+    """Its ops would then refuse, as `must_run_plainly` in ops_cpu.h explains."""
     return recorder.watches_torch and _torch.has_saved_tensor_hooks()
 
 

@@ -151,8 +151,8 @@ def _walk(
 
     state.recorder = None
     try:
-        *others, apply, add = interface
-        own = (*others, functools.partial(watched, apply), functools.partial(watched, add))
+        apply, add = (functools.partial(watched, f) for f in (interface.apply, interface.add))
+        own = interface._replace(apply=apply, add=add)
         return NativeRecorder.add_container(watcher, container, kind, x, own)
     finally:
         state.recorder = watcher

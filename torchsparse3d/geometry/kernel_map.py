@@ -59,7 +59,7 @@ class KernelMap(NamedTuple):
 
     def comes_in_pieces(self) -> bool:
         """Whether to read `pieces` in place of a `table` that is large and mostly empty."""
-        return self.transposed and not is_compiling() and self._is_mostly_empty()
+        return not is_compiling() and self._is_mostly_empty()
 
     def pieces(self) -> Iterator[tuple[slice, Tensor]]:
         """Runs of output rows, each with a table that the next one overwrites."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...engine.recorder import NORM, RELU
+from ...engine.recorder import HELD_KINDS
 from ...engine.shortcuts import recorded
 from ...nn.modules.norm import apply_norm
 from ._rows import Self
@@ -46,8 +46,6 @@ __all__ = [
     "MinkowskiThreshold",
 ]
 
-_KINDS = {nn.BatchNorm1d: NORM, nn.ReLU: RELU}
-
 
 class MinkowskiLinear(nn.Module):
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
@@ -69,7 +67,7 @@ class MinkowskiBatchNorm(nn.Module):
 
     def forward(self, input: Self) -> Self:
         norm: Any = self._modules["bn"]
-        out = recorded(norm, input._F, _KINDS)
+        out = recorded(norm, input._F, HELD_KINDS)
         return input._with(apply_norm(norm, input._F) if out is None else out)
 
 
@@ -110,7 +108,7 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
 
     def forward(self, input: Self) -> Self:
         layer: Any = self._modules["module"]
-        out = recorded(layer, input._F, _KINDS)
+        out = recorded(layer, input._F, HELD_KINDS)
         return input._with(layer(input._F) if out is None else out)
 
 

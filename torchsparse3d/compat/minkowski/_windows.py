@@ -129,13 +129,13 @@ class MinkowskiConvolutionBase(_WindowLayer):
         for parameter in self.parameters(recurse=False):
             nn.init.uniform_(parameter, -bound, bound)
 
-    def _operands_on(self, feats: Tensor, x: SparseTensor) -> tuple[object, KernelMap, bool] | None:
-        """For the recorder, if this is the usual layer of a residual block. x has the level."""
+    def _operands_on(self, x: SparseTensor) -> tuple[Tensor | None, KernelMap, bool] | None:
+        """For the recorder, if this is the usual layer of a residual block on x's voxels."""
         kernel, level = self.kernel_generator, x._level()
         is_usual = kernel.region_type == RegionType.HYPER_CUBE and max(kernel.kernel_stride) == 1
         if not is_usual or kernel.expand_coordinates or self.bias is not None:
             return None
-        if (self.in_channels, self.dimension) != (channels_of(feats), len(level.stride)):
+        if self.dimension != len(level.stride):
             return None
         return self._parameters.get("kernel"), level.own_map(kernel), self.use_mm
 

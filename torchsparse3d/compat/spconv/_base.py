@@ -131,7 +131,8 @@ class WindowLayer(SparseModule):
         return rows
 
     def _shares_map_with(self, earlier: IndiceData) -> bool:
-        return self.subm and earlier.is_subm and earlier._window == self._settings.window
+        are_subm = self.subm and earlier.is_subm and not self.inverse
+        return are_subm and earlier._window == self._settings.window
 
     def _taps(self, x: SparseConvTensor) -> tuple[Window, bool]:
         """The window that links the two sides, and whether the output is the fine one."""

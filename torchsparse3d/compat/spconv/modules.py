@@ -103,10 +103,9 @@ class SparseSequential(SparseModule):
 
     @never_compiled
     def forward(self, input: Any) -> Any:
-        for layer in self._modules.values():
-            if state.recorder or isinstance(layer, _WORTH_A_RECORDER):
-                return record_container(_in_turn, self, input)
-        return _in_turn(self, input, None)
+        if state.recorder or any(isinstance(layer, _FUSED) for layer in self._modules.values()):
+            return record_container(_in_turn, self, input)
+        return _in_turn(self, input, None)  # a recorder would only cost time
 
 
 def _in_turn(container: nn.Module, x: Any, recorder: Recorder | None) -> Any:
@@ -140,7 +139,7 @@ def _call(layer: Any, x: Any) -> Any:
     return x.replace_feature(layer(x._features))
 
 
-_WORTH_A_RECORDER = (SparseConvolution, nn.BatchNorm1d, SparseSequential)
+_FUSED = (SparseConvolution, nn.BatchNorm1d, SparseSequential)
 _KINDS: dict[type, int] = {
     nn.BatchNorm1d: NORM,
     SparseBatchNorm: NORM,

@@ -21,6 +21,7 @@ enum class LayerKind {
   kMatrixConv,
   kSequence,
   kResidual,
+  kResidualParts,
   kOther
 };
 
@@ -59,19 +60,17 @@ LayerKind kind_of(PyObject* layer, PyObject* kinds) {
 
 // The result of a layer that keeps its input's voxels, or null if it must be called after all.
 // `own` is its attributes, and `is_spare` says that nothing else refers to `feats`.
-Owned record_layer(Op& op, LayerKind kind, PyObject* kinds, PyObject* own, PyObject* feats,
-                   PyObject* sites, bool is_spare) try {
+Owned record_layer(Op& op, LayerKind kind, PyObject* own, PyObject* feats, PyObject* sites,
+                   bool is_spare) try {
   switch (kind) {
     case LayerKind::kNorm:
     case LayerKind::kTorchNorm:
       return op.norm_module(feats, own, sites, kind == LayerKind::kTorchNorm, is_spare);
     case LayerKind::kHolder: {
       PyObject* held = only_value(item(own, TS3D_NAME("_modules")));
-      const LayerKind held_kind = kind_of(held, kinds);
-      refuse_unless(held_kind == LayerKind::kNorm || held_kind == LayerKind::kRelu);
       const Owned inner = attributes_of(held);
       refuse_unless(may_skip(inner.get()));
-      return record_layer(op, held_kind, kinds, inner.get(), feats, sites, is_spare);
+      return record_layer(op, kind_of(held, given.held_kinds), inner.get(), feats, sites, is_spare);
     }
     case LayerKind::kRelu:
       return op.rectify(feats, is_spare || is_true(item(own, TS3D_NAME("inplace"))));
@@ -114,8 +113,11 @@ class Walk {
 
   Owned run(PyObject* container, LayerKind kind, PyObject* x) {
     Flow flow = opened(Owned(Py_NewRef(x)), false);
-    PyDict_CheckExact(container) ? add_branches(container, flow, true)
-                                 : enter(attributes_of(container).get(), kind, flow);
+    if (kind == LayerKind::kResidualParts) {
+      add_branches(container, flow, true);
+    } else {
+      enter(attributes_of(container).get(), kind, flow);
+    }
     return Owned(Py_NewRef(whole(flow)));
   }
 
@@ -135,10 +137,9 @@ class Walk {
     }
 
     void move_on(Owned result) {
-      if (result == feats) return;
       x.reset();
+      is_spare |= result != feats;
       feats = std::move(result);
-      is_spare = true;
     }
   };
 
@@ -190,24 +191,25 @@ class Walk {
         PyObject *feats = flow.feats.get(), *sites = flow.sites.get();
         Owned out = kind == LayerKind::kMatrixConv
                         ? record_matrix_conv(layer, flow)
-                        : record_layer(op_, kind, kinds(), own.get(), feats, sites, flow.is_spare);
+                        : record_layer(op_, kind, own.get(), feats, sites, flow.is_spare);
         if (out) return flow.move_on(std::move(out));
       }
     }
     const Owned x(Py_NewRef(whole(flow)));
     flow = {};  // its level may hold earlier features
+    ++called_layers_;
     const Owned result = call(kApply, layer, x.get(), recorder_);
     flow = opened(Owned(Py_NewRef(checked(PyTuple_GetItem(result.get(), 0)))),
                   is_true(checked(PyTuple_GetItem(result.get(), 1))));
   }
 
   Owned record_matrix_conv(PyObject* layer, const Flow& flow) try {
-    const Owned operands = owned(PyObject_CallMethodObjArgs(
-        layer, TS3D_NAME("_operands_on"), flow.feats.get(), flow.level.get(), nullptr));
+    const Owned operands = owned(
+        PyObject_CallMethodObjArgs(layer, TS3D_NAME("_operands_on"), flow.level.get(), nullptr));
     if (operands.get() == Py_None) return nullptr;
     const auto operand = [&](int i) { return checked(PyTuple_GetItem(operands.get(), i)); };
-    return op_.convolution(flow.feats.get(), operand(0), Py_None, operand(1), WeightLayout::kMatrix,
-                           1, flow.is_spare, is_true(operand(2)));
+    return op_.matrix_convolution(flow.feats.get(), operand(0), operand(1), flow.is_spare,
+                                  is_true(operand(2)));
   } catch (const Refusal&) {
     return nullptr;
   }
@@ -216,8 +218,8 @@ class Walk {
     const auto child = [&](PyObject* name) { return owned(PyObject_GetItem(layers, name)); };
     // The shortcut comes first, so that the sum joins the body's last kernel.
     Flow shortcut = flow.shared();
-    step(child(TS3D_NAME("shortcut")).get(), shortcut);
-    step(child(TS3D_NAME("body")).get(), flow);
+    step_beside(child(TS3D_NAME("shortcut")).get(), shortcut, flow);
+    step_beside(child(TS3D_NAME("body")).get(), flow, shortcut);
     if (Owned sum = recorded_sum(flow, shortcut, in_place)) {
       flow.move_on(std::move(sum));
     } else {
@@ -225,6 +227,13 @@ class Walk {
     }
     shortcut = {};
     step(child(TS3D_NAME("relu")).get(), flow);
+  }
+
+  // A layer that is called may give the other branch's tensor new features.
+  void step_beside(PyObject* layer, Flow& flow, Flow& other) {
+    const int64_t before = called_layers_;
+    step(layer, flow);
+    if (called_layers_ != before && other.x) other = opened(std::move(other.x), false);
   }
 
   Owned recorded_sum(const Flow& body, const Flow& shortcut, bool in_place) try {
@@ -237,6 +246,7 @@ class Walk {
   PyObject *recorder_, *interface_;
   Op op_;
   bool is_hooked_ = false;
+  int64_t called_layers_ = 0;
 };
 
 // add_layer(layer, feats, sites, kinds, is_spare)
@@ -244,14 +254,13 @@ Owned add_layer(PyObject* recorder, PyObject* const* args) {
   const Owned own = attributes_of(args[0]);
   refuse_unless(may_skip(own.get()) && !has_global_hooks());
   Op op(recorder);
-  Owned out = record_layer(op, kind_of(args[0], args[3]), args[3], own.get(), args[1], args[2],
-                           is_true(args[4]));
+  Owned out =
+      record_layer(op, kind_of(args[0], args[3]), own.get(), args[1], args[2], is_true(args[4]));
   refuse_unless(bool(out));
   return out;
 }
 
-// add_container(container, kind, x, interface) returns its result, and calls what it must. A
-// residual block that adds in place is given as a dict of its parts, which may be lists of layers.
+// add_container(container, kind, x, interface) returns its result, and calls what it must.
 Owned add_container(PyObject* recorder, PyObject* const* args) {
   return Walk(recorder, args[3]).run(args[0], LayerKind(integer(args[1])), args[2]);
 }

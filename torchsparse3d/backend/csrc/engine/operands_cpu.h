@@ -18,7 +18,8 @@ using namespace engine;
 
 // What `set_up_recorder` was given. These references are never dropped.
 struct {
-  PyObject *tensor_type, *parameter_type, *pending_type, *value_type, *pointwise, *global_hooks;
+  PyObject *tensor_type, *parameter_type, *held_kinds, *pending_type, *value_type, *pointwise,
+      *global_hooks;
   PyObject *is_grad_enabled, *is_in_inference, *has_dispatch_mode, *has_saved_tensor_hooks;
   PyObject *current_stream, *weak_reference_count;
   PyObject *is_autocast_enabled, *autocast_dtype, *uses_tf32, *has_cuda, *edit_count;

@@ -239,6 +239,18 @@ class Op {
     return hand_out(result, open.add_step(step, "convolution", weight_tensor), x);
   }
 
+  // Its weight must be [taps, in, out], or [in, out] for a product.
+  Owned matrix_convolution(PyObject* feats, PyObject* weight, PyObject* kernel_map, bool in_place,
+                           bool is_product) {
+    const Operand matrices(weight);
+    const Ints window = read_window(checked(PyTuple_GetItem(kernel_map, 2)));
+    refuse_unless(matrices.dims == (is_product ? 2 : 3) &&
+                  matrices.shape[matrices.dims - 2] == read(feats).channels &&
+                  (is_product ? 1 : matrices.shape[0]) == window[0] * window[1] * window[2]);
+    return convolution(feats, weight, Py_None, kernel_map, WeightLayout::kMatrix, 1, in_place,
+                       is_product);
+  }
+
   // Call it when anyone's code may have run.
   void forget_modes() { modes_.reset(), casts_.reset(); }
 

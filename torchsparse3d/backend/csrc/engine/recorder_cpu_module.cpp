@@ -161,7 +161,7 @@ PyObject* set_up_recorder(PyObject*, PyObject* dict) {
         TS3D_TAKE(pointwise);
     TS3D_TAKE(global_hooks), TS3D_TAKE(is_grad_enabled), TS3D_TAKE(is_in_inference);
     TS3D_TAKE(has_dispatch_mode), TS3D_TAKE(current_stream), TS3D_TAKE(is_autocast_enabled);
-    TS3D_TAKE(autocast_dtype), TS3D_TAKE(uses_tf32), TS3D_TAKE(has_cuda);
+    TS3D_TAKE(autocast_dtype), TS3D_TAKE(uses_tf32), TS3D_TAKE(has_cuda), TS3D_TAKE(held_kinds);
     TS3D_TAKE(edit_count), TS3D_TAKE(has_saved_tensor_hooks), TS3D_TAKE(weak_reference_count);
     given.value_type = make_value_type().release();
     return make_recorder_type().release();

@@ -55,7 +55,7 @@ class _Residual(nn.Module):
         if recorder := current_recorder():  # calling the layers takes longer than a GPU needs
             branch = [] if downsample is None else [downsample]
             parts = {"shortcut": branch, "body": body, "relu": relu}
-            return recorder.add_container(parts, kinds.RESIDUAL, x, _INTERFACE)
+            return recorder.add_container(parts, kinds.RESIDUAL_PARTS, x, _INTERFACE)
         out, shortcut = x, x if downsample is None else downsample(x)
         for layer in body:
             out = layer(out)
@@ -68,8 +68,6 @@ _INTERFACE = Interface(
         MinkowskiConvolution: kinds.MATRIX_CONV,
         MinkowskiBatchNorm: kinds.HOLDER,
         MinkowskiReLU: kinds.HOLDER,
-        nn.BatchNorm1d: kinds.NORM,
-        nn.ReLU: kinds.RELU,
         nn.Sequential: kinds.SEQUENCE,
     },
     split=lambda x: (x._F, x, None) if type(x) is SparseTensor else None,
