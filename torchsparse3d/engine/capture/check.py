@@ -66,7 +66,7 @@ def check_against_eager(
     _compare("buffer", state.buffers(), expected_buffers, not is_random)
     _compare("gradient", grads, expected_grads, False)
     has_effects = is_random or not all(map(torch.equal, start, expected_buffers))
-    with torch.no_grad(), state.steady():
+    with torch.no_grad(), state.without_noise():
         _check_mostly_padding(module, padded, capacities)
     with torch.no_grad(), _refusing_host_reads():
         padded.run(module, Budget(capacities[1:]))

@@ -68,7 +68,7 @@ class ModuleState:
         ]
 
     @contextlib.contextmanager
-    def steady(self) -> Iterator[None]:
+    def without_noise(self) -> Iterator[None]:
         """Dropout and batch norm in eval mode, so that two right passes agree closely."""
         active = [
             m for m in self._layers if isinstance(m, (DropoutBase, BatchNormBase)) and m.training

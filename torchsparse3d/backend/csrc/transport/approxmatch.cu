@@ -2,7 +2,7 @@
 // other cloud. A load is then one 16-byte broadcast from the cache; it serves two points in each
 // lane, because with one the loads take longer than the arithmetic.
 #include "transport/approxmatch.h"
-#include "transport/duo.cuh"
+#include "transport/two_lanes.cuh"
 
 namespace ts3d::transport {
 namespace {
@@ -16,13 +16,13 @@ __global__ void __launch_bounds__(32 * kSlices) pass_kernel(Pass pass, int group
   const int first = blockIdx.x % groups * kPoints, size = pass.own.batch.size(pair);
   const int others = pass.other.batch.size(pair), slice = int(ceil_div(others, 4 * kSlices)) * 4;
   const int warp = threadIdx.x / 32, place = threadIdx.x % 32 * 2, begin = warp * slice;
-  Duo<T> duos[Pass::kSums] = {};
+  TwoLanes<T> lane_sums[Pass::kSums] = {};
   if (first + place < size) {
-    pass.accumulate(pair, first + place, begin, min(begin + slice, others), duos);
+    pass.accumulate(pair, first + place, begin, min(begin + slice, others), lane_sums);
   }
 #pragma unroll
   for (int s = 0; s < Pass::kSums; ++s)
-    *reinterpret_cast<Duo<T>*>(&parts[warp][s][place]) = duos[s];
+    *reinterpret_cast<TwoLanes<T>*>(&parts[warp][s][place]) = lane_sums[s];
   __syncthreads();
   if (threadIdx.x >= kPoints || first + threadIdx.x >= size) return;
   T sums[Pass::kSums] = {};
