@@ -379,3 +379,17 @@ def test_every_kernel_reads_the_peers_weight_layout(device, dtype, inputs, outpu
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(sample("cpu"))
+
+
+def test_tensor_strides_name_the_maps_of_a_kernel_map(device):
+    x = sample(device)
+    manager, key = x.coordinate_manager, x.coordinate_map_key
+    by_keys = manager.kernel_map(key, manager.stride(key, 2), stride=2)
+    assert_close(manager.kernel_map(1, [2, 2, 2], stride=2), by_keys)
+
+
+def test_a_name_that_is_not_served_says_what_to_use():
+    with pytest.raises(AttributeError, match="sparse_collate"):
+        _ = ME.utils.get_coords_map
+    with pytest.raises(NotImplementedError, match="sparse_coo_tensor"):
+        sample("cpu").sparse()

@@ -118,9 +118,7 @@ class CoordinateManager:
         return len(self._level(coordinate_map_key))
 
     def get_coordinates(self, key: CoordinateMapKey | Sizes) -> Tensor:
-        if not isinstance(key, CoordinateMapKey):
-            key = self.get_unique_coordinate_map_key(key)
-        return self._level(key).coordinates()
+        return self._level(self._key(key)).coordinates()
 
     def get_coordinate_field(self, key: CoordinateMapKey) -> Tensor:
         return self._fields[key._name].clone()
@@ -133,8 +131,8 @@ class CoordinateManager:
 
     def kernel_map(
         self,
-        in_key: CoordinateMapKey,
-        out_key: CoordinateMapKey,
+        in_key: CoordinateMapKey | Sizes,
+        out_key: CoordinateMapKey | Sizes,
         stride: Sizes = 1,
         kernel_size: Sizes = 3,
         dilation: Sizes = 1,
@@ -144,6 +142,7 @@ class CoordinateManager:
         is_pool: bool = False,
     ) -> dict[int, Tensor]:
         """For each tap that links any rows, int32 `[2, n]`: its input rows and output rows."""
+        in_key, out_key = self._key(in_key), self._key(out_key)
         kernel = KernelGenerator(
             kernel_size, stride, dilation, False, region_type, dimension=self.D
         )
@@ -210,6 +209,11 @@ class CoordinateManager:
         name = _free_name(self._levels, level.stride, label)
         self._levels[name] = level
         return CoordinateMapKey(*name)
+
+    def _key(self, given: CoordinateMapKey | Sizes) -> CoordinateMapKey:
+        if isinstance(given, CoordinateMapKey):
+            return given
+        return self.get_unique_coordinate_map_key(given)
 
     def _level(self, key: CoordinateMapKey) -> Level:
         if (level := self._levels.get(key._name)) is None:

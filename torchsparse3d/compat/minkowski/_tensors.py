@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -145,6 +146,9 @@ class SparseTensor(FeatureRows):
         volume = self._F.new_zeros(size)
         volume.movedim(1, -1)[places.unbind(1)] = self._F
         return volume, low.int(), torch.tensor(self.tensor_stride, dtype=torch.int32)
+
+    def sparse(self, *_: object, **__: object) -> NoReturn:
+        refuse("SparseTensor.sparse", "pass its C.T and F to torch.sparse_coo_tensor")
 
     def features_at_coordinates(self, query_coordinates: Tensor) -> Tensor:
         """Linear interpolation at `[Q, 1 + D]`, where an absent voxel counts as 0."""

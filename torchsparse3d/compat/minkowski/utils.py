@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -148,3 +148,10 @@ def kaiming_normal_(
     fan = taps * (fan_in if mode == "fan_in" else fan_out)
     gain = torch.nn.init.calculate_gain(nonlinearity, a)
     return torch.nn.init.normal_(tensor, std=gain / math.sqrt(fan))
+
+
+def __getattr__(name: str) -> NoReturn:
+    raise AttributeError(
+        f"torchsparse3d's stand-in for MinkowskiEngine.utils has no {name!r}. It has "
+        + ", ".join(__all__)
+    )
