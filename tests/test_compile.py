@@ -178,3 +178,11 @@ def test_the_compilers_cuda_graphs():
             x = x.replace_feats(torch.randn_like(x.feats))
             torch.testing.assert_close(compiled(x).feats, model(x).feats, rtol=1e-3, atol=1e-3)
     del keeps_the_maps
+
+
+@pytest.mark.skipif(_torch.VERSION >= (2, 7), reason="a newer compiler follows the layers")
+def test_an_old_torch_says_which_one_compiles_whole_graphs():
+    model = spnn.Sequential(spnn.Conv3d(1, 2))
+    x = ts3.SparseTensor(torch.ones(1, 1), torch.zeros(1, 4, dtype=torch.int32))
+    with pytest.raises(RuntimeError, match=r"needs torch 2\.8"):
+        torch.compile(model, fullgraph=True, backend="eager")(x)

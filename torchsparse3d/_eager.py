@@ -43,7 +43,10 @@ def whole_or_eager(function: _Function) -> _Function:
     for every layer, until it hit its limit. It also keeps the fused kernels for that call.
     """
     if VERSION < (2, 7):  # that compiler cannot follow the maps' caches
-        return cast(_Function, disable_compiler(function))
+        disabled = disable_compiler(function)
+        # The error that it raises in place of a graph break tells only this name.
+        disabled.__qualname__ += " (fullgraph=True needs torch 2.8)"
+        return cast(_Function, disabled)
     skip_frames(function.__code__)
     return function
 
