@@ -301,7 +301,8 @@ def test_optimized_blocks_equal_plain_ones(device, kind, stride, hooked):
         grads = torch.autograd.grad(out.F.sin().sum(), [x.F, *model.parameters()])
         results.append((out.F, out.C, given.F, grads, model.state_dict()))
     assert_close(*results)
-    assert hooked or ts3.explain(plain).count("Program") == 1
+    if device == "cpu" and not hooked:  # on CUDA, a float64 layer of one tap is torch's product
+        assert ts3.explain(plain).count("Program") == 1
 
 
 @pytest.mark.parametrize("hooked", ["0.downsample", "0.downsample.0", "1.conv1"])
