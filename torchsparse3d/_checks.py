@@ -132,10 +132,7 @@ def as_triple(name: str, value: Any, lowest: int = 1, highest: int = 2**31 - 1) 
         x, y, z = value
         if type(x) is type(y) is type(z) is int and lowest <= min(value) <= max(value) <= highest:
             return value
-    x, y, z = [
-        v if type(v) is int and lowest <= v <= highest else as_int(name, v, lowest, highest)
-        for v in per_axis(name, value)
-    ]
+    x, y, z = [as_int(name, v, lowest, highest) for v in per_axis(name, value)]
     return x, y, z
 
 
