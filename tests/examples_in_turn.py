@@ -1,12 +1,15 @@
 """Runs several examples in one torchrun, because starting the processes is most of the time."""
 
+import atexit
 import json
 import sys
+import weakref
 
-import torch.distributed as dist
 from example_runs import call_main
+from torch import distributed
 
-dist.init_process_group("gloo")
+# Registered first, so it runs after the examples' own exit handlers.
+atexit.register(lambda: print(f"group at exit: {group()}"))
 for command in json.loads(sys.argv[1]):
     call_main(*command)
-dist.destroy_process_group()
+group = weakref.ref(distributed.group.WORLD)

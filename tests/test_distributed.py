@@ -2,7 +2,9 @@
 
 import copy
 import datetime
+import faulthandler
 import functools
+import gc
 import itertools
 
 import pytest
@@ -22,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torchsparse3d as ts3
 import torchsparse3d.nn as spnn
+from torchsparse3d._torch import leave_process_group
 
 pytestmark = pytest.mark.no_sanitizer
 ROWS_BY_STEP = [(150, 90), (120, 0), (0, 1), (0, 0), (60, 200)]
@@ -38,7 +41,8 @@ def run_rank(rank, checks, device, store):
     distributed.init_process_group("gloo", store.as_uri(), timeout, world_size=2, rank=rank)
     for check in checks:
         check(rank, device)
-    distributed.destroy_process_group()
+    gc.collect()  # a wrapper in a cycle would keep the group's threads running into the exit
+    leave_process_group()
 
 
 def batches(device):
@@ -167,6 +171,23 @@ def test_distributed_checkpoints(device, tmp_path):
 def test_ddp(device, tmp_path):
     checks = [check_gradients_are_averaged, check_unused_parameters_are_found]
     on_two_ranks(checks, device, tmp_path)
+
+
+def gather_and_leave(rank, folder):
+    # This timer needs no GIL, so it turns a deadlock into a failure that shows where.
+    faulthandler.dump_traceback_later(90, exit=True)
+    for attempt in range(30):  # the deadlock is a race
+        store = (folder / str(attempt)).as_uri()
+        distributed.init_process_group("gloo", store, world_size=2, rank=rank)
+        ranks = [None, None]
+        distributed.all_gather_object(ranks, rank)
+        leave_process_group()
+        assert ranks == [0, 1] and not distributed.is_initialized()
+    leave_process_group()  # as at the exit of a script that has left by itself
+
+
+def test_leaving_straight_after_a_collective_does_not_hang(tmp_path):
+    torch.multiprocessing.spawn(gather_and_leave, (tmp_path,), nprocs=2)
 
 
 @pytest.mark.gpu

@@ -19,7 +19,7 @@ from types import CodeType
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.autograd import forward_ad
 
 VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
@@ -369,6 +369,24 @@ def register_state_dict_post_hook(module: nn.Module, hook: Callable[..., None]) 
         module.register_state_dict_post_hook(hook)
     else:
         module._register_state_dict_hook(hook)
+
+
+# Processes.
+
+
+def leave_process_group() -> None:
+    """`destroy_process_group`, if there is a group, without its deadlock before torch 2.8.
+
+    There the group holds the GIL while it waits for gloo's threads, which need the GIL to free
+    their last tensors. The backend's own handle releases it, so that must be the last to go.
+    """
+    if not distributed.is_initialized():
+        return
+    backend, cpu = None, torch.device("cpu")
+    if VERSION < (2, 8) and distributed.get_backend() == "gloo":
+        backend = distributed.distributed_c10d._get_default_group()._get_backend(cpu)
+    distributed.destroy_process_group()
+    del backend
 
 
 # Settings and devices.

@@ -123,6 +123,8 @@ def test_two_ranks_split_the_data_and_agree(tmp_path, device):
     ]
     result = run_script("tests/examples_in_turn.py", json.dumps(commands, default=str), ranks=2)
     assert result.returncode == 0, result.stderr
+    if device == "cpu":  # the threads of a group that is still alive can abort the exit
+        assert result.stdout.count("group at exit: None") == 2
     assert result.stdout.count("Held-out scans: accuracy") == result.stdout.count("AP (R40)") == 1
     assert result.stdout.count("Held-out shapes, 3 scans") == 1
     assert len(list((tmp_path / "detect" / "refined").iterdir())) == 3
