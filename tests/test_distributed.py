@@ -24,7 +24,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torchsparse3d as ts3
 import torchsparse3d.nn as spnn
-from torchsparse3d._torch import leave_process_group
+from torchsparse3d._torch import join_process_group
+from torchsparse3d.tasks._run import Run
 
 pytestmark = pytest.mark.no_sanitizer
 ROWS_BY_STEP = [(150, 90), (120, 0), (0, 1), (0, 0), (60, 200)]
@@ -38,11 +39,11 @@ def run_rank(rank, checks, device, store):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     timeout = datetime.timedelta(seconds=90)
-    distributed.init_process_group("gloo", store.as_uri(), timeout, world_size=2, rank=rank)
+    join_process_group("gloo", init_method=store.as_uri(), timeout=timeout, world_size=2, rank=rank)
     for check in checks:
         check(rank, device)
     gc.collect()  # a wrapper in a cycle would keep the group's threads running into the exit
-    leave_process_group()
+    distributed.destroy_process_group()
 
 
 def batches(device):
@@ -178,12 +179,10 @@ def gather_and_leave(rank, folder):
     faulthandler.dump_traceback_later(90, exit=True)
     for attempt in range(30):  # the deadlock is a race
         store = (folder / str(attempt)).as_uri()
-        distributed.init_process_group("gloo", store, world_size=2, rank=rank)
-        ranks = [None, None]
-        distributed.all_gather_object(ranks, rank)
-        leave_process_group()
-        assert ranks == [0, 1] and not distributed.is_initialized()
-    leave_process_group()  # as at the exit of a script that has left by itself
+        join_process_group("gloo", init_method=store, world_size=2, rank=rank)
+        ranks = Run(torch.device("cpu"), None, 0, None).gather(rank)
+        distributed.destroy_process_group()
+        assert ranks == [0, 1]
 
 
 def test_leaving_straight_after_a_collective_does_not_hang(tmp_path):

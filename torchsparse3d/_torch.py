@@ -5,9 +5,11 @@ all of them look missing, so that the fallbacks can be tested. The attributes th
 `nn.Module` holds (`_modules`, `_forward_hooks` and the like) count as public.
 """
 
+import atexit
 import contextlib
 import ctypes
 import functools
+import importlib
 import inspect
 import os
 import re
@@ -374,19 +376,24 @@ def register_state_dict_post_hook(module: nn.Module, hook: Callable[..., None]) 
 # Processes.
 
 
-def leave_process_group() -> None:
-    """`destroy_process_group`, if there is a group, without its deadlock before torch 2.8.
+def join_process_group(backend: str, **options: Any) -> None:
+    """`init_process_group`, for a group that ends cleanly: at exit, if not destroyed before."""
+    # Training imports this later, and its default arguments would then keep the group alive.
+    # Gloo's threads would outlive Python, which now and then aborts the exit.
+    importlib.import_module("torch.distributed.nn")
+    distributed.init_process_group(backend, **options)
+    # Before 2.8 a group holds the GIL while it waits for those threads, which need the GIL to free
+    # their last tensors. The backend's own handle releases it, so that must be the last to go.
+    handles = []
+    if VERSION < (2, 8) and backend == "gloo":
+        group = distributed.distributed_c10d._get_default_group()
+        handles.append(group._get_backend(torch.device("cpu")))
 
-    There the group holds the GIL while it waits for gloo's threads, which need the GIL to free
-    their last tensors. The backend's own handle releases it, so that must be the last to go.
-    """
-    if not distributed.is_initialized():
-        return
-    backend, cpu = None, torch.device("cpu")
-    if VERSION < (2, 8) and distributed.get_backend() == "gloo":
-        backend = distributed.distributed_c10d._get_default_group()._get_backend(cpu)
-    distributed.destroy_process_group()
-    del backend
+    @atexit.register
+    def leave() -> None:
+        if distributed.is_initialized():
+            distributed.destroy_process_group()
+        handles.clear()
 
 
 # Settings and devices.

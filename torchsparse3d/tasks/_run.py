@@ -1,7 +1,5 @@
 """The device, precision and process group that a task runs with."""
 
-import atexit
-import importlib
 import os
 from pathlib import Path
 from typing import TypeVar
@@ -11,7 +9,7 @@ import torch.distributed as dist
 
 from .._checks import as_int, check_choice
 from .._devices import has_fast_bfloat16, why_unusable
-from .._torch import IS_ROCM, accelerator_type, leave_process_group
+from .._torch import IS_ROCM, accelerator_type, join_process_group
 from .._warn import warn
 
 AMP_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "off": None}
@@ -97,11 +95,7 @@ def _join_processes(device: torch.device) -> tuple[int, int]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
-        # Training imports this later, and its default arguments would then keep the group alive.
-        # Gloo's threads would outlive Python, which now and then aborts the exit.
-        importlib.import_module("torch.distributed.nn")
         # NCCL refuses processes that share a GPU.
         own_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
-        dist.init_process_group("nccl" if device.type == "cuda" and own_gpu else "gloo")
-        atexit.register(leave_process_group)
+        join_process_group("nccl" if device.type == "cuda" and own_gpu else "gloo")
     return dist.get_rank(), dist.get_world_size()
